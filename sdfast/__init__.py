@@ -1,0 +1,1 @@
+"""Scribble to picture on SD 1.5 + ControlNet, with fused CUDA kernels."""

@@ -1,0 +1,9 @@
+"""The one exception that front ends show to users as it is."""
+
+
+class SdfastError(Exception):
+    """A fault that the user can mend, described in one line."""
+
+
+class Cancelled(SdfastError):
+    """Raised by a progress callback to stop a generation between steps."""
