@@ -1,0 +1,1 @@
+"""What a user hands in: the request, its scribble and its prompts."""

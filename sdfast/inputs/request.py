@@ -1,0 +1,173 @@
+"""The settings of one generation. Flags, batch columns and web controls all derive from `Request`."""
+
+import difflib
+import re
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from sdfast.errors import SdfastError
+
+Sampler = Literal["ddim", "unipc", "dpmpp-2m", "dpmpp-2m-karras", "euler", "euler-a", "lcm"]
+Ink = Literal["auto", "dark", "light", "photo"]
+
+SAMPLERS: tuple[str, ...] = get_args(Sampler)
+MIN_SIDE, MAX_SIDE = 8, 2048
+MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits
+MAX_PROMPT_LENGTH = 5000
+
+
+class RequestError(SdfastError, ValueError):
+    """A setting that is missing, unknown or out of range."""
+
+
+class Request(BaseModel):
+    """What to draw, and how. A field that is left unset takes the model's or the preset's default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
+
+    scribble: Path | Image.Image = Field(description="The drawing: a PNG, JPEG, WebP, BMP or TIFF file.")
+    prompt: str = Field(
+        default="",
+        max_length=MAX_PROMPT_LENGTH,
+        description="What the picture shows. (word) and (word:1.3) stress a word.",
+    )
+    added_prompt: str = Field(
+        default="best quality, extremely detailed",
+        max_length=MAX_PROMPT_LENGTH,
+        description="Words appended to the prompt.",
+    )
+    negative_prompt: str = Field(
+        default="longbody, lowres, bad anatomy, bad hands, missing fingers, extra digit, fewer digits, "
+        "cropped, worst quality, low quality",
+        max_length=MAX_PROMPT_LENGTH,
+        description="What the picture should not show.",
+    )
+    seed: int = Field(default=-1, ge=-1, le=MAX_SEED, description="Seed of the first image; -1 draws one.")
+    count: int = Field(default=1, ge=1, le=12, description="Number of images. Each takes the next seed.")
+    size: int | tuple[int, int] = Field(
+        default=512, description="The short side (512), or width and height (640x512), in pixels."
+    )
+    steps: int = Field(default=20, ge=1, le=100, description="Denoising steps.")
+    guidance: float = Field(
+        default=9.0,
+        ge=0,
+        le=30,
+        description="How closely to follow the prompt; 1 or less turns guidance off.",
+    )
+    strength: float = Field(default=1.0, ge=0, le=2, description="How closely to follow the scribble.")
+    guess_mode: bool = Field(default=False, description="Let the model guess the subject from the scribble.")
+    eta: float = Field(default=0.0, ge=0, le=1, description="Fresh noise added at each DDIM step.")
+    sampler: Sampler = Field(default="ddim", description="The sampler.")
+    control_start: float = Field(
+        default=0.0,
+        ge=0,
+        le=1,
+        description="The share of the steps after which the scribble starts to count.",
+    )
+    control_end: float = Field(
+        default=1.0, ge=0, le=1, description="The share of the steps after which it stops counting."
+    )
+    ink: Ink = Field(
+        default="auto", description="Whether the strokes are dark or light, or a photo to be traced."
+    )
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise RequestError("; ".join(map(_describe, error.errors()))) from None
+
+    @property
+    def full_prompt(self) -> str:
+        """The prompt followed by the added prompt."""
+        return ", ".join(part for part in (self.prompt, self.added_prompt) if part.strip())
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed. The unset ones stay unset."""
+        return type(self)(**self._given() | changes)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """A copy whose unset fields come from `defaults`, and whose seed is a real one."""
+        request = type(self)(**{**defaults, **self._given()})
+        return request.replace(seed=secrets.randbelow(2**31)) if request.seed == -1 else request
+
+    def _given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    @field_validator("scribble", mode="before")
+    @classmethod
+    def _check_scribble(cls, value: Any) -> Any:
+        if isinstance(value, Image.Image):
+            return value
+        if isinstance(value, str | Path) and str(value).strip():
+            return Path(value)
+        raise ValueError("should be a file's path or a PIL image")
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _parse_size(cls, value: Any) -> int | tuple[int, int]:
+        text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+        match = re.fullmatch(r"\s*(\d{1,9})(?:\.0*)?\s*(?:[xX\u00d7*]\s*(\d{1,9})(?:\.0*)?\s*)?", text)
+        if not match:
+            raise ValueError("should be the short side, as in 512, or both sides, as in 640x512")
+        sides = [int(side) for side in match.groups() if side]
+        if not all(MIN_SIDE <= side <= MAX_SIDE for side in sides):
+            raise ValueError(f"should be from {MIN_SIDE} to {MAX_SIDE} pixels a side")
+        return sides[0] if len(sides) == 1 else (sides[0], sides[1])
+
+    @field_validator("sampler", "ink", mode="before")
+    @classmethod
+    def _normalise_choice(cls, value: Any) -> Any:
+        """Take any letter case, and spellings such as `DPM++ 2M Karras` or `euler_ancestral`."""
+        if not isinstance(value, str):
+            return value
+        name = re.sub(r"[\s_]+", "-", value.strip().lower())
+        return name.replace("++", "pp").replace("ancestral", "a").replace("uni-pc", "unipc")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.control_start >= self.control_end:
+            raise ValueError(
+                f"control_start ({self.control_start:g}) should be below control_end ({self.control_end:g})"
+            )
+        if self.seed + self.count - 1 > MAX_SEED:
+            raise ValueError(f"the last image's seed, seed + count - 1, should be at most {MAX_SEED}")
+        return self
+
+
+def format_size(size: int | tuple[int, int]) -> str:
+    """A size as users type it."""
+    return str(size) if isinstance(size, int) else f"{size[0]}x{size[1]}"
+
+
+def limits(name: str) -> tuple[float, float] | None:
+    """The lowest and highest value of a numeric field of `Request`."""
+    metadata = Request.model_fields[name].metadata
+    bounds = {key: getattr(rule, key) for rule in metadata for key in ("ge", "le") if hasattr(rule, key)}
+    return (bounds["ge"], bounds["le"]) if bounds else None
+
+
+def _describe(fault: Mapping[str, Any]) -> str:
+    """One of pydantic's faults as a short sentence."""
+    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+    if not fault["loc"]:
+        return message
+    name = str(fault["loc"][0])
+    if fault["type"] == "missing":
+        return f"{name} is missing"
+    if fault["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(name, Request.model_fields, n=1)
+        return f"unknown setting {name!r}" + (f" (did you mean {close[0]}?)" if close else "")
+    if fault["type"] == "string_too_long":
+        return f"{name} {message}"
+    if fault["type"] == "string_unicode":
+        return f"{name} is not valid Unicode text"
+    if fault["type"] in ("greater_than_equal", "less_than_equal") and (bounds := limits(name)):
+        message = f"should be from {bounds[0]} to {bounds[1]}"
+    given = " ".join(repr(fault["input"]).split())
+    return f"{name} {message.partition(', unable to')[0]}, not {given[:60]}"
