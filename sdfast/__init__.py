@@ -1,1 +1,29 @@
 """Scribble to picture on SD 1.5 + ControlNet, with fused CUDA kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sdfast.blocks.swap import accelerate, restore
+    from sdfast.engine import Engine, Result
+    from sdfast.errors import Cancelled, SdfastError
+    from sdfast.inputs.request import Request
+
+__all__ = ["Cancelled", "Engine", "Request", "Result", "SdfastError", "accelerate", "restore"]
+
+_HOMES = {
+    "Cancelled": "errors",
+    "Engine": "engine",
+    "Request": "inputs.request",
+    "Result": "engine",
+    "SdfastError": "errors",
+    "accelerate": "blocks.swap",
+    "restore": "blocks.swap",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use: diffusers takes seconds, which `sdfast --help` should not."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sdfast' has no attribute {name!r}")
+    return getattr(import_module(f"sdfast.{_HOMES[name]}"), name)

@@ -1,6 +1,9 @@
-"""Where the files that ship with sdfast are."""
+"""Where the files that ship with sdfast are, and where it keeps its own."""
 
+import os
 from pathlib import Path
+
+import platformdirs
 
 _PACKAGE = Path(__file__).resolve().parent
 _ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
@@ -9,3 +12,8 @@ _ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
 def resource(*parts: str) -> Path:
     """A path under kernels/, configs/ or assets/, in an installed wheel or in a checkout."""
     return _ROOT.joinpath(*parts)
+
+
+def cache_folder() -> Path:
+    """Compiled kernels and per-shape choices. Deleting it costs only the time to make them again."""
+    return Path(os.environ.get("SDFAST_CACHE") or platformdirs.user_cache_dir("sdfast"))

@@ -1,0 +1,174 @@
+// GroupNorm and SiLU on channels-last images, reading one image or two side by side.
+//
+// A block takes a chunk of an image's pixels and a slab of whole groups. Where one block, or on Hopper one cluster,
+// covers every pixel, group_norm does it all. Otherwise group_norm_measure and group_norm_apply run in turn.
+// Sums are taken about a group's first value, so that a large mean costs no precision.
+//
+// Defined by the host: THREADS, GROUP (its channels), SLAB (a multiple of GROUP and of 8), and UNIT, the greatest
+// common divisor of GROUP and 8: a run of channels that never straddles two groups or two vectors.
+
+#include "primitives.cuh"
+#if HOPPER
+#include "hopper.cuh"
+#endif
+
+struct Arguments {
+  const half* inputs[2];
+  const half* weight;
+  const half* bias;
+  half* output;
+  float* partials;  // [images, groups, chunks, 2], between the two kernels
+  int first_channels;
+  int channels;
+  int pixels;
+  int chunk_pixels;
+  int silu;
+  float eps;
+};
+
+constexpr int VECTORS = SLAB / 8, ROWS = THREADS / VECTORS, GROUPS = SLAB / GROUP, UNITS = 8 / UNIT;
+constexpr int HELD = 8;  // vectors that a thread has in flight, and keeps between measuring and applying
+constexpr int MAX_CLUSTER = 8;
+
+struct Block {
+  const Arguments& p;
+  const int lane = threadIdx.x % 32, row = threadIdx.x / VECTORS, slab_channel = 8 * (threadIdx.x % VECTORS);
+  const int channel = blockIdx.y * SLAB + slab_channel, first_pixel = blockIdx.x * p.chunk_pixels + row;
+  const int end = row < ROWS ? min(int(blockIdx.x + 1) * p.chunk_pixels, p.pixels) : 0;
+  const int rounds = ceil_div(p.chunk_pixels, ROWS * HELD);
+  uint4 weight, bias, held[HELD];
+  float pivots[UNITS];
+
+  __device__ int width_of(int c) const { return c < p.first_channels ? p.first_channels : p.channels - p.first_channels; }
+
+  __device__ const half* column(int c) const {
+    return (c < p.first_channels ? p.inputs[0] + c : p.inputs[1] + (c - p.first_channels)) + u64(blockIdx.z) * p.pixels * width_of(c);
+  }
+
+  __device__ int pixel(int round, int i) const { return first_pixel + (round * HELD + i) * ROWS; }
+
+  __device__ float2* partials_of(int group) const {
+    return reinterpret_cast<float2*>(p.partials) + ((blockIdx.z * gridDim.y + blockIdx.y) * GROUPS + group) * gridDim.x;
+  }
+
+  __device__ void start() {
+    weight = load_vector(p.weight + channel), bias = load_vector(p.bias + channel);
+    wait_for_predecessor();
+    start_successor();
+    UNROLL for (int u = 0; u < UNITS; ++u) pivots[u] = to_float(*column((channel + u * UNIT) / GROUP * GROUP));
+  }
+
+  __device__ void load(int round) {
+    const half* source = column(channel);
+    UNROLL for (int i = 0; i < HELD; ++i)
+      if (pixel(round, i) < end) held[i] = load_vector(source + u64(pixel(round, i)) * width_of(channel));
+  }
+
+  // Calls publish(group, sums), in one whole warp, with each group's sum and sum of squares over this chunk.
+  template <typename Publish>
+  __device__ void measure(Publish publish) {
+    constexpr int PER_ROW = GROUP / UNIT;
+    __shared__ float2 shares[GROUPS][ROWS * PER_ROW];
+    float2 sums[UNITS] = {};
+    for (int round = 0; round < rounds; ++round) {
+      load(round);
+      UNROLL for (int i = 0; i < HELD; ++i) {
+        if (pixel(round, i) >= end) break;
+        const Floats x(held[i]);
+        UNROLL for (int c = 0; c < 8; ++c) {
+          const float offset = x.at[c] - pivots[c / UNIT];
+          sums[c / UNIT].x += offset, sums[c / UNIT].y += offset * offset;
+        }
+      }
+    }
+    UNROLL for (int u = 0; u < UNITS; ++u) {
+      const int unit = slab_channel / UNIT + u;
+      if (row < ROWS) shares[unit / PER_ROW][row * PER_ROW + unit % PER_ROW] = sums[u];
+    }
+    __syncthreads();
+    for (int group = threadIdx.x / 32; group < GROUPS; group += THREADS / 32)
+      publish(group, add_up(shares[group], ROWS * PER_ROW));
+  }
+
+  __device__ float2 add_up(const float2* values, int count) const {
+    float2 sums = {};
+    _Pragma("unroll 8") for (int i = lane; i < count; i += 32) sums.x += values[i].x, sums.y += values[i].y;
+    return {sum_over_lanes<32>(sums.x), sum_over_lanes<32>(sums.y)};
+  }
+
+  // The last round must be held already. `totals` has `parts` rows that add up to each group's sums.
+  __device__ void apply(const float2 (*totals)[GROUPS], int parts) {
+    const float inverse_count = reciprocal(float(p.pixels) * GROUP);
+    Floats gain(weight), offset(bias);
+    UNROLL for (int u = 0; u < UNITS; ++u) {
+      float2 sums = {};
+      _Pragma("unroll 1") for (int part = 0; part < parts; ++part) {
+        const float2 share = totals[part][(slab_channel + u * UNIT) / GROUP];
+        sums.x += share.x, sums.y += share.y;
+      }
+      const float mean = sums.x * inverse_count;
+      const float inverse_spread = rsqrtf(fmaxf(sums.y * inverse_count - mean * mean, 0) + p.eps);
+      UNROLL for (int c = u * UNIT; c < (u + 1) * UNIT; ++c) {
+        gain.at[c] *= inverse_spread;
+        offset.at[c] -= (pivots[u] + mean) * gain.at[c];
+      }
+    }
+    half* output = p.output + u64(blockIdx.z) * p.pixels * p.channels + channel;
+    for (int round = rounds - 1; round >= 0; --round) {
+      if (round < rounds - 1) load(round);
+      UNROLL for (int i = 0; i < HELD; ++i) {
+        if (pixel(round, i) >= end) break;
+        Floats x(held[i]);
+        UNROLL for (int c = 0; c < 8; ++c) x.at[c] = x.at[c] * gain.at[c] + offset.at[c];
+        if (p.silu) {
+          UNROLL for (float& value : x.at) value = silu(value);
+        }
+        x.store(output + u64(pixel(round, i)) * p.channels);
+      }
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) group_norm(const __grid_constant__ Arguments p) {
+  __shared__ float2 totals[MAX_CLUSTER][GROUPS];
+  Block block{p};
+#if HOPPER
+  if (gridDim.x > 1) cluster_arrive_relaxed();
+  block.start();
+  if (gridDim.x > 1) cluster_wait();  // a block must have started before its memory is written
+  block.measure([&](int group, float2 sums) {
+    if (gridDim.x == 1 && block.lane == 0) totals[0][group] = sums;
+    else if (block.lane < gridDim.x) store_to_peer(peer_address(&totals[blockIdx.x][group], block.lane), sums);
+  });
+  if (gridDim.x > 1) cluster_arrive(), cluster_wait();
+  else __syncthreads();
+#else
+  block.start();
+  block.measure([&](int group, float2 sums) {
+    if (block.lane == 0) totals[0][group] = sums;
+  });
+  __syncthreads();
+#endif
+  block.apply(totals, gridDim.x);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) group_norm_measure(const __grid_constant__ Arguments p) {
+  Block block{p};
+  block.start();
+  block.measure([&](int group, float2 sums) {
+    if (block.lane == 0) block.partials_of(group)[blockIdx.x] = sums;
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) group_norm_apply(const __grid_constant__ Arguments p) {
+  __shared__ float2 totals[1][GROUPS];
+  Block block{p};
+  block.start();
+  block.load(block.rounds - 1);
+  for (int group = threadIdx.x / 32; group < GROUPS; group += THREADS / 32) {
+    const float2 sums = block.add_up(block.partials_of(group), gridDim.x);
+    if (block.lane == 0) totals[0][group] = sums;
+  }
+  __syncthreads();
+  block.apply(totals, 1);
+}

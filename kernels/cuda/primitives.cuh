@@ -1,0 +1,143 @@
+// PTX that every card from sm_80 up has. The compiler's prelude defines BFLOAT16 and HOPPER as 0 or 1.
+// No CUDA header is included: NVRTC alone compiles these files, and quickly.
+
+using half = unsigned short;  // the bits of an fp16 or a bf16
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#if BFLOAT16
+#define HALF "bf16"
+#else
+#define HALF "f16"
+#endif
+
+#define UNROLL _Pragma("unroll")
+#define INFINITY __int_as_float(0x7f800000)
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Conversions. Memory moves in vectors of 8 halves; arithmetic is in float.
+
+__device__ inline float to_float(half bits) {
+  if (BFLOAT16) return __uint_as_float(u32(bits) << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ inline float2 unpack(u32 pair) {
+  if (BFLOAT16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  float2 values;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+  return values;
+}
+
+__device__ inline u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+struct Floats {
+  float at[8];
+
+  Floats() = default;
+  __device__ explicit Floats(uint4 vector) {
+    const u32 pairs[4] = {vector.x, vector.y, vector.z, vector.w};
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float2 values = unpack(pairs[i]);
+      at[2 * i] = values.x, at[2 * i + 1] = values.y;
+    }
+  }
+  __device__ void store(half* target) const {
+    *reinterpret_cast<uint4*>(target) = {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])};
+  }
+};
+
+__device__ inline uint4 load_vector(const half* source) { return *reinterpret_cast<const uint4*>(source); }
+
+// Arithmetic
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float silu(float x) { return x * reciprocal(1 + fast_exp2(-1.44269504f * x)); }
+
+// The erf form, to within 2e-6. The normal distribution's tail is 2 to the power of a fitted polynomial.
+__device__ inline float gelu(float x) {
+  const float t = fminf(fabsf(x), 6);
+  constexpr float coefficients[] = {-4.27853396e-4f, 6.84254708e-3f, -5.14250374e-2f, -0.460193483f, -1.15081284f, -1.00001619f};
+  float exponent = coefficients[0];
+  UNROLL for (int i = 1; i < 6; ++i) exponent = exponent * t + coefficients[i];
+  return (x < 0 ? 0 : x) - t * fast_exp2(exponent);
+}
+
+template <int LANES>
+__device__ inline float sum_over_lanes(float x) {
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
+  return x;
+}
+
+// Programmatic dependent launch. On Hopper a kernel starts while its predecessor is finishing, so it may read
+// only weights, and write nothing, until wait_for_predecessor returns.
+
+__device__ inline void wait_for_predecessor() {
+#if HOPPER
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void start_successor() {
+#if HOPPER
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Shared memory
+
+__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Copies 16 bytes, or writes zeros without reading.
+__device__ inline void copy_async(u32 target, const half* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0) : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Tensor cores. In a 16-row accumulator, element 4 * j + 2 * h + e of a thread is at row lane / 4 + 8 * h and
+// column 8 * j + 2 * (lane % 4) + e. Hopper's wgmma keeps this layout, so both paths share their epilogues.
+
+__device__ inline void load_matrices(u32 (&fragments)[4], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(row_address) : "memory");
+}
+
+__device__ inline void load_matrices_transposed(u32 (&fragments)[4], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(row_address) : "memory");
+}
+
+// sums[16 x 8] += a[16 x 16] * b[16 x 8]
+__device__ inline void mma(float* sums, const u32 (&a)[4], const u32* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}

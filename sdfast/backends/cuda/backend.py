@@ -1,0 +1,76 @@
+"""Routes each operation to our kernel or the vendor's."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdfast.backends.cuda.attention import Attention
+from sdfast.backends.cuda.call import Call, Plan
+from sdfast.backends.cuda.card import Card
+from sdfast.backends.cuda.choices import Choices
+from sdfast.backends.cuda.gemm import Gemm
+from sdfast.backends.cuda.norms import GroupNorm, LayerNorm
+from sdfast.backends.cuda.sampler import SamplerStep
+from sdfast.backends.reference import Backend
+from sdfast.backends.weights import Conv, Linear, Norm
+
+
+class CudaBackend(Backend):
+    def __init__(self, device: torch.device, *, force: bool = False, hopper: bool = True) -> None:
+        self.card = Card(device, hopper)
+        self.name = "cuda" if self.card.hopper else "cuda-sm80"
+        self._choices = Choices(self.card, force)
+        self._plans: dict[str, Plan | None] = {}
+        self._routes: dict[str, str] = {}
+        self._recorded: list[Call] | None = None
+
+    def linear(self, x: Tensor, layer: Linear, **epilogue: Any) -> Tensor:
+        return self._serve(Gemm(x, layer, **epilogue))
+
+    def conv2d(self, x: Tensor, layer: Conv, **epilogue: Any) -> Tensor:
+        return self._serve(Gemm(x, layer, **epilogue))
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+        return self._serve(Attention(query, key, value, heads))
+
+    def group_norm(self, parts: Sequence[Tensor], norm: Norm, *, silu: bool = False) -> Tensor:
+        return self._serve(GroupNorm(parts, norm, silu))
+
+    def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._serve(LayerNorm(x, norm))
+
+    def sampler_step(self, prediction: Tensor, guidance: Tensor, terms: Tensor, weights: Tensor) -> Tensor:
+        return self._serve(SamplerStep(prediction, guidance, terms, weights))
+
+    def routes(self) -> dict[str, str]:
+        return dict(self._routes)
+
+    def plan_for(self, call: Call) -> Plan | None:
+        """None if the vendor serves this call."""
+        if call.key not in self._plans:
+            plan = self._plans[call.key] = self._choices.plan_for(call)
+            if plan is not None:
+                self._routes[call.key] = call.variant(self.card, plan).name
+            else:
+                self._routes[call.key] = "vendor (faster)" if call.plans(self.card) else "vendor (not covered)"
+        return self._plans[call.key]
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Call]]:
+        """Collects every call, with its tensors, and runs them outside graphs meanwhile."""
+        self._recorded, self.capturable = [], False
+        try:
+            yield self._recorded
+        finally:
+            self._recorded, self.capturable = None, True
+
+    def _serve(self, call: Call) -> Tensor:
+        if self._recorded is not None:
+            self._recorded.append(call)
+        if (plan := self.plan_for(call)) is None:
+            return call.run_vendor()
+        with self.card.current():
+            return call.run(self.card, plan)

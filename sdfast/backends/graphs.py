@@ -1,0 +1,92 @@
+"""CUDA graphs and streams. On other devices the same calls simply run."""
+
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+First = TypeVar("First")
+Second = TypeVar("Second")
+
+
+@cache
+def named_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """Streams are reused because cuBLAS keeps a workspace for each one it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def side_by_side(
+    device: torch.device, first: Callable[[], First], second: Callable[[], Second]
+) -> tuple[First, Second]:
+    """Runs two independent computations on two streams, so that each fills the other's idle units."""
+    if device.type != "cuda":
+        return first(), second()
+    main, side = torch.cuda.current_stream(device), named_stream(device, "side")
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        second_result = second()
+    first_result = first()
+    main.wait_stream(side)
+    return first_result, second_result
+
+
+class Graph:
+    """A function of tensors, recorded once. A call replaces the inputs that it names and keeps the rest."""
+
+    def __init__(self, function: Callable[..., Any], inputs: dict[str, Any], pool: Any) -> None:
+        device = tree_leaves(inputs)[0].device
+        stream = named_stream(device, "capture")
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device):
+            self.inputs = tree_map(Tensor.clone, inputs)
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                function(**self.inputs)  # compiles and chooses kernels, which a recording cannot do
+            with torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"):
+                self.outputs = function(**self.inputs)
+
+    def load(self, inputs: dict[str, Any]) -> None:
+        for name, value in inputs.items():
+            for buffer, tensor in zip(tree_leaves(self.inputs[name]), tree_leaves(value), strict=True):
+                buffer.copy_(tensor)
+
+    def __call__(self, **changed: Any) -> Any:
+        self.load(changed)
+        self.graph.replay()
+        # Graphs share their working memory, so the next replay of any of them may overwrite the outputs.
+        return tree_map(Tensor.clone, self.outputs)
+
+
+class GraphCache:
+    """Graphs by function and input shapes. No value is part of a key, so new values never recapture."""
+
+    CAPACITY = 24
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, Graph] = {}
+        self.captures = 0
+
+    def bind(self, function: Callable[..., Any], capturable: bool = True, **inputs: Any) -> Callable[..., Any]:
+        """`function` with these inputs, each a tensor or a list of tensors, as its defaults."""
+        tensors = tree_leaves(inputs)
+        if not (capturable and tensors[0].is_cuda):
+            return lambda **changed: function(**inputs | changed)
+        key = (function, *((tensor.shape, tensor.dtype) for tensor in tensors))
+        if key in self._graphs:
+            self._graphs[key].load(inputs)
+            return self._graphs[key]
+        if len(self._graphs) >= self.CAPACITY:
+            self.clear()  # the shared memory is released only with the last graph that uses it
+        pool = next((other.graph.pool() for other in self._graphs.values()), None)
+        self._graphs[key] = Graph(function, inputs, pool)
+        self.captures += 1
+        return self._graphs[key]
+
+    def clear(self) -> None:
+        self._graphs.clear()
+
+    def __len__(self) -> int:
+        return len(self._graphs)

@@ -1,0 +1,106 @@
+"""Reads diffusers layers into the weights that backends take, with any LoRA applied."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from sdfast.backends.reference import Backend
+from sdfast.backends.weights import Conv, Linear, Norm
+
+
+class Unsupported(Exception):
+    """Something that no fused forward reproduces. It runs on stock code instead."""
+
+
+def require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise Unsupported(otherwise)
+
+
+def expect(module: Any, *types: type) -> None:
+    """Subclasses, hooks and patched forwards all change what a module does, so only exact types pass."""
+    name = type(module).__name__
+    require(type(module) in types, f"unknown {name}")
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    require(not hooked, f"hooked {name}")
+
+
+def stack(layers: Sequence[Linear]) -> Linear:
+    """One linear layer whose output is those of `layers`, side by side."""
+    weight = torch.cat([layer.weight for layer in layers])
+    if all(layer.bias is None for layer in layers):
+        return Linear(weight)
+    biases = [weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers]
+    return Linear(weight, torch.cat(biases))
+
+
+class Projections:
+    """Collects the layers that read one input, to run them all as a single product."""
+
+    def __init__(self) -> None:
+        self.layers: list[Linear] = []
+
+    def add(self, layer: Linear) -> slice:
+        """Returns where this layer's output will be in the joint one."""
+        start = sum(len(earlier.weight) for earlier in self.layers)
+        self.layers.append(layer)
+        return slice(start, start + len(layer.weight))
+
+    def take(self) -> Linear | None:
+        layers, self.layers = self.layers, []
+        return stack(layers) if layers else None
+
+
+class Packer:
+    """The state of packing one network."""
+
+    def __init__(self, ops: Backend, lora_scale: float = 1.0) -> None:
+        self.ops = ops
+        self.lora_scale = lora_scale
+        self.time = Projections()
+        self.text = Projections()
+        self.fallbacks: list[str] = []  # why each layer that stays stock does so
+
+    def linear(self, layer: Any) -> Linear:
+        """A linear layer or a 1x1 convolution, which is the same thing on channels-last data."""
+        base, weight = self._merge_lora(layer)
+        expect(base, nn.Linear, nn.Conv2d)
+        require(weight.shape[2:].numel() == 1, "a wide convolution in place of a projection")
+        return Linear(weight.flatten(1).contiguous(), _detach(base.bias))
+
+    def conv(self, layer: Any) -> Conv:
+        base, weight = self._merge_lora(layer)
+        expect(base, nn.Conv2d)
+        plain = base.groups == 1 and base.dilation == (1, 1) and base.padding_mode == "zeros"
+        require(plain and not isinstance(base.padding, str), "a grouped, dilated or wrapping convolution")
+        return Conv(weight.permute(0, 2, 3, 1).contiguous(), _detach(base.bias), base.stride, base.padding)
+
+    def norm(self, layer: Any) -> Norm:
+        expect(layer, nn.GroupNorm, nn.LayerNorm)
+        require(layer.weight is not None and layer.bias is not None, "a norm without weight and bias")
+        return Norm(layer.weight.detach(), layer.bias.detach(), layer.eps, getattr(layer, "num_groups", 1))
+
+    def _merge_lora(self, layer: Any) -> tuple[Any, Tensor]:
+        """The plain layer and its effective weight. LoRAs go into a copy, so the original never drifts."""
+        if not isinstance(layer, LoraLayer):
+            require(isinstance(layer, nn.Linear | nn.Conv2d), f"unknown {type(layer).__name__}")
+            return layer, layer.weight.detach()
+        lora: Any = layer
+        base = lora.get_base_layer()
+        require(not (lora.merged and lora.disable_adapters), "a LoRA that is both fused and disabled")
+        active = [name for name in lora.active_adapters if name in lora.lora_A]
+        if lora.merged or lora.disable_adapters or not active:
+            return base, base.weight.detach()
+        require(not any(name in lora.lora_variant or lora.lora_bias[name] for name in active), "a LoRA variant")
+        weight = base.weight.detach().to(torch.float32, copy=True)
+        for name in active:
+            up, down = (half[name].weight.detach().float().flatten(1) for half in (lora.lora_B, lora.lora_A))
+            weight += (up @ down).view(weight.shape) * (lora.scaling[name] * self.lora_scale)
+        return base, weight.to(base.weight.dtype)
+
+
+def _detach(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.detach()

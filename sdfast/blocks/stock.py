@@ -1,0 +1,46 @@
+"""Lets a layer that cannot be fused run its own code between fused ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdfast.backends.reference import channels_first, channels_last
+from sdfast.blocks.attention import ImageAttention, Transformer
+from sdfast.blocks.layers import Conditioning, Downsample, Layer, ResNet, Upsample, repeat_batch
+from sdfast.blocks.packing import Packer, Unsupported
+
+
+def _resnet(module: Any, conditioning: Conditioning, *parts: Tensor) -> Tensor:
+    return module(channels_first(torch.cat(parts, dim=-1)), conditioning and conditioning.time)
+
+
+def _transformer(module: Any, conditioning: Conditioning, x: Tensor) -> Tensor:
+    x = channels_first(repeat_batch(x, len(conditioning.text)))
+    return module(x, encoder_hidden_states=conditioning.text, return_dict=False)[0]
+
+
+def _single_input(module: Any, conditioning: Conditioning, x: Tensor) -> Tensor:
+    return module(channels_first(x))
+
+
+def _upsample(module: Any, x: Tensor, size: tuple[int, ...]) -> Tensor:
+    return module(channels_first(x), size)
+
+
+STOCK_CALLS: dict[type, Callable[..., Tensor]] = {
+    ResNet: _resnet,
+    Transformer: _transformer,
+    ImageAttention: _single_input,
+    Downsample: _single_input,
+    Upsample: _upsample,
+}
+
+
+def fused_or_stock(kind: type, module: Any, packer: Packer) -> Layer:
+    try:
+        return kind(module, packer)
+    except Unsupported as reason:
+        packer.fallbacks.append(str(reason))
+        return lambda *inputs: channels_last(STOCK_CALLS[kind](module, *inputs))

@@ -1,0 +1,65 @@
+"""From finished latents to PIL images."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from sdfast.backends.graphs import GraphCache
+from sdfast.backends.reference import channels_first, channels_last
+from sdfast.blocks.networks import Decoder
+from sdfast.errors import SdfastError
+
+Decode = Callable[[Tensor], Tensor]  # unscaled latents to pixels from -1 to 1, both channels-first
+
+
+def stock_decode(vae: Any) -> Decode:
+    return lambda latents: vae.decode(latents, return_dict=False)[0]
+
+
+def fused_decode(vae: Any, decoder: Decoder, graphs: GraphCache) -> Decode:
+    def decode(latents: Tensor) -> Tensor:
+        if vae.post_quant_conv is not None:
+            latents = vae.post_quant_conv(latents)
+        parts = channels_last(latents).split(1)
+        return channels_first(torch.cat([graphs.bind(decoder.forward, decoder.capturable, latents=x)() for x in parts]))
+
+    return decode
+
+
+def decode_images(pipe: Any, decode: Decode, latents: Tensor, notices: list[str]) -> list[Image.Image]:
+    unscaled = latents.contiguous() / pipe.vae.config.scaling_factor
+    pixels = decode(unscaled)
+    images = _to_images(pixels)
+    if not pixels.isfinite().all():
+        if not latents.isfinite().all():
+            raise SdfastError("denoising overflowed: lower the guidance or LoRA weights, or use bfloat16")
+        notices.append("The VAE overflowed, so the picture was decoded again in float32.")
+        decode = stock_decode(_in_float32(pipe.vae))
+        images = [image for part in unscaled.float().split(1) for image in _to_images(decode(part))]
+    return _withhold_unsafe(pipe, images, notices) if getattr(pipe, "safety_checker", None) else images
+
+
+def _to_images(pixels: Tensor) -> list[Image.Image]:
+    """Rounds as diffusers does, but on the device, so that a quarter of the bytes travel."""
+    levels = (pixels * 0.5 + 0.5).clamp(0, 1).float().mul(255).round().to(torch.uint8)
+    return [Image.fromarray(image) for image in channels_last(levels).cpu().numpy()]
+
+
+def _in_float32(vae: Any) -> Any:
+    """A copy, since converting the VAE itself would move the weights that graphs point at."""
+    wide = copy.deepcopy(vae).float()
+    vars(wide.decoder).pop("forward", None)
+    return wide
+
+
+def _withhold_unsafe(pipe: Any, images: list[Image.Image], notices: list[str]) -> list[Image.Image]:
+    checker = pipe.safety_checker
+    views = pipe.feature_extractor(images, return_tensors="pt").pixel_values.to(checker.device, checker.dtype)
+    _, flags = checker(images=torch.zeros(len(images), 1), clip_input=views)
+    if any(flags):
+        notices.append(f"The safety checker withheld {sum(flags)} of {len(images)} pictures; they are black.")
+    return [Image.new("RGB", image.size) if flag else image for image, flag in zip(images, flags, strict=True)]

@@ -1,0 +1,128 @@
+"""The fused denoising loop: what does not change between steps is computed once, and a step is a graph."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sdfast.backends.graphs import GraphCache, side_by_side
+from sdfast.backends.reference import channels_first, channels_last
+from sdfast.blocks.forwards import embed_time, residual_fade
+from sdfast.blocks.layers import Conditioning
+from sdfast.blocks.networks import ControlNet, UNet
+from sdfast.blocks.packing import require
+from sdfast.sampling.schedule import Schedule
+from sdfast.sampling.shot import Progress, Shot
+
+
+class Denoiser:
+    def __init__(self, unet: UNet, controlnet: ControlNet, graphs: GraphCache) -> None:
+        model = unet.model
+        extras = (model.class_embedding, model.encoder_hid_proj, model.time_embed_act)
+        conditioned = model.config.addition_embed_type or model.config.time_cond_proj_dim
+        require(not (any(extras) or conditioned), "the UNet takes more than a timestep and text")
+        self.unet, self.controlnet, self.graphs = unet, controlnet, graphs
+        self.device, self.dtype = unet.conv_in.weight.device, unet.conv_in.weight.dtype
+        self._time_rows = lru_cache(maxsize=8)(self._embed_times)
+
+    def __call__(
+        self, shots: Sequence[Shot], text: Tensor, schedule: Schedule, progress: Progress | None
+    ) -> Tensor:
+        """Latents [shots, channels, height, width]. With guidance, `text` has all negative prompts first."""
+        steps, times = len(schedule.timesteps), self._time_rows(schedule)
+        hint = self._embed_controls(shots)
+        terms = self._draw_noise(shots, schedule, hint.shape[1:3])
+        weights = self._upload(schedule.weights)
+        guidance = self._upload(torch.tensor([shot.guidance for shot in shots]))
+        scales = self._upload(self._control_scales(shots, steps, guided=len(text) > len(shots)))
+        latents = (terms[0] * weights[0, 0]).to(self.dtype)
+        predict = self.graphs.bind(
+            self._predict,
+            self.unet.capturable and self.controlnet.capturable,
+            latents=latents,
+            times=[rows[:1] for rows in times],
+            scales=scales[0],
+            hint=hint,
+            texts=[text, self.unet.project_text(text), self.controlnet.project_text(text)],
+        )
+        pace = _Pace(self.device, steps, progress)
+        for step in range(steps):
+            prediction = predict(latents=latents, times=[rows[step, None] for rows in times], scales=scales[step])
+            known = schedule.draws + step + 1
+            latents = self.unet.ops.sampler_step(prediction, guidance, terms[:known], weights[step + 1, :known])
+            pace.queued(step + 1)
+        return channels_first(latents)
+
+    def _predict(
+        self, latents: Tensor, times: list[Tensor], scales: Tensor, hint: Tensor, texts: list[Tensor]
+    ) -> Tensor:
+        unet, controlnet = self.unet, self.controlnet
+        for_unet = Conditioning(times[0], times[1], texts[0], texts[1])
+        for_controlnet = Conditioning(times[2], times[3], texts[0], texts[2])
+        features, control_features = side_by_side(
+            self.device,
+            lambda: unet.encode(for_unet, latents),
+            lambda: controlnet.encode(for_controlnet, latents, hint),
+        )
+        return unet.decode(for_unet, controlnet.steer(control_features, scales, features))
+
+    def _embed_times(self, schedule: Schedule) -> list[Tensor]:
+        """For each network, every step's time embedding and its projections."""
+        rows = []
+        for network in (self.unet, self.controlnet):
+            time = embed_time(network.model, schedule.timesteps)
+            rows += [time, network.project_time(time)]
+        return rows
+
+    def _embed_controls(self, shots: Sequence[Shot]) -> Tensor:
+        controls = {id(shot.control): shot.control for shot in shots}
+        hints = {}
+        for key, control in controls.items():
+            pixels = self._upload(torch.from_numpy(np.array(control)))
+            hints[key] = self.graphs.bind(self._embed_control, self.controlnet.capturable, pixels=pixels)()
+        return torch.cat([hints[id(shot.control)] for shot in shots])
+
+    def _embed_control(self, pixels: Tensor) -> Tensor:
+        grey = (pixels / 255).to(self.dtype)
+        return self.controlnet.embed_hint(grey[None, :, :, None].repeat(1, 1, 1, 3))
+
+    def _draw_noise(self, shots: Sequence[Shot], schedule: Schedule, size: Sequence[int]) -> Tensor:
+        """The schedule's terms, with the noises filled in as the stock pipeline would draw them."""
+        shape = (1, self.unet.conv_in.weight.shape[-1], *size)
+        generators = [shot.generator() for shot in shots]
+        noise = [torch.randn(shape, generator=g, dtype=self.dtype) for _ in range(schedule.draws) for g in generators]
+        drawn = channels_last(self._upload(torch.cat(noise))).unflatten(0, (-1, len(shots)))
+        terms = torch.empty(schedule.weights.shape[1], *drawn.shape[1:], device=self.device)
+        terms[: schedule.draws] = drawn
+        return terms
+
+    def _control_scales(self, shots: Sequence[Shot], steps: int, guided: bool) -> Tensor:
+        """[steps, residuals, batch]. In guess mode the unconditional half gets no residuals."""
+        strengths = torch.tensor([[shot.strength_at(step, steps) for shot in shots] for step in range(steps)])
+        fades = torch.stack([residual_fade(len(self.controlnet.outputs), shot.guess_mode) for shot in shots], 1)
+        scales = strengths[:, None] * fades
+        if not guided:
+            return scales
+        return torch.cat([scales * torch.tensor([not shot.guess_mode for shot in shots]), scales], dim=-1)
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
+
+class _Pace:
+    """Reports steps as the GPU finishes them, while the next one is already queued."""
+
+    def __init__(self, device: torch.device, steps: int, progress: Progress | None) -> None:
+        self.device, self.steps, self.progress = device, steps, progress
+        self.previous: torch.cuda.Event | None = None
+
+    def queued(self, step: int) -> None:
+        if self.progress is None:
+            return
+        if self.device.type == "cuda":
+            previous, self.previous = self.previous, torch.cuda.current_stream(self.device).record_event()
+            if previous is not None:
+                previous.synchronize()
+        self.progress(step, self.steps)
