@@ -17,6 +17,8 @@ from diffusers import (
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
+from sdfast.errors import SdfastError
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -88,6 +90,20 @@ def random_pipeline(
 
     On one kind of device the weights are the same on every call and, to rounding, in every dtype.
     """
+    pipe = StableDiffusionControlNetPipeline(
+        **random_parts(architecture, device, dtype),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def random_parts(architecture: str, device: str | torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """The components of `random_pipeline`. Weights are drawn on the device, which is far quicker on a GPU."""
+    if architecture not in ARCHITECTURES:
+        raise SdfastError(f"the random architectures are {' and '.join(ARCHITECTURES)}, not {architecture!r}")
     sizes = ARCHITECTURES[architecture]
     with init_empty_weights():
         networks = _networks(sizes)
@@ -98,16 +114,7 @@ def random_pipeline(
         }
         network.load_state_dict(weights, assign=True)
         network.to(device).eval().requires_grad_(False)
-    pipe = StableDiffusionControlNetPipeline(
-        **networks,
-        tokenizer=_tokenizer(),
-        scheduler=DDIMScheduler(**SCHEDULE),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
+    return networks | {"tokenizer": _tokenizer(), "scheduler": DDIMScheduler(**SCHEDULE)}
 
 
 def _networks(sizes: Architecture) -> dict[str, Any]:

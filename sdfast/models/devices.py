@@ -1,0 +1,34 @@
+"""Choosing the device and the precision."""
+
+import torch
+
+from sdfast.errors import SdfastError
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The device asked for, if this machine has it; by default the fastest."""
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    present = [kind for kind, count in counts.items() if count]
+    kind, _, index = str(name or present[0]).lower().partition(":")
+    if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
+        raise SdfastError(f"there is no device {str(name)!r}; PyTorch sees {', '.join(present)}")
+    return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    """The precision asked for; by default fp16, or fp32 on a CPU."""
+    if name is None:
+        return torch.float32 if device.type == "cpu" else torch.float16
+    if dtype := _DTYPES.get(str(name).lower().removeprefix("torch.")):
+        return dtype
+    raise SdfastError(f"dtype should be fp16, bf16 or fp32, not {str(name)!r}")
+
+
+def device_notices(device: torch.device) -> list[str]:
+    untested = "Apple's MPS" if device.type == "mps" else None
+    if device.type == "cuda" and torch.version.hip:
+        untested = "AMD's ROCm"
+    return [f"{untested} runs on PyTorch's own operations, and is untested."] if untested else []
