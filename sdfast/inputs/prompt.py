@@ -1,19 +1,14 @@
-"""Prompts of any length, with AUTOMATIC1111's weights: `(x)`, `[x]` and `(x:1.3)`."""
+"""Weighted prompts of any length, as tokens and then as embeddings."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import torch
 
-from sdfast.errors import SdfastError
+from sdfast.inputs.weights import parse_weights
 
-EMPHASIS = 1.1
-MAX_WEIGHT = 100  # far past any useful value, and short of overflowing fp16
 _COMMA_REACH = 20  # a chunk ends at a comma if there is one among its last so many tokens
-_PIECE = re.compile(r"\\[][()\\]|:\s*[+-]?(?:\d+\.?\d*|\.\d+)\s*\)|[^][()\\:]+|.", re.DOTALL)
 
 Token = tuple[int, float]  # id and weight
 
@@ -60,33 +55,6 @@ def tokenize(tokenizer: Any, texts: Sequence[str]) -> Tokens:
             id_view[row, column, 1 : len(chunk) + 2] = [token for token, _ in chunk] + [end]
             weight_view[row, column, 1 : len(chunk) + 1] = [weight for _, weight in chunk]
     return Tokens(ids, None if (weight_view == 1).all() else weights)
-
-
-def parse_weights(text: str) -> list[tuple[str, float]]:
-    """Split a prompt into phrases and their weights. A bracket with no partner is ordinary text."""
-    pieces: list[str] = []
-    weights: list[float] = []
-    opened: dict[str, list[int]] = {"(": [], "[": []}
-    for piece in _PIECE.findall(text):
-        escaped = len(piece) == 2 and piece[0] == "\\"
-        partners = [] if escaped else opened.get({")": "(", "]": "["}.get(piece[-1], ""), [])
-        if partners:
-            factor = {")": EMPHASIS, "]": 1 / EMPHASIS}.get(piece) or float(piece[1:-1])
-            first = partners.pop()
-            pieces[first] = ""
-            weights[first:] = [weight * factor for weight in weights[first:]]
-            continue
-        if piece in opened:
-            opened[piece].append(len(pieces))
-        pieces.append(piece[1] if escaped else piece)
-        weights.append(1.0)
-
-    spans = [span for span in zip(pieces, weights, strict=True) if span[0]]
-    for phrase, weight in spans:
-        if not abs(weight) <= MAX_WEIGHT:
-            raise SdfastError(f"the weight of {phrase[:40]!r} is {weight:g}; the limit is {MAX_WEIGHT}")
-    runs = groupby(spans, key=lambda span: span[1])
-    return [("".join(phrase for phrase, _ in run), weight) for weight, run in runs] or [("", 1.0)]
 
 
 def _cut(tokens: list[Token], room: int, comma: int) -> list[list[Token]]:

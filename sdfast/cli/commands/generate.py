@@ -1,0 +1,137 @@
+"""`sdfast generate`: one scribble to one or more pictures."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from sdfast.cli.options import KernelsFlag, ModelFlags, RequestFlags, shared_flags
+from sdfast.errors import SdfastError
+from sdfast.inputs.files import check_writable
+from sdfast.inputs.parameters import png_info, read_parameters, save_png
+from sdfast.inputs.request import Request, format_size
+from sdfast.inputs.scribble import control_map
+from sdfast.inputs.weights import parse_weights
+
+if TYPE_CHECKING:
+    from sdfast.engine import Engine, Result
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(generate)
+
+
+@shared_flags
+def generate(
+    *,
+    scribble: Annotated[
+        Path | None, typer.Argument(metavar="SCRIBBLE", help=Request.model_fields["scribble"].description)
+    ] = None,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="PNG", help="The picture. Several are OUT-1.png, OUT-2.png..."
+        ),
+    ],
+    settings: RequestFlags,
+    earlier: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="PNG", help="Reuse a picture's settings and scribble; flags win."),
+    ] = None,
+    save_control: Annotated[
+        Path | None, typer.Option(metavar="PNG", help="Also save the strokes that the model saw.")
+    ] = None,
+    kernels: KernelsFlag = "on",
+    model: ModelFlags,
+) -> None:
+    """Turn a scribble into a picture."""
+    fields, recorded = read_parameters(earlier, with_scribble=scribble is None) if earlier else ({}, {})
+    if scribble:
+        fields.pop("ink", None)  # it described the earlier scribble
+        fields["scribble"] = scribble
+    if "scribble" not in fields:
+        raise SdfastError(f"{earlier} holds no scribble: name one" if earlier else "name a scribble file")
+    request = Request(**fields | settings)
+
+    # Loading a model takes long, so whatever can be refused is refused first.
+    control_map(request)
+    parse_weights(request.full_prompt)
+    parse_weights(request.negative_prompt)
+    _check_outputs(output, request.count, save_control, scribble)
+
+    engine = _recall_model(model, recorded).load()
+    if recorded:
+        _compare_models(recorded, engine.model.labels)
+    request = request.with_defaults(engine.model.defaults)
+    paths = _check_outputs(output, request.count, save_control, scribble)  # a preset may set the count
+    result = _run(engine, request, kernels == "on")
+
+    for notice in result.notices:
+        _note(notice)
+    for index, (image, path) in enumerate(zip(result.images, paths, strict=True)):
+        save_png(image, path, png_info(result.request, result.control, engine.model.labels, index))
+        print(f"{typer.format_filename(path)}: {format_size(image.size)}, seed {request.seed + index}")
+    if save_control:
+        save_png(result.control, save_control)
+    print(
+        f"Generated in {sum(result.timings.values()) / 1000:.2f} s with kernels {kernels}.", file=sys.stderr
+    )
+
+
+def _check_outputs(output: Path, count: int, control: Path | None, scribble: Path | None) -> list[Path]:
+    """The pictures' paths, once it is known that all files can be written without harming each other."""
+    extra = [control] if control else []
+    for path in (output, *extra):
+        if path.suffix.lower() != ".png":
+            raise SdfastError(f"cannot write {path}: pictures are PNG files, so end the name in .png")
+    paths = [output] if count == 1 else [output.with_stem(f"{output.stem}-{i + 1}") for i in range(count)]
+    taken = {scribble.resolve(): "the scribble"} if scribble else {}
+    for path in paths + extra:
+        check_writable(path)
+        if path.resolve() in taken:
+            raise SdfastError(f"cannot write {path}: it would overwrite {taken[path.resolve()]}")
+        taken[path.resolve()] = "the picture"
+    return paths
+
+
+def _recall_model(flags: ModelFlags, recorded: Mapping[str, str]) -> ModelFlags:
+    """Take an earlier picture's model and preset, but only known names: a PNG must not choose a download."""
+    if not recorded:
+        return flags
+    from sdfast.models.catalog import read_catalog
+
+    catalog = read_catalog(flags.config)
+    model, preset = recorded.get("Model"), recorded.get("Preset")
+    return dataclasses.replace(
+        flags,
+        model=flags.model or (model if model in catalog.models else None),
+        preset=flags.preset or (preset if preset in catalog.presets else None),
+    )
+
+
+def _compare_models(recorded: Mapping[str, str], labels: Mapping[str, str]) -> None:
+    for part in ("Model", "ControlNet", "VAE", "LoRAs"):
+        then, now = recorded.get(part, "none"), labels.get(part, "none")
+        if then != now:
+            _note(f"The earlier picture had {part} {then!r}; this one has {now!r}.")
+
+
+def _run(engine: "Engine", request: Request, kernels: bool) -> "Result":
+    console = Console(stderr=True)
+    columns = ("Generating", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console) as bar:
+        task = bar.add_task("", total=request.steps)
+        return engine.generate(
+            request,
+            kernels=kernels,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+
+
+def _note(text: str) -> None:
+    print("note:", text, file=sys.stderr)

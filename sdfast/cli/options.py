@@ -1,0 +1,129 @@
+"""The flags that several commands share.
+
+A command decorated with `@shared_flags` gets the flags of `Request` for its parameter of type `RequestFlags`,
+and those that choose a model and a backend for its parameter of type `ModelFlags`.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+
+import typer
+
+from sdfast.inputs.request import Request, limits
+
+if TYPE_CHECKING:
+    from sdfast.engine import Engine
+
+
+class RequestFlags(dict[str, Any]):
+    """The fields of `Request` that were given as flags, as typed: `Request` itself validates them."""
+
+
+def _flag(name: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(name, help=help, metavar=metavar, show_default=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFlags:
+    """Which model to load, and what to run it on."""
+
+    model: Annotated[
+        str | None,
+        _flag("--model", "A name, hub id, diffusers folder or .safetensors file. Default: sd15.", "MODEL"),
+    ] = None
+    preset: Annotated[str | None, _flag("--preset", "quality, live, or one from --config.", "NAME")] = None
+    config: Annotated[Path | None, _flag("--config", "Your own models and presets, in TOML.", "FILE")] = None
+    controlnet: Annotated[str | None, _flag("--controlnet", "Another ControlNet.", "MODEL")] = None
+    vae: Annotated[str | None, _flag("--vae", "Another VAE.", "MODEL")] = None
+    lora: Annotated[list[str] | None, _flag("--lora", "A LoRA; repeat for more.", "FILE[:WEIGHT]")] = None
+    device: Annotated[
+        str | None, _flag("--device", "cuda, cuda:1, mps or cpu. Default: the fastest.", "DEVICE")
+    ] = None
+    dtype: Annotated[
+        str | None, _flag("--dtype", "fp16, bf16 or fp32. Default: fp16, or fp32 on a CPU.", "DTYPE")
+    ] = None
+    low_memory: Annotated[bool, _flag("--low-memory", "Trade speed for GPU memory.")] = False
+    safety_checker: Annotated[bool, _flag("--safety-checker", "Withhold explicit pictures.")] = False
+    backend: Annotated[
+        str | None, _flag("--backend", "What runs the operations. Default: the device's best.", "NAME")
+    ] = None
+    force_kernels: Annotated[
+        bool, _flag("--force-kernels", "Use sdfast's kernels even where the vendor's are faster.")
+    ] = False
+
+    def load(self) -> "Engine":
+        """Load the model that the flags describe."""
+        from sdfast.engine import Engine
+
+        return Engine.load(
+            self.model or "sd15",
+            preset=self.preset,
+            config=self.config,
+            controlnet=self.controlnet,
+            vae=self.vae,
+            loras=self.lora or (),
+            device=self.device,
+            dtype=self.dtype,
+            low_memory=self.low_memory,
+            safety_checker=self.safety_checker,
+            backend=self.backend,
+            force=self.force_kernels,
+        )
+
+
+Switch = Literal["on", "off"]
+KernelsFlag = Annotated[
+    Switch, typer.Option(case_sensitive=False, help="off runs the stock diffusers pipeline instead.")
+]
+
+
+def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer a command's `RequestFlags` and `ModelFlags` parameters as the flags that they stand for."""
+    groups: dict[type, list[inspect.Parameter]] = {
+        RequestFlags: [_request_flag(name) for name in Request.model_fields if name != "scribble"],
+        ModelFlags: list(inspect.signature(ModelFlags).parameters.values()),
+    }
+    own = inspect.signature(command, eval_str=True).parameters.values()
+
+    @functools.wraps(command)
+    def run(**flags: Any) -> None:
+        arguments = {}
+        for parameter in own:
+            if parameter.annotation in (RequestFlags, ModelFlags):
+                given = {flag.name: flags[flag.name] for flag in groups[parameter.annotation]}
+                arguments[parameter.name] = parameter.annotation(
+                    **{name: value for name, value in given.items() if value is not None}
+                )
+            else:
+                arguments[parameter.name] = flags[parameter.name]
+        command(**arguments)
+
+    shown = [
+        flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for parameter in own
+        for flag in groups.get(parameter.annotation, [parameter])
+    ]
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in shown}
+    return run
+
+
+def _request_flag(name: str) -> inspect.Parameter:
+    field, flag = Request.model_fields[name], name.replace("_", "-")
+    help, metavar = field.description or "", "TEXT"
+    if bounds := limits(name):
+        help, metavar = f"{help} From {bounds[0]} to {bounds[1]}.", "N"
+    elif name == "size":
+        metavar = "N|WxH"
+    elif choices := get_args(field.annotation):
+        help, metavar = f"{help} One of {', '.join(choices)}.", "NAME"
+    if field.annotation is bool:
+        annotation: Any = Annotated[bool | None, _flag(f"--{flag}/--no-{flag}", help)]
+    else:
+        default = f" Default: {field.default}." if field.default != "" else ""
+        annotation = Annotated[str | None, _flag(f"--{flag}", help + default, metavar)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,0 +1,43 @@
+"""Writing users' files so that a failure or a kill never leaves half of one."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sdfast.errors import SdfastError
+
+
+def check_writable(path: Path) -> None:
+    """Refuse, before any work is done, a path that `write_atomically` could not write."""
+    with _writing(path):
+        if path.exists() and not path.is_file():
+            raise SdfastError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a file'}")
+        nearest = next(folder for folder in path.resolve().parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace or create `path`, and any folders above it."""
+    with _writing(path):
+        target = path.resolve()  # through a link, not over it
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".sdfast-{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SdfastError(f"cannot write {path}: {error.strerror or error}") from None

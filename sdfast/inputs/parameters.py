@@ -1,0 +1,169 @@
+"""The settings that every picture carries in its PNG text, in AUTOMATIC1111's `parameters` format."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from sdfast.errors import SdfastError
+from sdfast.inputs.files import write_atomically
+from sdfast.inputs.images import open_image
+from sdfast.inputs.request import Request, format_size
+
+_VERSION = 1
+_SCRIBBLE_KEY = "sdfast-scribble"  # the control map, as a base64 PNG
+_NEGATIVE = "Negative prompt:"
+_PAIR = re.compile(r'\s*(\w[\w /-]*):\s*("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
+_SAMPLER_NAMES = {
+    "ddim": "DDIM",
+    "unipc": "UniPC",
+    "dpmpp-2m": "DPM++ 2M",
+    "dpmpp-2m-karras": "DPM++ 2M Karras",
+    "euler": "Euler",
+    "euler-a": "Euler a",
+    "lcm": "LCM",
+}
+_FIELDS = {
+    "Steps": "steps",
+    "Sampler": "sampler",
+    "CFG scale": "guidance",
+    "Seed": "seed",
+    "Size": "size",
+    "Short side": "size",
+    "Eta DDIM": "eta",
+    "Ink": "ink",
+    "Added prompt": "added_prompt",
+    "Exact prompt": "prompt",
+    "Exact negative prompt": "negative_prompt",
+}
+_CONTROL_FIELDS = {"Weight": "strength", "Guidance Start": "control_start", "Guidance End": "control_end"}
+_GUESS_MODE = "ControlNet is more important"
+
+
+def png_info(request: Request, control: Image.Image, model: Mapping[str, str], index: int = 0) -> PngInfo:
+    """The text for image `index` of a result: its settings, and its control map so that it can be remade.
+
+    `request` and `control` are the result's, and `model` is `Model.labels`.
+    """
+    info = PngInfo()
+    info.add_text("parameters", format_parameters(request, control.size, model, index))
+    info.add_text(_SCRIBBLE_KEY, base64.b64encode(_png(control.convert("1"))).decode())
+    return info
+
+
+def save_png(image: Image.Image, path: Path, info: PngInfo | None = None) -> None:
+    """Write a PNG whole or not at all."""
+    write_atomically(path, _png(image, info))
+
+
+def format_parameters(
+    request: Request, size: tuple[int, int], model: Mapping[str, str], index: int = 0
+) -> str:
+    """The `parameters` text of image `index`, which is `size` pixels large. It describes that image alone."""
+    control = {
+        "Model": model.get("ControlNet"),
+        **{key: getattr(request, name) for key, name in _CONTROL_FIELDS.items()},
+        "Control Mode": _GUESS_MODE if request.guess_mode else None,
+    }
+    pairs = {
+        "Steps": request.steps,
+        "Sampler": _SAMPLER_NAMES[request.sampler],
+        "CFG scale": repr(request.guidance).removesuffix(".0"),
+        "Seed": request.seed + index,
+        "Size": format_size(size),
+        **{key: value for key, value in model.items() if key != "ControlNet"},
+        "RNG": "CPU",
+        "Eta DDIM": request.eta or None,
+        "ControlNet 0": _join(control),
+        "Short side": request.size if isinstance(request.size, int) else None,
+        "Ink": None if request.ink == "auto" else request.ink,
+        "Added prompt": request.added_prompt or None,
+        "sdfast": _VERSION,
+    }
+    negative = [f"{_NEGATIVE} {request.negative_prompt}"] if request.negative_prompt else []
+    head = "\n".join([request.full_prompt, *negative])
+
+    # The format has no escapes, so a prompt that it would garble is repeated in quotes.
+    read, _ = parse_parameters(f"{head}\n{_join(pairs)}")
+    for name in ("prompt", "negative_prompt"):
+        if read[name] != getattr(request, name):
+            pairs[f"Exact {name.replace('_', ' ')}"] = getattr(request, name)
+    return f"{head}\n{_join(pairs)}"
+
+
+def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The `Request` fields in a `parameters` text, still to be validated, and its last line's pairs."""
+    head, _, last_line = text.rstrip().rpartition("\n")
+    pairs = _split(last_line)
+    if "Steps" not in pairs:
+        raise SdfastError("its parameters do not end in a line such as 'Steps: 20, Sampler: DDIM, ...'")
+    if pairs.get("sdfast", str(_VERSION)) != str(_VERSION):
+        raise SdfastError("its parameters were written by a newer sdfast")
+    prompt, _, negative = f"\n{head}".partition(f"\n{_NEGATIVE}")
+    added = pairs.get("Added prompt", "")
+    prompt = prompt.removeprefix("\n")
+    fields: dict[str, Any] = {
+        "prompt": "" if prompt == added else prompt.removesuffix(f", {added}" if added else ""),
+        "negative_prompt": negative.removeprefix(" "),
+        "added_prompt": "",
+        "eta": 0.0,
+    }
+    fields |= {name: pairs[key] for key, name in _FIELDS.items() if key in pairs}
+    if pairs.get("Schedule type") == "Karras" and "sampler" in fields:
+        fields["sampler"] = fields["sampler"].removesuffix(" Karras") + " Karras"
+    if control := _split(pairs.get("ControlNet 0", "")):
+        fields |= {name: control[key] for key, name in _CONTROL_FIELDS.items() if key in control}
+        fields["guess_mode"] = control.get("Control Mode") == _GUESS_MODE
+        if "Model" in control:
+            pairs["ControlNet"] = control["Model"]
+    return fields, pairs
+
+
+def read_parameters(path: Path, with_scribble: bool = False) -> tuple[dict[str, Any], dict[str, str]]:
+    """`parse_parameters` of a PNG. `with_scribble` adds its control map as the scribble, if it has one."""
+    with open_image(path) as image:
+        text = getattr(image, "text", {})
+        if "parameters" not in text:
+            raise SdfastError(f"{path} carries no generation parameters")
+        try:
+            fields, pairs = parse_parameters(text["parameters"])
+        except SdfastError as error:
+            raise SdfastError(f"cannot reuse {path}: {error}") from None
+        if with_scribble and _SCRIBBLE_KEY in text:
+            scribble = Image.open(io.BytesIO(base64.b64decode(text[_SCRIBBLE_KEY])), formats=["PNG"])
+            fields |= {"scribble": scribble, "ink": "light"}
+    return fields, pairs
+
+
+def _png(image: Image.Image, info: PngInfo | None = None) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", pnginfo=info, compress_level=1)  # the default level takes longer than a picture
+    return buffer.getvalue()
+
+
+def _join(pairs: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}: {_quote(str(value))}" for key, value in pairs.items() if value is not None)
+
+
+def _quote(value: str) -> str:
+    plain = value and value == value.strip() and value.isprintable() and not set(value) & set(',:"')
+    return value if plain else json.dumps(value, ensure_ascii=False)
+
+
+def _split(line: str) -> dict[str, str]:
+    pairs = {}
+    while match := _PAIR.match(line):
+        key, value = match.groups()
+        pairs[key] = value.strip()
+        if value.startswith('"'):
+            with suppress(ValueError):
+                pairs[key] = json.loads(value)
+        line = line[match.end() :]
+    return pairs
