@@ -1,0 +1,151 @@
+"""Runs sides in turn on the same requests and noise. The web page and `sdfast bench` both measure here."""
+
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image, ImageChops
+
+from sdfast.backends.reference import Backend
+from sdfast.bench.memory import MemoryMeter
+from sdfast.bench.report import STOCK, Comparison, Environment, Measurement, Report
+from sdfast.engine import Engine, Result
+from sdfast.errors import Cancelled
+from sdfast.inputs.request import Request
+from sdfast.inputs.scribble import control_map, scribble_notices
+from sdfast.models import Model
+from sdfast.sampling.shot import Progress
+
+KERNELS = "kernels"
+
+# The side that is running, its pictures so far, and its pictures in all. It may raise `Cancelled`.
+SideProgress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Side:
+    """One way to get from a request to pictures."""
+
+    name: str
+    model: Model
+    generate: Callable[..., Result]  # takes a request, and `progress` by keyword
+    backend: Backend | None = None
+    warm_ups: int = 1  # untimed pictures, of which the first is reported apart
+    inherits_memory: bool = False  # what is on the GPU already is this side's own
+    switches: bool = False  # each call first undoes another side's set-up, so only its stages are timed
+
+
+OpenSide = Callable[[], AbstractContextManager[Side]]
+
+
+def compare_engine(
+    engine: Engine, request: Request, rounds: int = 5, progress: SideProgress | None = None
+) -> Report:
+    """Stock against `kernels` on an engine that is in service. Nothing else should use it meanwhile."""
+    stock = Side(STOCK, engine.model, partial(engine.generate, kernels=False), switches=True)
+    ours = Side(KERNELS, engine.model, engine.generate, engine.backend, inherits_memory=True)
+    requests = [request.with_defaults(engine.model.defaults)] * (rounds + 1)
+    comparison = describe("custom", engine.model, requests[0])
+    for side in (stock, ours):
+        add_side(comparison, side.name, partial(nullcontext, side), requests, progress)
+    return Report(environment=Environment.of(engine.pipe._execution_device), comparisons=[comparison])
+
+
+def describe(job: str, model: Model, request: Request) -> Comparison:
+    """A comparison with no sides yet."""
+    settings = request.model_dump(mode="json", exclude={"scribble"}) | {
+        "size": list(control_map(request).size)
+    }
+    dtype = str(model.pipe.unet.dtype).removeprefix("torch.")
+    return Comparison(job=job, model=model.name, dtype=dtype, notices=model.notices, settings=settings)
+
+
+def add_side(
+    comparison: Comparison,
+    name: str,
+    open_side: OpenSide,
+    requests: Sequence[Request],
+    progress: SideProgress | None = None,
+    examine: Callable[[Side, Measurement], None] | None = None,
+) -> Measurement:
+    """Measures one more side: the first request warms it up, and each of the others is a timed round.
+
+    `examine` may add to the measurement while the side is still open. A failure is recorded, not raised.
+    """
+    try:
+        with open_side() as side:
+            measurement = _measure(side, requests, progress)
+            if examine is not None:
+                examine(side, measurement)
+    except Cancelled:
+        raise
+    except Exception as error:
+        measurement = Measurement(side=name, error=one_line(error))
+    if measurement.images and (stock := comparison.get(STOCK)):
+        measurement.largest_difference, measurement.psnr_db = distance(measurement.images, stock.images)
+    comparison.measurements.append(measurement)
+    return measurement
+
+
+def distance(images: Sequence[Image.Image], references: Sequence[Image.Image]) -> tuple[int, float | None]:
+    """The largest difference of any value, and the PSNR in decibels, which identical pictures lack."""
+    errors = np.stack(
+        [np.asarray(ImageChops.difference(*pair)) for pair in zip(images, references, strict=True)]
+    )
+    mean_square = np.square(errors, dtype=np.float64).mean()
+    return int(errors.max()), 10 * math.log10(255**2 / mean_square) if mean_square else None
+
+
+def one_line(error: Exception) -> str:
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+
+
+def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | None) -> Measurement:
+    meter = MemoryMeter(side.model.pipe, side.inherits_memory)
+    schedule = [requests[0]] * side.warm_ups + list(requests[1:])
+    times, stages = [], []
+    for done, request in enumerate(schedule):
+        if done == side.warm_ups:
+            meter.reset_peak()
+        report = progress and partial(progress, side.name, done, len(schedule))
+        milliseconds, result = _time(side, request, report)
+        times.append(milliseconds)
+        stages.append(result.timings)
+
+    routes = side.backend.routes() if side.backend else {}
+    expected = side.model.notices + scribble_notices(result.request, result.control)
+    return Measurement(
+        side=side.name,
+        rounds_ms=times[side.warm_ups :],
+        stages_ms={name: statistics.median(s[name] for s in stages[side.warm_ups :]) for name in stages[-1]},
+        first_image_ms=times[0],
+        peak_memory_bytes=meter.peak(),
+        backend=side.backend.name if side.backend else None,
+        fallbacks=[notice for notice in result.notices if notice not in expected],
+        shapes_by_kernel=Counter(routes.values()),
+        vendor_shapes={shape: route for shape, route in routes.items() if route.startswith("vendor")},
+        images=result.images,
+    )
+
+
+def _time(side: Side, request: Request, report: Callable[[], None] | None) -> tuple[float, Result]:
+    """Wall time from the request to PIL images, whose arrival on the host means that the GPU is done."""
+    device = side.model.pipe._execution_device
+    each_step: Progress | None = None
+    if report is not None:
+        report()
+        if device.type != "cuda":  # a chance to cancel a slow picture; a GPU would have to wait for it
+            each_step = lambda done, total: report()  # noqa: E731
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    result = side.generate(request, progress=each_step)
+    wall = 1e3 * (time.perf_counter() - start)
+    return sum(result.timings.values()) if side.switches else wall, result
