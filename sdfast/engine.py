@@ -52,7 +52,9 @@ class Job:
 
     def shot(self, index: int) -> Shot:
         r = self.request
-        return Shot(r.seed + index, self.control, r.guidance, r.strength, r.guess_mode, r.control_start, r.control_end)
+        return Shot(
+            r.seed + index, self.control, r.guidance, r.strength, r.guess_mode, r.control_start, r.control_end
+        )
 
 
 class Engine:
@@ -100,12 +102,16 @@ class Engine:
         start = time.perf_counter()
         request = request.with_defaults(self.model.defaults)
         control = control_map(request)
-        texts = [request.negative_prompt, request.full_prompt] if request.guidance > 1 else [request.full_prompt]
+        texts = (
+            [request.negative_prompt, request.full_prompt] if request.guidance > 1 else [request.full_prompt]
+        )
         with self._tokenizer_lock:
             tokens = tokenize(self.pipe.tokenizer, texts)
         return Job(request, control, tokens, 1e3 * (time.perf_counter() - start))
 
-    def run(self, jobs: Sequence[Job], kernels: bool = True, progress: Progress | None = None) -> list[Result]:
+    def run(
+        self, jobs: Sequence[Job], kernels: bool = True, progress: Progress | None = None
+    ) -> list[Result]:
         """Generates jobs of one shape as one batch. Their results share the batch's timings."""
         if len({job.shape for job in jobs}) != 1:
             raise ValueError("the jobs of a batch must have one shape")
@@ -113,12 +119,16 @@ class Engine:
         with self._lock, torch.no_grad(), self._stages(kernels) as (stages, stopwatch):
             wanted = [[(job, index) for index in range(job.request.count)] for job in jobs]
             batches = [sum(wanted, [])] if stages.mixes_requests else wanted  # noqa: RUF017
-            images = (image for batch in batches for image in self._fit(stages, batch, stopwatch, notices, progress))
+            images = (
+                image for batch in batches for image in self._fit(stages, batch, stopwatch, notices, progress)
+            )
             pictures = [[next(images) for _ in range(job.request.count)] for job in jobs]
             timings = {"inputs": sum(job.milliseconds for job in jobs)} | stopwatch.read()
             notices += self._accelerator.fallbacks if kernels else []
         return [
-            Result(images, job.control, timings, job.request, list(dict.fromkeys(notices + _blank_notice(job))))
+            Result(
+                images, job.control, timings, job.request, list(dict.fromkeys(notices + _blank_notice(job)))
+            )
             for job, images in zip(jobs, pictures, strict=True)
         ]
 

@@ -17,7 +17,9 @@ class Stopwatch:
 
     def finish(self, stage: str) -> None:
         if self._device.type == "cuda":
-            mark: Any = torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+            mark: Any = torch.cuda.current_stream(self._device).record_event(
+                torch.cuda.Event(enable_timing=True)
+            )
         else:
             if self._device.type == "mps":
                 torch.mps.synchronize()
@@ -31,5 +33,7 @@ class Stopwatch:
             self._marks[-1][1].synchronize()
         timings: dict[str, float] = {}
         for (_, start), (stage, end) in pairwise(self._marks):
-            timings[stage] = timings.get(stage, 0) + (start.elapsed_time(end) if on_gpu else 1e3 * (end - start))
+            timings[stage] = timings.get(stage, 0) + (
+                start.elapsed_time(end) if on_gpu else 1e3 * (end - start)
+            )
         return timings

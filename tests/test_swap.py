@@ -139,7 +139,10 @@ def wrap_around(pipe):
         (lambda pipe: pipe.vae.set_attn_processor(Halved()), "attention processor Halved"),
         (replace_resnet, "unknown Negated"),
         (wrap_around, "wrapping convolution"),
-        (lambda pipe: pipe.vae.decoder.mid_block.resnets[0].register_forward_hook(lambda *io: -io[2]), "hooked"),
+        (
+            lambda pipe: pipe.vae.decoder.mid_block.resnets[0].register_forward_hook(lambda *io: -io[2]),
+            "hooked",
+        ),
         (lambda pipe: add_lora(pipe, use_dora=True), "LoRA variant"),
     ],
 )
@@ -165,7 +168,9 @@ def test_pipelines_without_a_controlnet_and_with_several(make_pipe):
     assert_matches_stock(sdfast.accelerate(StableDiffusionPipeline(**parts, requires_safety_checker=False)))
     both = MultiControlNetModel([controlnet, copy.deepcopy(controlnet)])
     pipe = StableDiffusionControlNetPipeline(**parts, controlnet=both, requires_safety_checker=False)
-    assert_matches_stock(sdfast.accelerate(pipe), image=[CONTROL] * 2, controlnet_conditioning_scale=[1.0, 0.5])
+    assert_matches_stock(
+        sdfast.accelerate(pipe), image=[CONTROL] * 2, controlnet_conditioning_scale=[1.0, 0.5]
+    )
 
 
 @torch.no_grad()

@@ -87,7 +87,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, BLOCKS_PER_SM)
   // A stage is released one step late, so that the tensor cores always have a product queued.
   Pipeline<STAGES> previous = ring;
   pin(strip.sums);
-  _Pragma("unroll 1") for (int step = 0; step < work.steps; ++step, previous = ring, ring.advance()) {
+  int step = 0;
+  _Pragma("unroll 1") do {  // a loop that might not run would make the assembler serialise the products
     const u32 stage = stages + ring.stage * STAGE_BYTES;
     const u64 inputs = tile_descriptor(stage + warp / 4 * 64 * 128), weights = tile_descriptor(stage + INPUT_BYTES);
     ring.wait_until_full();
@@ -96,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, BLOCKS_PER_SM)
     wgmma_commit();
     wgmma_wait<1>();
     if (step > 0) previous.release();
-  }
+    previous = ring, ring.advance();
+  } while (++step < work.steps);
   start_successor();
   wgmma_wait<0>();
   pin(strip.sums);

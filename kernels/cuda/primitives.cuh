@@ -82,9 +82,9 @@ __device__ inline float gelu(float x) {
   return (x < 0 ? 0 : x) - t * fast_exp2(exponent);
 }
 
-template <int LANES>
+template <int COUNT>
 __device__ inline float sum_over_lanes(float x) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
+  UNROLL for (int distance = COUNT / 2; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
   return x;
 }
 

@@ -19,7 +19,9 @@ def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def create_backend(name: str | None, device: torch.device, dtype: torch.dtype, force: bool = False) -> Backend:
+def create_backend(
+    name: str | None, device: torch.device, dtype: torch.dtype, force: bool = False
+) -> Backend:
     """The named backend, or the best one for the device. `force` uses our kernels even where they lose."""
     if name not in (None, *BACKENDS):
         raise SdfastError(f"unknown backend {name!r}: choose from {', '.join(BACKENDS)}")

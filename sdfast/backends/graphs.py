@@ -69,7 +69,9 @@ class GraphCache:
         self._graphs: dict[Hashable, Graph] = {}
         self.captures = 0
 
-    def bind(self, function: Callable[..., Any], capturable: bool = True, **inputs: Any) -> Callable[..., Any]:
+    def bind(
+        self, function: Callable[..., Any], capturable: bool = True, **inputs: Any
+    ) -> Callable[..., Any]:
         """`function` with these inputs, each a tensor or a list of tensors, as its defaults."""
         tensors = tree_leaves(inputs)
         if not (capturable and tensors[0].is_cuda):

@@ -69,7 +69,7 @@ class Backend:
     def group_norm(self, parts: Sequence[Tensor], norm: Norm, *, silu: bool = False) -> Tensor:
         """Normalises one image, or two joined along their channels."""
         x = parts[0] if len(parts) == 1 else torch.cat(tuple(parts), dim=-1)
-        y = channels_last(F.group_norm(channels_first(x), norm.groups, norm.weight, norm.bias, norm.eps))
+        y = channels_last(torch.group_norm(channels_first(x), norm.groups, norm.weight, norm.bias, norm.eps))
         return F.silu(y, inplace=True) if silu else y
 
     def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:

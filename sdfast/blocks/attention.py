@@ -116,4 +116,6 @@ class ImageAttention:
 def _compose(outer: Linear, inner: Linear) -> Linear:
     assert outer.bias is not None and inner.bias is not None
     weight, dtype = outer.weight.float(), outer.weight.dtype
-    return Linear((weight @ inner.weight.float()).to(dtype), (weight @ inner.bias.float() + outer.bias).to(dtype))
+    return Linear(
+        (weight @ inner.weight.float()).to(dtype), (weight @ inner.bias.float() + outer.bias).to(dtype)
+    )

@@ -159,7 +159,9 @@ class UNetForward(FusedForward):
             time = model.time_embed_act(time)
 
         residuals = [channels_last(residual) for residual in residuals]
-        output = self._replay(network, latents=channels_last(sample), time=time, text=text, residuals=residuals)
+        output = self._replay(
+            network, latents=channels_last(sample), time=time, text=text, residuals=residuals
+        )
         output = channels_first(output).contiguous()
         return UNet2DConditionOutput(sample=output) if return_dict else (output,)
 

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 def wide_conv_weights(model: nn.Module) -> list[Tensor]:
     """The weights that are still in PyTorch's order and differ from their channels-last form."""
     weights = (module.weight for module in model.modules() if isinstance(module, nn.Conv2d))
-    return [w for w in weights if w.is_contiguous() and not w.is_contiguous(memory_format=torch.channels_last)]
+    return [
+        w for w in weights if w.is_contiguous() and not w.is_contiguous(memory_format=torch.channels_last)
+    ]
 
 
 def reorder(weights: list[Tensor], memory_format: torch.memory_format) -> None:

@@ -48,7 +48,11 @@ class Network:
 class OutputHead:
     def __init__(self, model: Any, packer: Packer) -> None:
         expect(model.conv_act, nn.SiLU)
-        self.ops, self.norm, self.conv = packer.ops, packer.norm(model.conv_norm_out), packer.conv(model.conv_out)
+        self.ops, self.norm, self.conv = (
+            packer.ops,
+            packer.norm(model.conv_norm_out),
+            packer.conv(model.conv_out),
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.conv2d(self.ops.group_norm([x], self.norm, silu=True), self.conv)
@@ -130,21 +134,27 @@ class ControlNet(Encoder):
         self.hint_out = packer.conv(embedding.conv_out)
         if config.controlnet_conditioning_channel_order == "bgr":
             self.hint_convs[0].weight = self.hint_convs[0].weight.flip(-1)
-        self.outputs = [packer.conv(conv) for conv in (*model.controlnet_down_blocks, model.controlnet_mid_block)]
+        self.outputs = [
+            packer.conv(conv) for conv in (*model.controlnet_down_blocks, model.controlnet_mid_block)
+        ]
 
     def embed_hint(self, control: Tensor) -> Tensor:
         for conv in self.hint_convs:
             control = self.ops.conv2d(control, conv, silu=True)
         return self.ops.conv2d(control, self.hint_out)
 
-    def steer(self, features: Sequence[Tensor], scales: Tensor, targets: Sequence[Tensor | None]) -> list[Tensor]:
+    def steer(
+        self, features: Sequence[Tensor], scales: Tensor, targets: Sequence[Tensor | None]
+    ) -> list[Tensor]:
         """Adds the scaled residuals to the UNet's features. `scales` is [residuals, batch]."""
         return [
             self.ops.conv2d(x, conv, scale=scale, residual=target)
             for x, conv, scale, target in zip(features, self.outputs, scales, targets, strict=True)
         ]
 
-    def forward(self, latents: Tensor, time: Tensor, text: Tensor, control: Tensor, scales: Tensor) -> list[Tensor]:
+    def forward(
+        self, latents: Tensor, time: Tensor, text: Tensor, control: Tensor, scales: Tensor
+    ) -> list[Tensor]:
         hint = repeat_batch(self.embed_hint(control), len(latents))
         features = self.encode(self.condition(time, text), latents, hint)
         return self.steer(features, scales, [None] * len(features))

@@ -94,7 +94,9 @@ class Packer:
         active = [name for name in lora.active_adapters if name in lora.lora_A]
         if lora.merged or lora.disable_adapters or not active:
             return base, base.weight.detach()
-        require(not any(name in lora.lora_variant or lora.lora_bias[name] for name in active), "a LoRA variant")
+        require(
+            not any(name in lora.lora_variant or lora.lora_bias[name] for name in active), "a LoRA variant"
+        )
         weight = base.weight.detach().to(torch.float32, copy=True)
         for name in active:
             up, down = (half[name].weight.detach().float().flatten(1) for half in (lora.lora_B, lora.lora_A))

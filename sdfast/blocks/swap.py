@@ -46,14 +46,20 @@ def restore(pipe: Pipeline) -> Pipeline:
 def install(pipe: Any, accelerator: Accelerator) -> None:
     unet = getattr(pipe, "unet", None)
     if not isinstance(unet, UNet2DConditionModel):
-        raise SdfastError(f"cannot accelerate {type(pipe).__name__}: it has no uncompiled UNet2DConditionModel")
-    accelerator.backend_for(next(unet.parameters()))  # a wrong backend fails here, with the pipeline untouched
+        raise SdfastError(
+            f"cannot accelerate {type(pipe).__name__}: it has no uncompiled UNet2DConditionModel"
+        )
+    accelerator.backend_for(
+        next(unet.parameters())
+    )  # a wrong backend fails here, with the pipeline untouched
     restore(pipe)
     for model in _networks(pipe):
         if type(model) in FORWARDS and "forward" not in vars(model):
             model.forward = FORWARDS[type(model)](model, accelerator)
         else:
-            accelerator.report(f"{type(model).__name__} runs on stock code: it is unknown, hooked or offloaded")
+            accelerator.report(
+                f"{type(model).__name__} runs on stock code: it is unknown, hooked or offloaded"
+            )
 
 
 def is_installed(pipe: Any, accelerator: Accelerator) -> bool:

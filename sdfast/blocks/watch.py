@@ -33,7 +33,9 @@ class Watch:
         self._structure, self._values = self._read_structure(), torch.cat(self._samples)
 
     def changed(self) -> bool:
-        return self._read_structure() != self._structure or not torch.equal(torch.cat(self._samples), self._values)
+        return self._read_structure() != self._structure or not torch.equal(
+            torch.cat(self._samples), self._values
+        )
 
     def _read_structure(self) -> list[list[Any]]:
         return [

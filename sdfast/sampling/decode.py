@@ -25,7 +25,9 @@ def fused_decode(vae: Any, decoder: Decoder, graphs: GraphCache) -> Decode:
         if vae.post_quant_conv is not None:
             latents = vae.post_quant_conv(latents)
         parts = channels_last(latents).split(1)
-        return channels_first(torch.cat([graphs.bind(decoder.forward, decoder.capturable, latents=x)() for x in parts]))
+        return channels_first(
+            torch.cat([graphs.bind(decoder.forward, decoder.capturable, latents=x)() for x in parts])
+        )
 
     return decode
 
@@ -62,4 +64,6 @@ def _withhold_unsafe(pipe: Any, images: list[Image.Image], notices: list[str]) -
     _, flags = checker(images=torch.zeros(len(images), 1), clip_input=views)
     if any(flags):
         notices.append(f"The safety checker withheld {sum(flags)} of {len(images)} pictures; they are black.")
-    return [Image.new("RGB", image.size) if flag else image for image, flag in zip(images, flags, strict=True)]
+    return [
+        Image.new("RGB", image.size) if flag else image for image, flag in zip(images, flags, strict=True)
+    ]

@@ -49,9 +49,13 @@ class Denoiser:
         )
         pace = _Pace(self.device, steps, progress)
         for step in range(steps):
-            prediction = predict(latents=latents, times=[rows[step, None] for rows in times], scales=scales[step])
+            prediction = predict(
+                latents=latents, times=[rows[step, None] for rows in times], scales=scales[step]
+            )
             known = schedule.draws + step + 1
-            latents = self.unet.ops.sampler_step(prediction, guidance, terms[:known], weights[step + 1, :known])
+            latents = self.unet.ops.sampler_step(
+                prediction, guidance, terms[:known], weights[step + 1, :known]
+            )
             pace.queued(step + 1)
         return channels_first(latents)
 
@@ -92,7 +96,11 @@ class Denoiser:
         """The schedule's terms, with the noises filled in as the stock pipeline would draw them."""
         shape = (1, self.unet.conv_in.weight.shape[-1], *size)
         generators = [shot.generator() for shot in shots]
-        noise = [torch.randn(shape, generator=g, dtype=self.dtype) for _ in range(schedule.draws) for g in generators]
+        noise = [
+            torch.randn(shape, generator=g, dtype=self.dtype)
+            for _ in range(schedule.draws)
+            for g in generators
+        ]
         drawn = channels_last(self._upload(torch.cat(noise))).unflatten(0, (-1, len(shots)))
         terms = torch.empty(schedule.weights.shape[1], *drawn.shape[1:], device=self.device)
         terms[: schedule.draws] = drawn
@@ -101,7 +109,9 @@ class Denoiser:
     def _control_scales(self, shots: Sequence[Shot], steps: int, guided: bool) -> Tensor:
         """[steps, residuals, batch]. In guess mode the unconditional half gets no residuals."""
         strengths = torch.tensor([[shot.strength_at(step, steps) for shot in shots] for step in range(steps)])
-        fades = torch.stack([residual_fade(len(self.controlnet.outputs), shot.guess_mode) for shot in shots], 1)
+        fades = torch.stack(
+            [residual_fade(len(self.controlnet.outputs), shot.guess_mode) for shot in shots], 1
+        )
         scales = strengths[:, None] * fades
         if not guided:
             return scales

@@ -62,7 +62,9 @@ def _solve(config: str, sampler: str, steps: int, eta: float) -> Schedule:
     scheduler.set_timesteps(steps)
     generator = torch.Generator().manual_seed(0)
     accepted = inspect.signature(scheduler.step).parameters
-    options = {name: value for name, value in {"eta": eta, "generator": generator}.items() if name in accepted}
+    options = {
+        name: value for name, value in {"eta": eta, "generator": generator}.items() if name in accepted
+    }
 
     noises, predictions, inputs = [torch.randn(_PROBE_SHAPE, generator=generator)], [], []
     latents = noises[0] * scheduler.init_noise_sigma

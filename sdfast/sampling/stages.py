@@ -29,7 +29,13 @@ class StockStages:
         return torch.cat([self.pipe.text_encoder(row)[0] for row in rows])
 
     def denoise(
-        self, shots: Sequence[Shot], text: Tensor, sampler: str, steps: int, eta: float, progress: Progress | None
+        self,
+        shots: Sequence[Shot],
+        text: Tensor,
+        sampler: str,
+        steps: int,
+        eta: float,
+        progress: Progress | None,
     ) -> Tensor:
         scheduler = make_scheduler(self.pipe.scheduler.config, sampler, steps)
         return denoise_stock(self.pipe, shots, text, scheduler, steps, eta, progress)
@@ -63,7 +69,13 @@ class FusedStages(StockStages):
         return self.accelerator.graphs.bind(self._encode_text, ids=ids.to(self._text_encoder.device))()
 
     def denoise(
-        self, shots: Sequence[Shot], text: Tensor, sampler: str, steps: int, eta: float, progress: Progress | None
+        self,
+        shots: Sequence[Shot],
+        text: Tensor,
+        sampler: str,
+        steps: int,
+        eta: float,
+        progress: Progress | None,
     ) -> Tensor:
         if self._denoiser is None:
             return super().denoise(shots, text, sampler, steps, eta, progress)

@@ -9,7 +9,13 @@ from sdfast.sampling.shot import Progress, Shot
 
 
 def denoise_stock(
-    pipe: Any, shots: Sequence[Shot], text: Tensor, scheduler: Any, steps: int, eta: float, progress: Progress | None
+    pipe: Any,
+    shots: Sequence[Shot],
+    text: Tensor,
+    scheduler: Any,
+    steps: int,
+    eta: float,
+    progress: Progress | None,
 ) -> Tensor:
     """The shots differ only in their seeds. With guidance, `text` has all negative prompts first."""
 

@@ -64,13 +64,28 @@ class Attention(Call):
         elif few_keys:
             plans = [AttentionPlan(queries, 80, 2) for queries in (128, 64, 256)]
         elif self.head <= 48:
-            plans = [AttentionPlan(*tile) for tile in ((256, 64, 4), (128, 64, 4), (64, 64, 3), (192, 128, 3), (128, 128, 3), (64, 128, 2))]
+            plans = [
+                AttentionPlan(*tile)
+                for tile in (
+                    (256, 64, 4),
+                    (128, 64, 4),
+                    (64, 64, 3),
+                    (192, 128, 3),
+                    (128, 128, 3),
+                    (64, 128, 2),
+                )
+            ]
         else:
-            plans = [AttentionPlan(*tile) for tile in ((128, 128, 3), (128, 64, 3), (64, 128, 2), (64, 64, 4), (64, 64, 2))]
+            plans = [
+                AttentionPlan(*tile)
+                for tile in ((128, 128, 3), (128, 64, 3), (64, 128, 2), (64, 64, 4), (64, 64, 2))
+            ]
         limit = HOPPER_SHARED_BYTES - 1024 if card.hopper else AMPERE_SHARED_BYTES
         plans = [p for p in plans if self._shared_bytes(p) <= limit and (p.queries < 256 or self.head <= 48)]
         # Large blocks read the keys fewer times, but only enough of them keep the card busy.
-        return sorted(plans, key=lambda plan: max(0.9 * card.multiprocessors - math.prod(self._grid(plan)), 0))
+        return sorted(
+            plans, key=lambda plan: max(0.9 * card.multiprocessors - math.prod(self._grid(plan)), 0)
+        )
 
     def variant(self, card: Card, plan: AttentionPlan) -> Variant:
         tile: dict[str, Any] = {"HEAD": self.head, "VALUES": self.value_slice, "STAGES": plan.stages}

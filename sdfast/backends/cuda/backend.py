@@ -55,7 +55,9 @@ class CudaBackend(Backend):
             if plan is not None:
                 self._routes[call.key] = call.variant(self.card, plan).name
             else:
-                self._routes[call.key] = "vendor (faster)" if call.plans(self.card) else "vendor (not covered)"
+                self._routes[call.key] = (
+                    "vendor (faster)" if call.plans(self.card) else "vendor (not covered)"
+                )
         return self._plans[call.key]
 
     @contextmanager

@@ -64,7 +64,9 @@ def ceil_div(a: int, b: int) -> int:
 
 def dense(x: Tensor) -> Tensor:
     """`x` if kernels can read it in whole vectors, and otherwise a copy that they can."""
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    return (
+        x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    )
 
 
 def strided(x: Tensor) -> Tensor:

@@ -29,7 +29,9 @@ class Card:
         self.multiprocessors: int = properties.multi_processor_count
         self.hopper = hopper and properties.major == 9
         self.architecture = "sm_90a" if self.hopper else f"sm_{properties.major}{properties.minor}"
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index or 0))))
+        self._context = checked(
+            driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index or 0)))
+        )
         self._modules: dict[Variant, Any] = {}
         self._functions: dict[tuple[Variant, str], Any] = {}
         self._counters: dict[int, Tensor] = {}

@@ -31,7 +31,9 @@ def shipped_table(card: Card) -> Path:
 
 def measure(card: Card, call: Call, plans: list[Plan]) -> Choice:
     card.load(call.variant(card, plan) for plan in plans)
-    runners: list[Callable[[Call], object]] = [partial(type(call).run, card=card, plan=plan) for plan in plans]
+    runners: list[Callable[[Call], object]] = [
+        partial(type(call).run, card=card, plan=plan) for plan in plans
+    ]
     with card.current():
         *ours, vendor = race(call, [*runners, type(call).run_vendor])
     best, plan = min(zip(ours, plans, strict=True))

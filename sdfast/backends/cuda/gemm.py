@@ -43,7 +43,11 @@ class Gemm(Call):
 
     @cached_property
     def image_shape(self) -> tuple[int, ...]:
-        return tuple(self.x.shape) if isinstance(self.layer, Conv) else (1, 1, self.x.shape[:-1].numel(), self.x.shape[-1])
+        return (
+            tuple(self.x.shape)
+            if isinstance(self.layer, Conv)
+            else (1, 1, self.x.shape[:-1].numel(), self.x.shape[-1])
+        )
 
     @cached_property
     def windows(self) -> tuple[int, int]:
@@ -72,7 +76,9 @@ class Gemm(Call):
         if isinstance(self.layer, Conv):
             words = [f"conv2d {taps_y}x{taps_x}", "x".join(map(str, self.image_shape[:3]))]
             words += ["stride {},{}".format(*self.conv.stride)] * (self.conv.stride != (1, 1))
-            words += ["padding {},{}".format(*self.conv.padding)] * (self.conv.padding != (taps_y // 2, taps_x // 2))
+            words += ["padding {},{}".format(*self.conv.padding)] * (
+                self.conv.padding != (taps_y // 2, taps_x // 2)
+            )
         words.append("+".join(map(str, [inputs, *self.bypass_channels])) + f">{outputs}")
         words += [name for name in ("geglu", "upsample", "silu") if getattr(self, name)]
         words += [name for name in ("shift", "scale", "residual") if getattr(self, name) is not None]
@@ -93,7 +99,9 @@ class Gemm(Call):
 
     def with_copied_weights(self) -> Self:
         layer = replace(self.layer, weight=self.layer.weight.clone(), derived={})
-        return replace(self, layer=layer, bypass=self.bypass and Bypass(self.bypass.inputs, self.bypass.weight.clone()))
+        return replace(
+            self, layer=layer, bypass=self.bypass and Bypass(self.bypass.inputs, self.bypass.weight.clone())
+        )
 
     def run_vendor(self) -> Tensor:
         added: dict[str, Any] = {"bypass": self.bypass, "residual": self.residual}
@@ -117,11 +125,15 @@ class Gemm(Call):
 
     def variant(self, card: Card, plan: GemmPlan) -> Variant:
         hopper = self._on_hopper(card)
-        finish = "GEGLU" if self.geglu else "SILU_OR_SCALE" if self.silu or self.scale is not None else "PLAIN"
+        finish = (
+            "GEGLU" if self.geglu else "SILU_OR_SCALE" if self.silu or self.scale is not None else "PLAIN"
+        )
         tile: dict[str, Any] = {"TILE_M": plan.rows, "TILE_N": plan.columns, "TILE_K": depth(hopper)}
         tile |= {"STAGES": plan.stages, "FINISH": finish}
         if hopper:
-            return self._variant("gemm_sm90", (plan.columns,), BLOCKS_PER_SM=plan.blocks_per_multiprocessor(True), **tile)
+            return self._variant(
+                "gemm_sm90", (plan.columns,), BLOCKS_PER_SM=plan.blocks_per_multiprocessor(True), **tile
+            )
         return self._variant("gemm_sm80", WARPS_N=2 if plan.columns in (plan.rows, 128) else 1, **tile)
 
     def run(self, card: Card, plan: GemmPlan) -> Tensor:
@@ -161,11 +173,18 @@ class Gemm(Call):
             "steps": self._steps(hopper),
             "split": plan.split,
         }
-        pairs = {"windows": self.windows, "taps": (taps_y, taps_x), "stride": conv.stride, "padding": conv.padding}
+        pairs = {
+            "windows": self.windows,
+            "taps": (taps_y, taps_x),
+            "stride": conv.stride,
+            "padding": conv.padding,
+        }
         for name, (along_y, along_x) in pairs.items():
             arguments |= {f"{name}_y": along_y, f"{name}_x": along_x}
         if plan.split > 1 and not hopper:
-            arguments["partials"] = output.new_empty(tiles * plan.split * plan.rows * plan.columns, dtype=torch.float32)
+            arguments["partials"] = output.new_empty(
+                tiles * plan.split * plan.rows * plan.columns, dtype=torch.float32
+            )
             arguments["arrivals"] = card.counters(4 * tiles)
         card.launch(
             self.variant(card, plan),
@@ -198,10 +217,17 @@ class Gemm(Call):
 
     def _maps(self, plan: GemmPlan, inputs: list[Tensor], weights: list[Tensor], pointwise: bool) -> bytes:
         conv = self.conv
-        input_maps = [tensor_maps.tiles(x.view(-1, x.shape[-1]), plan.rows) for x in inputs[0 if pointwise else 1 :]]
+        input_maps = [
+            tensor_maps.tiles(x.view(-1, x.shape[-1]), plan.rows) for x in inputs[0 if pointwise else 1 :]
+        ]
         if not pointwise:
-            input_maps.insert(0, tensor_maps.windows(inputs[0], plan.rows, conv.weight.shape[1:3], conv.stride, conv.padding))
-        weight_maps = [tensor_maps.tiles(self._reorder(weight), plan.columns // 32, 4, 4, 2) for weight in weights]
+            input_maps.insert(
+                0,
+                tensor_maps.windows(inputs[0], plan.rows, conv.weight.shape[1:3], conv.stride, conv.padding),
+            )
+        weight_maps = [
+            tensor_maps.tiles(self._reorder(weight), plan.columns // 32, 4, 4, 2) for weight in weights
+        ]
         unused = [tensor_maps.UNUSED] * 2
         return b"".join((input_maps + unused)[:3] + (weight_maps + unused)[:2])
 

@@ -6,12 +6,11 @@ from sdfast.backends.cuda.call import ceil_div, hopper_blocks
 
 HOPPER_TILES = (
     (128, 160, 6),
-    (128, 160, 3),
+    (128, 160, 4),
     (128, 128, 3),
     (128, 128, 6),
     (128, 256, 4),
     (256, 128, 4),
-    (256, 160, 4),
     (128, 96, 7),
     (128, 64, 4),
     (128, 64, 8),
@@ -43,7 +42,9 @@ class GemmPlan(NamedTuple):
     def blocks_per_multiprocessor(self, hopper: bool) -> int:
         if not hopper:
             return 2
-        return hopper_blocks(self.shared_bytes(hopper), self.threads(hopper) // 32, max(self.columns // 2 + 16, 64))
+        return hopper_blocks(
+            self.shared_bytes(hopper), self.threads(hopper) // 32, max(self.columns // 2 + 32, 64)
+        )
 
     def tiles(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
@@ -54,7 +55,9 @@ def depth(hopper: bool) -> int:
     return 64 if hopper else 32
 
 
-def rank_plans(rows: int, columns: int, phases: int, steps: int, hopper: bool, multiprocessors: int) -> list[GemmPlan]:
+def rank_plans(
+    rows: int, columns: int, phases: int, steps: int, hopper: bool, multiprocessors: int
+) -> list[GemmPlan]:
     def fits(plan: GemmPlan) -> bool:
         if plan.split == 1:
             return True

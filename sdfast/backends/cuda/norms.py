@@ -35,7 +35,9 @@ class GroupNorm(Call):
 
     @property
     def key(self) -> str:
-        return f"group_norm {len(self.x)}x{self.pixels} {self.channels}/{self.norm.groups}" + " silu" * self.silu
+        return (
+            f"group_norm {len(self.x)}x{self.pixels} {self.channels}/{self.norm.groups}" + " silu" * self.silu
+        )
 
     @property
     def bytes_moved(self) -> int:
@@ -59,14 +61,25 @@ class GroupNorm(Call):
             rounds = math.ceil(vectors / (8 * plan.threads))
             turns = ceil_div(blocks(plan), card.multiprocessors)
             together = 500 if plan.chunks > 1 else 0
-            return turns * vectors * 1.5 + 1500 * rounds + (3000 if plan.kernels == 2 else together) + plan.threads
+            return (
+                turns * vectors * 1.5
+                + 1500 * rounds
+                + (3000 if plan.kernels == 2 else together)
+                + plan.threads
+            )
 
         plans = set()
         for threads in (256, 512):
             for slab in slabs:
-                plans |= {GroupNormPlan(threads, slab, size, 1) for size in ((1, 2, 4, 8) if card.hopper else (1,))}
+                plans |= {
+                    GroupNormPlan(threads, slab, size, 1) for size in ((1, 2, 4, 8) if card.hopper else (1,))
+                }
                 for per_multiprocessor in (1, 2, 4):
-                    chunks = per_multiprocessor * card.multiprocessors // blocks(GroupNormPlan(threads, slab, 1, 2))
+                    chunks = (
+                        per_multiprocessor
+                        * card.multiprocessors
+                        // blocks(GroupNormPlan(threads, slab, 1, 2))
+                    )
                     plans.add(GroupNormPlan(threads, slab, max(chunks, 1), 2))
         return sorted(sorted(plan for plan in plans if plan.chunks <= self.pixels), key=cycles)
 
@@ -92,7 +105,9 @@ class GroupNorm(Call):
         if plan.kernels == 1:
             card.launch(variant, arguments, grid, plan.threads, cluster=plan.chunks)
         else:
-            arguments["partials"] = output.new_empty(len(self.x), self.norm.groups, plan.chunks, 2, dtype=torch.float32)
+            arguments["partials"] = output.new_empty(
+                len(self.x), self.norm.groups, plan.chunks, 2, dtype=torch.float32
+            )
             card.launch(variant, arguments, grid, plan.threads, entry="group_norm_measure")
             card.launch(variant, arguments, grid, plan.threads, entry="group_norm_apply")
         return output
@@ -139,5 +154,7 @@ class LayerNorm(Call):
             "rows": rows,
             "eps": self.norm.eps,
         }
-        card.launch(self.variant(card, plan), arguments, [ceil_div(rows, plan.threads // plan.lanes)], plan.threads)
+        card.launch(
+            self.variant(card, plan), arguments, [ceil_div(rows, plan.threads // plan.lanes)], plan.threads
+        )
         return output

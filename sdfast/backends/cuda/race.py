@@ -52,4 +52,7 @@ def _race(call: SomeCall, runners: Sequence[Callable[[SomeCall], object]], round
             end.record()
             span.append((start, end))
     torch.cuda.synchronize()
-    return [1e3 / launches * statistics.median(start.elapsed_time(end) for start, end in span[1:]) for span in spans]
+    return [
+        1e3 / launches * statistics.median(start.elapsed_time(end) for start, end in span[1:])
+        for span in spans
+    ]

@@ -52,5 +52,7 @@ class SamplerStep(Call):
             "elements": output.numel(),
             "image_elements": output[0].numel(),
         }
-        card.launch(self.variant(card, plan), arguments, [ceil_div(output.numel(), plan.threads)], plan.threads)
+        card.launch(
+            self.variant(card, plan), arguments, [ceil_div(output.numel(), plan.threads)], plan.threads
+        )
         return output

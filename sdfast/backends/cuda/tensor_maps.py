@@ -27,12 +27,16 @@ def tiles(tensor: Tensor, *box: int) -> bytes:
     return _bytes(driver.cuTensorMapEncodeTiled(*_describe(tensor), extents, steps, *_LAYOUT))
 
 
-def windows(image: Tensor, count: int, size: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> bytes:
+def windows(
+    image: Tensor, count: int, size: Sequence[int], stride: Sequence[int], padding: Sequence[int]
+) -> bytes:
     """`count` consecutive convolution windows of a channels-last image. Pairs are (y, x)."""
     lower = [-padding[1], -padding[0]]
     upper = [padding[1] - size[1] + 1, padding[0] - size[0] + 1]
     steps = _words([1, stride[1], stride[0], 1])
-    encoded = driver.cuTensorMapEncodeIm2col(*_describe(image), lower, upper, _BOX_WIDTH, count, steps, *_LAYOUT)
+    encoded = driver.cuTensorMapEncodeIm2col(
+        *_describe(image), lower, upper, _BOX_WIDTH, count, steps, *_LAYOUT
+    )
     descriptor = bytearray(_bytes(encoded))
     # Drivers up to 13.1 set a bit that is wrong for small tensors; CUTLASS clears it under the same conditions.
     if image.nbytes < 128 << 10 and checked(driver.cuDriverGetVersion()) <= 13010:

@@ -1,0 +1,153 @@
+"""Calls of each operation, on SD's shapes and ragged ones. Each is a function of a `Maker`."""
+
+import torch
+
+from sdfast.backends.cuda.attention import Attention
+from sdfast.backends.cuda.gemm import Gemm
+from sdfast.backends.cuda.norms import GroupNorm, LayerNorm
+from sdfast.backends.cuda.sampler import SamplerStep
+from sdfast.backends.weights import Bypass, Conv, Linear, Norm
+
+
+class Maker:
+    """Seeded tensors that fp16 and bf16 both round, so that a float64 twin holds the very same values."""
+
+    def __init__(self, device, rounding, dtype):
+        self.device, self.rounding, self.dtype = device, rounding, dtype
+        self.generator = torch.Generator("cpu" if device == "meta" else device).manual_seed(0)
+
+    def __call__(self, *shape, spread=1.0, mean=0.0):
+        values = torch.randn(shape, generator=self.generator, device=self.device) * spread + mean
+        return values.to(self.rounding).to(self.dtype)
+
+    def floats(self, *shape):
+        return self(*shape).to(torch.promote_types(self.dtype, torch.float32))
+
+    def weight(self, outputs, *inputs):
+        return self(outputs, *inputs, spread=torch.Size(inputs).numel() ** -0.5)
+
+    def norm(self, channels, groups=1):
+        return Norm(self(channels, spread=0.3, mean=1), self(channels, spread=0.3), 1e-5, groups)
+
+    def bypass(self, leading, channels, outputs):
+        inputs = tuple(self(*leading, count) for count in channels)
+        return Bypass(inputs, self.weight(outputs, sum(channels))) if channels else None
+
+
+def linear(rows, inputs, outputs, *, bias=True, geglu=False, residual=False, bypass=(), **values):
+    def make(new):
+        width = outputs * (2 if geglu else 1)
+        return Gemm(
+            new(rows, inputs, **values),
+            Linear(new.weight(width, inputs), new(width) if bias else None),
+            geglu=geglu,
+            bypass=new.bypass([rows], bypass, outputs),
+            residual=new(rows, outputs) if residual else None,
+        )
+
+    return make
+
+
+def conv(image, outputs, taps=(3, 3), stride=(1, 1), padding=(1, 1), *, bypass=(), extras=""):
+    def make(new):
+        batch, height, width, inputs = image
+        layer = Conv(new.weight(outputs, *taps, inputs), new(outputs), stride, padding)
+        size = [side * (2 if "upsample" in extras else 1) for side in layer.output_size(height, width)]
+        return Gemm(
+            new(*image),
+            layer,
+            upsample="upsample" in extras,
+            bypass=new.bypass([batch, *size], bypass, outputs),
+            shift=new(batch, 3 * outputs)[:, outputs : 2 * outputs] if "shift" in extras else None,
+            silu="silu" in extras,
+            scale=new.floats(batch) if "scale" in extras else None,
+            residual=new(batch, *size, outputs) if "residual" in extras else None,
+        )
+
+    return make
+
+
+def attention(batch, heads, queries, keys, head, spread=1.5, rising=False):
+    def make(new):
+        query, key, value = new(batch, max(queries, keys), 3 * heads * head, spread=spread).chunk(3, dim=-1)
+        if rising:  # each doubling is exact, and makes later keys overtake the running maximum
+            key = key * 2 ** (4 * torch.arange(key.shape[1], device=key.device) // keys)[:, None]
+        return Attention(query[:, :queries], key[:, :keys], value[:, :keys], heads)
+
+    return make
+
+
+def group_norm(image, channels, groups=32, silu=True, **values):
+    return lambda new: GroupNorm(
+        [new(*image, count, **values) for count in channels], new.norm(sum(channels), groups), silu
+    )
+
+
+def layer_norm(rows, channels, **values):
+    return lambda new: LayerNorm(new(rows, channels, **values), new.norm(channels))
+
+
+def sampler_step(images, halves, terms, size):
+    return lambda new: SamplerStep(
+        new(images * halves, *size, 4),
+        new.floats(images),
+        new.floats(terms, images, *size, 4),
+        new.floats(terms),
+    )
+
+
+POINTWISE = (1, 1), (1, 1), (0, 0)
+CASES = {
+    "linear-64": linear(8192, 320, 320, residual=True),
+    "linear-qkv": linear(2048, 640, 1920, bias=False),
+    "linear-16": linear(512, 1280, 1280, residual=True),
+    "linear-bypass": linear(128, 5120, 1280, bypass=[1280], residual=True),
+    "linear-geglu": linear(2048, 320, 1280, geglu=True),
+    "linear-geglu-ragged": linear(77, 72, 48, geglu=True, spread=4),
+    "linear-ragged": linear(131, 100, 70, residual=True),
+    "linear-one-row": linear(1, 8, 8),
+    "linear-large-values": linear(300, 640, 96, spread=2000),
+    "conv-64": conv((2, 64, 64, 320), 320, extras="shift"),
+    "conv-8": conv((2, 8, 8, 1280), 1280, extras="residual"),
+    "conv-skip": conv((2, 16, 16, 640), 640, bypass=[1280, 320]),
+    "conv-skip-ragged": conv((3, 9, 13, 40), 72, bypass=[24, 104], extras="shift"),
+    "conv-down": conv((2, 65, 97, 320), 320, stride=(2, 2)),
+    "conv-up": conv((2, 16, 16, 640), 640, extras="upsample"),
+    "conv-up-ragged": conv((3, 5, 7, 64), 40, extras="upsample residual"),
+    "conv-in": conv((1, 65, 97, 4), 320, extras="residual"),
+    "conv-out": conv((2, 33, 64, 320), 4),
+    "conv-hint": conv((1, 104, 72, 3), 16, extras="silu"),
+    "conv-steer": conv((6, 9, 13, 320), 320, *POINTWISE, extras="scale residual"),
+    "conv-one-pixel": conv((2, 1, 1, 64), 64),
+    "conv-patches": conv((2, 48, 32, 3), 96, (16, 16), (16, 16), (0, 0)),
+    "conv-oblong": conv((2, 19, 23, 24), 130, (4, 2), (3, 1), (2, 0)),
+    "conv-pointwise-strided": conv((2, 9, 9, 64), 64, (1, 1), (2, 2), (1, 1)),
+    "attention-40": attention(1, 8, 4096, 4096, 40),
+    "attention-80": attention(2, 8, 1024, 1024, 80),
+    "attention-160": attention(2, 8, 256, 256, 160),
+    "attention-512": attention(1, 1, 1000, 1000, 512),
+    "attention-64": attention(3, 5, 197, 197, 64),
+    "attention-prompt-40": attention(2, 8, 1617, 77, 40),
+    "attention-prompt-80": attention(2, 8, 425, 77, 80),
+    "attention-prompt-160": attention(6, 8, 117, 77, 160),
+    "attention-long-prompt": attention(2, 8, 300, 231, 40),
+    "attention-8": attention(2, 4, 35, 1, 8),
+    "attention-16": attention(1, 3, 1, 129, 16),
+    "attention-huge-logits": attention(1, 4, 333, 777, 40, spread=10),
+    "attention-rising-logits": attention(1, 4, 130, 1100, 40, spread=2, rising=True),
+    "attention-rising-logits-80": attention(1, 4, 130, 1100, 80, spread=2, rising=True),
+    "group_norm-64": group_norm((2, 64, 64), [320]),
+    "group_norm-skip": group_norm((2, 32, 32), [640, 320]),
+    "group_norm-8": group_norm((2, 8, 8), [1280, 1280]),
+    "group_norm-vae": group_norm((1, 256, 200), [128]),
+    "group_norm-ragged": group_norm((3, 9, 13), [1280, 640], silu=False),
+    "group_norm-narrow": group_norm((1, 5, 3), [32]),
+    "group_norm-large-mean": group_norm((2, 65, 33), [320], mean=100),
+    "group_norm-large-squares": group_norm((1, 64, 64), [512], spread=5000),
+    "layer_norm-320": layer_norm(8192, 320),
+    "layer_norm-ragged": layer_norm(77, 72),
+    "layer_norm-large-mean": layer_norm(333, 1280, mean=100),
+    "layer_norm-large-squares": layer_norm(117, 640, spread=5000),
+    "sampler_step-guided": sampler_step(3, 2, 21, (65, 97)),
+    "sampler_step-unguided": sampler_step(1, 1, 2, (1, 3)),
+}

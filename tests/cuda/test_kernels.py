@@ -1,0 +1,54 @@
+"""Every plan of every kernel against float64, element by element."""
+
+import pytest
+import torch
+from cases import CASES, Maker
+
+from sdfast.backends.cuda.attention import Attention
+from sdfast.backends.cuda.card import Card
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module", params=["hopper", "sm80"])
+def card(request):
+    card = Card(torch.device("cuda", 0), hopper=request.param == "hopper")
+    if request.param == "hopper" and not card.hopper:
+        pytest.skip("needs an H100 or H200")
+    with card.current():
+        yield card
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_outputs():
+    """In this mode `torch.empty` is full of NaN, so an element that a kernel skips cannot pass."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def allowed_error(call, expected, dtype):
+    """One unit in the last place, and a share of the typical value where terms are rounded on the way."""
+    rounds_terms = isinstance(call, Attention) or getattr(call, "upsample", False)
+    typical = expected.square().mean().sqrt()
+    return torch.finfo(dtype).eps * (expected.abs() + (2 if rounds_terms else 0.1) * typical)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+@pytest.mark.parametrize("case", CASES)
+def test_kernel_matches_float64_and_repeats_its_bits(card, case, dtype):
+    call = CASES[case](Maker("cuda", dtype, dtype))
+    expected = CASES[case](Maker("cuda", dtype, torch.float64)).run_vendor()
+    plans = call.plans(card)[: None if dtype == torch.float16 else 2]
+    if case == "attention-512" and not card.hopper:
+        pytest.skip("the vendor's kernel serves heads this wide")
+    assert plans
+    card.load(call.variant(card, plan) for plan in plans)
+    allowed, faults = allowed_error(call, expected, dtype), {}
+    for plan in plans:
+        output = call.run(card, plan)
+        assert output.shape == expected.shape
+        excess = ((output - expected).abs() / allowed).max().item()
+        if not (excess <= 1 and torch.equal(output, call.run(card, plan))):
+            faults[tuple(plan)] = round(excess, 2)
+    assert not faults, f"{len(faults)} of {len(plans)} plans, with error over allowed: {faults}"
