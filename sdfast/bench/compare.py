@@ -54,7 +54,7 @@ def compare_engine(
     requests = [request.with_defaults(engine.model.defaults)] * (rounds + 1)
     comparison = describe("custom", engine.model, requests[0])
     for side in (stock, ours):
-        add_side(comparison, side.name, partial(nullcontext, side), requests, progress)
+        add_side(comparison, side.name, partial(_already_open, side), requests, progress)
     return Report(environment=Environment.of(engine.pipe._execution_device), comparisons=[comparison])
 
 
@@ -79,6 +79,7 @@ def add_side(
 
     `examine` may add to the measurement while the side is still open. A failure is recorded, not raised.
     """
+    measurement = Measurement(side=name)
     try:
         with open_side() as side:
             measurement = _measure(side, requests, progress)
@@ -87,7 +88,7 @@ def add_side(
     except Cancelled:
         raise
     except Exception as error:
-        measurement = Measurement(side=name, error=one_line(error))
+        measurement.error = one_line(error)
     if measurement.images and (stock := comparison.get(STOCK)):
         measurement.largest_difference, measurement.psnr_db = distance(measurement.images, stock.images)
     comparison.measurements.append(measurement)
@@ -105,6 +106,10 @@ def distance(images: Sequence[Image.Image], references: Sequence[Image.Image]) -
 
 def one_line(error: Exception) -> str:
     return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+
+
+def _already_open(side: Side) -> AbstractContextManager[Side]:
+    return nullcontext(side)
 
 
 def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | None) -> Measurement:

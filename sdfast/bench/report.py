@@ -33,7 +33,7 @@ class Environment(BaseModel):
 
 
 class Measurement(BaseModel):
-    """One side of a comparison. If it failed, it has an `error` and no figures."""
+    """One side of a comparison. One that failed has an `error`, and figures only if its rounds were over."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
@@ -75,9 +75,17 @@ class Comparison(BaseModel):
     flops: int | None = None  # of the job, as stock does it
     measurements: list[Measurement] = []
 
+    @property
+    def summary(self) -> str:
+        s = self.settings
+        parts = ["{}x{}".format(*s["size"]), *[f"{s['count']} images"] * (s["count"] > 1)]
+        parts.append(f"{s['steps']} {s['sampler'].upper()} steps")
+        parts.append(f"guidance {s['guidance']:g}" if s["guidance"] > 1 else "no guidance")
+        return ", ".join(parts + ([f"{self.flops / 1e12:.3g} TFLOP"] if self.flops else []))
+
     def get(self, side: str) -> Measurement | None:
-        """The side's measurement, unless it failed or did not run."""
-        return next((m for m in self.measurements if m.side == side and m.error is None), None)
+        """The side's measurement, if it has figures."""
+        return next((m for m in self.measurements if m.side == side and m.rounds_ms), None)
 
     def speed_up(self, side: str, over: str = STOCK) -> float | None:
         ours, theirs = (m and m.median_ms for m in (self.get(side), self.get(over)))

@@ -1,0 +1,76 @@
+"""The standard jobs and sides, and requests that share no prompt, scribble or noise."""
+
+import random
+from collections.abc import Mapping
+from itertools import product
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageDraw
+
+from sdfast.inputs.request import Request
+
+
+class Job(NamedTuple):
+    settings: dict[str, Any]
+    preset: str | None = None
+
+
+_HEADLINE = {"size": 512, "sampler": "ddim", "steps": 20, "guidance": 9}
+JOBS = {
+    "headline": Job(_HEADLINE),
+    "8-images": Job(_HEADLINE | {"count": 8}),
+    "768x768": Job(_HEADLINE | {"size": 768}),
+    "520x776": Job(_HEADLINE | {"size": (520, 776)}),
+    "live": Job({"size": 512, "sampler": "lcm", "steps": 4, "guidance": 1}, preset="live"),
+}
+
+# In the order in which they run: the reference first, and the slowest to start last.
+SIDES = {
+    "stock": "stock diffusers",
+    "vendor": "sdfast on vendor operations",
+    "kernels": "sdfast, Engine",
+    "pipe": "sdfast, pipe(...)",
+    "sm80": "sdfast, sm_80 path forced",
+    "compile": "torch.compile",
+}
+
+_SUBJECTS = ("turtle", "house", "boat", "fox", "tree", "teapot", "castle", "robot", "bird", "bridge", "kite")
+_SCENES = (
+    "at dawn",
+    "in snow",
+    "by a lake",
+    "in fog",
+    "at night",
+    "on a hill",
+    "in rain",
+    "in ink",
+    "in oil",
+    "at sea",
+)
+MAX_ROUNDS = len(_SUBJECTS) * len(_SCENES) - 1
+
+
+def fresh_requests(count: int, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Request]:
+    """The same requests on every call. A prompt among the settings goes before each one's own."""
+    chance = random.Random(0)
+    template = Request(**{"scribble": "unused", "seed": 0, **settings}).with_defaults(defaults)
+    size = (template.size, template.size) if isinstance(template.size, int) else template.size
+    return [
+        template.replace(
+            scribble=_scribble(size, chance),
+            prompt=f"{template.prompt} a {subject} {scene}".strip(),
+            seed=template.seed + index * template.count,
+        )
+        for index, (subject, scene) in enumerate(chance.sample(list(product(_SUBJECTS, _SCENES)), count))
+    ]
+
+
+def _scribble(size: tuple[int, int], chance: random.Random) -> Image.Image:
+    """Black arcs on white, as a canvas would deliver them."""
+    image = Image.new("RGB", size, "white")
+    draw = ImageDraw.Draw(image)
+    for _ in range(8):
+        (left, right), (top, bottom) = (sorted(chance.sample(range(side), 2)) for side in size)
+        start = chance.uniform(0, 360)
+        draw.arc((left, top, right, bottom), start, start + 240, "black", max(1, min(size) // 100))
+    return image

@@ -1,0 +1,78 @@
+"""Counts the arithmetic and the memory traffic of whatever runs, on our kernels or on PyTorch's."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from sdfast.inputs.request import Request
+
+if TYPE_CHECKING:
+    from sdfast.backends.cuda.call import Call
+
+# Multiplications and additions, from a function's output and tensor arguments. Norms only move bytes.
+_FLOPS: dict[Callable[..., Tensor], Callable[..., int]] = {
+    F.conv2d: lambda output, x, weight, *_: 2 * output.numel() * weight[0].numel(),
+    F.linear: lambda output, x, *_: 2 * output.numel() * x.shape[-1],
+    Tensor.addmm_: lambda output, _, x, weight: 2 * output.numel() * x.shape[-1],
+    F.scaled_dot_product_attention: lambda output, query, key, *_: 4 * query.numel() * key.shape[-2],
+    F.group_norm: lambda *_: 0,
+    F.layer_norm: lambda *_: 0,
+}
+
+
+class Work(NamedTuple):
+    flops: int = 0
+    our_flops: int = 0  # the part that our kernels did
+    bytes_moved: int = 0  # with each operation's inputs read once and its output written once
+
+
+class WorkCounter(TorchFunctionMode):
+    """Sees PyTorch's functions as they are called, and a backend's calls as it records them."""
+
+    def __init__(
+        self, backend: Any, recorded: "list[Call]", on_call: "Callable[[Call], None] | None"
+    ) -> None:
+        super().__init__()
+        self._backend, self._recorded, self._on_call = backend, recorded, on_call
+        self.total = Work()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        while self._recorded:  # emptied at once, or it would keep every activation alive
+            call = self._recorded.pop(0)
+            if self._backend.plan_for(call) is not None:
+                self._add(Work(call.flops, call.flops, call.bytes_moved))
+            if self._on_call is not None:
+                self._on_call(call)
+        kwargs = kwargs or {}
+        output = function(*args, **kwargs)
+        if function in _FLOPS:
+            tensors = [x for x in (output, *args, *kwargs.values()) if isinstance(x, Tensor)]
+            self._add(Work(_FLOPS[function](*tensors), 0, sum(x.nbytes for x in tensors)))
+        return output
+
+    def _add(self, work: Work) -> None:
+        self.total = Work(*map(sum, zip(self.total, work, strict=True)))
+
+
+@contextmanager
+def counting(backend: Any = None, on_call: "Callable[[Call], None] | None" = None) -> Iterator[WorkCounter]:
+    """A backend that records must have met these shapes before. A graph's replay is not seen."""
+    recording = backend.recording() if hasattr(backend, "recording") else nullcontext([])
+    with recording as recorded, WorkCounter(backend, recorded, on_call) as counter:
+        yield counter
+
+
+def job_work(generate: Callable[..., Any], request: Request, backend: Any = None) -> Work:
+    """A whole job's work, from a run of two steps: the second one stands for all the others."""
+    totals: list[Work] = []
+    with counting(backend) as counter:
+        generate(request.replace(steps=2), progress=lambda *_: totals.append(counter.total))
+    runs = len(totals) // 2  # more than one if the images did not fit one batch
+    steps = [[b - a for a, b in zip(*totals[2 * run : 2 * run + 2], strict=True)] for run in range(runs)]
+    return Work(
+        *(total + (request.steps - 2) * sum(step) for total, *step in zip(counter.total, *steps, strict=True))
+    )

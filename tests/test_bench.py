@@ -1,0 +1,113 @@
+import json
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+from typer.testing import CliRunner
+
+from sdfast import Request
+from sdfast.bench import sides
+from sdfast.bench.jobs import MAX_ROUNDS, fresh_requests
+from sdfast.bench.report import Report
+from sdfast.bench.work import job_work
+from sdfast.cli.main import app
+from sdfast.models import Model
+
+NOTICE = "These are random weights."
+
+
+@pytest.fixture
+def bench(tmp_path):
+    config = tmp_path / "models.toml"
+    config.write_text(f'[models.tiny]\nbase = "random:tiny"\nnotice = "{NOTICE}"')
+    common = ["--config", config, "--model", "tiny", "--size", "32", "--steps", "2", "--rounds", "2"]
+    return lambda *flags: CliRunner().invoke(app, ["bench", *map(str, [*common, *flags])])
+
+
+def test_every_side_draws_stocks_picture_in_every_job(bench, tmp_path):
+    run = bench("--jobs", "8-Images, headline", "--device", "cpu", "--json", tmp_path / "out.json")
+    assert run.exit_code == 0, run.output
+    one, eight = Report.read(tmp_path / "out.json").comparisons
+    assert (one.job, eight.settings["count"]) == ("headline (changed)", 8)
+    assert eight.flops == pytest.approx(8 * one.flops, rel=0.05)  # the prompt is encoded once
+    for comparison in (one, eight):
+        assert [m.side for m in comparison.measurements] == ["stock", "vendor", "pipe"]
+        assert comparison.notices[0] == NOTICE
+        for measurement in comparison.measurements[1:]:
+            assert measurement.largest_difference <= 1 and len(measurement.rounds_ms) == 2
+            assert list(measurement.stages_ms) == ["inputs", "prompt", "denoise", "decode"]
+    assert run.stdout.count(NOTICE) == 2
+
+
+def test_the_compiled_peer_is_a_fused_copy_with_marked_steps(bench, tmp_path, monkeypatch):
+    compiled, marks = [], []
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(function) or function)
+    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: marks.append(1))
+    run = bench("--sides", "stock", "--compile", "--device", "cpu", "--json", tmp_path / "out.json")
+    assert run.exit_code == 0, run.output
+    assert Report.read(tmp_path / "out.json").comparisons[0].get("compile").largest_difference <= 1
+    assert len(marks) == (3 + 2) * 2  # each step of each warm-up and round
+    networks = [function.__self__ for function in compiled]
+    assert {type(n).__name__ for n in networks} == {
+        "ControlNetModel",
+        "UNet2DConditionModel",
+        "AutoencoderKL",
+    }
+    assert all(any("to_qkv" in name for name in network.state_dict()) for network in networks)
+
+
+def test_a_failing_side_costs_only_its_own_row(bench, tmp_path):
+    run = bench("--sides", "sm80,stock,pipe", "--device", "cpu", "--json", tmp_path / "out.json")
+    assert run.exit_code == 1 and "failed: sm80" in run.stderr
+    stock, pipe, sm80 = json.loads((tmp_path / "out.json").read_text())["comparisons"][0]["measurements"]
+    assert stock["median_ms"] > 0 and pipe["median_ms"] > 0
+    assert sm80["median_ms"] is None and "not on an NVIDIA GPU" in sm80["error"]
+
+
+def test_an_interrupted_run_keeps_the_sides_before(bench, tmp_path, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sides, "_call_pipe", interrupt)
+    assert bench("--sides", "stock,pipe", "--json", tmp_path / "out.json").exit_code == 130
+    assert [m.side for m in Report.read(tmp_path / "out.json").comparisons[0].measurements] == ["stock"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--jobs", "headlines"], "no job 'headlines'"),
+        (["--sides", ""], "no side ''"),
+        (["--compile-jobs", "live"], "no job 'live' to run"),
+        (["--guidance", "99"], "guidance should be from 0 to 30"),
+        (["--json", "."], "it is a folder"),
+    ],
+)
+def test_bad_flags_are_refused_before_loading(flags, message):
+    run = CliRunner().invoke(app, ["bench", "--model", "nowhere", *flags])
+    assert run.exit_code == 1 and message in run.stderr
+
+
+def test_no_two_rounds_share_a_prompt_or_a_scribble():
+    requests = fresh_requests(MAX_ROUNDS + 1, {"size": "64x48", "count": 2}, {})
+    assert len({r.prompt for r in requests}) == len({r.scribble.tobytes() for r in requests}) == len(requests)
+    assert [r.seed for r in requests[:3]] == [0, 2, 4] and requests[0].scribble.size == (64, 48)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_flops_match_pytorchs_count_of_the_whole_job(make_pipe, scribble, steps):
+    generate = sides.stock_generate(Model(make_pipe()))
+    request = Request(scribble=scribble, size=32, steps=steps)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        generate(request)
+    assert job_work(generate, request).flops == counter.get_total_flops()
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_every_side_has_its_own_memory_and_ours_a_share(bench, tmp_path):
+    run = bench("--force-kernels", "--json", tmp_path / "out.json")
+    assert run.exit_code == 0, run.output
+    (comparison,) = Report.read(tmp_path / "out.json").comparisons
+    assert all(0 < m.peak_memory_bytes < 1 << 30 for m in comparison.measurements)
+    assert 0.5 < comparison.get("kernels").share_on_our_kernels <= 1
