@@ -1,0 +1,86 @@
+"""`sdfast ui`: the web app."""
+
+import dataclasses
+import sys
+import threading
+import webbrowser
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sdfast.cli.options import ModelFlags, shared_flags
+from sdfast.web.access import Access
+
+if TYPE_CHECKING:
+    from sdfast.engine import Engine
+    from sdfast.web.shelf import Shelf
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(ui)
+
+
+@shared_flags
+def ui(
+    *,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Other than loopback, it needs --auth.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, metavar="N", help="Default: the first free one from 7860.")
+    ] = None,
+    auth: Annotated[
+        str | None, typer.Option(metavar="USER:PASSWORD", envvar="SDFAST_AUTH", help="Ask for this login.")
+    ] = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Let in anyone who can reach the address, with no login.")
+    ] = False,
+    browse: Annotated[bool, typer.Option("--open", help="Open the page in your browser.")] = False,
+    model: ModelFlags,
+) -> None:
+    """Draw in the browser, and compare stock with accelerated."""
+    access = Access.from_flags(host, port, auth, no_auth)
+
+    from sdfast.web.server import serve
+
+    shelf = shelf_for(model)
+    with serve(shelf, access) as server:
+        print(f"sdfast is at {server.url}", flush=True)
+        if browse:
+            webbrowser.open(server.url)
+        server.opening.result()
+        if shelf.banner:
+            print("note:", shelf.banner, file=sys.stderr)
+        print(f"{shelf.first} is ready. Ctrl+C stops the server.", flush=True)
+        threading.Event().wait()
+
+
+def shelf_for(flags: ModelFlags) -> "Shelf":
+    """The configured models and the one that the flags name, which alone gets their ControlNet, VAE and LoRAs."""
+    from sdfast.models import read_catalog
+    from sdfast.models.sources import label
+    from sdfast.web.shelf import Choice, Shelf
+
+    catalog = read_catalog(flags.config)
+    source = flags.model or "sd15"
+    name = {known.lower(): known for known in catalog.models}.get(source.lower()) or label(source)
+    if flags.preset:
+        catalog.preset(flags.preset)
+    presets = [preset.lower() for preset in catalog.presets]
+
+    def load(choice: Choice) -> "Engine":
+        if choice.model == name:
+            return dataclasses.replace(flags, preset=choice.preset).load()
+        return dataclasses.replace(
+            flags, model=choice.model, preset=choice.preset, controlnet=None, vae=None, lora=None
+        ).load()
+
+    as_shipped = not (flags.model or flags.controlnet or flags.vae or flags.lora)
+    return Shelf(
+        load,
+        models=list(dict.fromkeys([name, *catalog.models])),
+        presets=presets,
+        first=Choice(name, flags.preset and flags.preset.lower()),
+        fall_back=as_shipped,
+        room=1 if flags.low_memory else 2,
+    )

@@ -1,0 +1,48 @@
+"""The page's controls and their values, all read off `Request`."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from sdfast.inputs.request import MAX_PROMPT_LENGTH, Request, format_size, limits
+
+SETTINGS = [name for name in Request.model_fields if name != "scribble"]
+
+_IN_VIEW = ["strength", "steps", "guidance", "count", "size", "seed"]  # the rest is folded away
+_LABELS = {"count": "Images", "size": "Resolution", "strength": "Control strength", "ink": "Ink of uploads"}
+
+
+def describe_controls() -> list[dict[str, Any]]:
+    return [_describe(name) for name in dict.fromkeys(_IN_VIEW + SETTINGS)]
+
+
+def values_of(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting as its control holds it: those in `fields` validated, the others at their defaults."""
+    request = Request(**{**fields, "scribble": "unused"})
+    return request.model_dump(include=set(SETTINGS)) | {"size": format_size(request.size)}
+
+
+def _describe(name: str) -> dict[str, Any]:
+    field = Request.model_fields[name]
+    control = {
+        "name": name,
+        "label": _LABELS.get(name, name.replace("_", " ").capitalize()),
+        "help": field.description,
+        "value": field.default,
+        "place": "prompt" if name == "prompt" else "basic" if name in _IN_VIEW else "advanced",
+    }
+    if bounds := limits(name):
+        low, high = bounds
+        step = 1 if field.annotation is int else 0.01 if high - low <= 2 else 0.1
+        return control | {
+            "kind": "number" if name == "seed" else "slider",
+            "min": low,
+            "max": high,
+            "step": step,
+        }
+    if field.annotation is bool:
+        return control | {"kind": "switch"}
+    if field.annotation is str:
+        return control | {"kind": "prose", "max": MAX_PROMPT_LENGTH}
+    if name == "size":
+        return control | {"kind": "text"}
+    return control | {"kind": "choice", "choices": get_args(field.annotation)}

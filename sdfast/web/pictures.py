@@ -1,0 +1,98 @@
+"""From what a visitor sends to a `Request`, and from a `Result` to what the page shows."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from PIL import Image
+
+from sdfast.engine import Engine, Result
+from sdfast.errors import SdfastError
+from sdfast.inputs.images import open_image
+from sdfast.inputs.parameters import png_info
+from sdfast.inputs.request import MAX_SIDE, Request
+from sdfast.inputs.scribble import output_size
+from sdfast.web import limits
+from sdfast.web.worker import Task
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A result, and what made it. It does not hold the engine, which the shelf may want to drop."""
+
+    result: Result
+    labels: dict[str, str]
+    backend: str | None  # None for the stock pipeline
+
+    @classmethod
+    def generate(cls, engine: Engine, request: Request, kernels: bool, task: Task) -> Self:
+        task.report("Generating")
+        result = engine.generate(within_limits(request, engine), kernels, partial(task.report, "Generating"))
+        return cls(result, engine.model.labels, engine.backend.name if kernels else None)
+
+    def details(self) -> dict[str, Any]:
+        result = self.result
+        return {
+            "seed": result.request.seed,
+            "size": result.control.size,
+            "steps": result.request.steps,
+            "model": self.labels["Model"],
+            "backend": self.backend,
+            "milliseconds": sum(result.timings.values()),
+            "timings": result.timings,
+            "notices": result.notices,
+        }
+
+    def pngs(self) -> Iterator[bytes]:
+        """Each image, lossless and with its settings."""
+        for index, image in enumerate(self.result.images):
+            info = png_info(self.result.request, self.result.control, self.labels, index)
+            yield encode(image, "PNG", pnginfo=info, compress_level=1)
+
+    def events(self, draft: bool) -> Iterator[dict[str, Any]]:
+        """A JPEG first, since a PNG takes ten times as long. The pen is still moving after a draft."""
+        preview = encode(self.result.images[0], "JPEG", quality=90)
+        yield {"preview": data_url(preview, "jpeg"), "details": self.details()}
+        if not draft:
+            yield {"pngs": [data_url(png) for png in self.pngs()], "control": png_url(self.result.control)}
+
+
+def canvas_request(sketch: str, settings: Mapping[str, Any]) -> Request:
+    """The request for a canvas's data URL. The settings cannot name another scribble."""
+    try:
+        image = Image.open(io.BytesIO(base64.b64decode(sketch.rpartition(",")[2])), formats=["PNG"])
+    except (OSError, ValueError, Image.DecompressionBombError):
+        raise SdfastError("the sketch did not arrive as a PNG") from None
+    if max(image.size) > MAX_SIDE:
+        raise SdfastError(f"the canvas is larger than {MAX_SIDE} pixels a side")
+    return Request(**{**settings, "scribble": image, "ink": "dark"})
+
+
+def within_limits(request: Request, engine: Engine) -> Request:
+    """The request with its defaults filled in, unless it asks too much."""
+    request = request.with_defaults(engine.model.defaults)
+    with open_image(request.scribble) as image:
+        width, height = output_size(request.size, *image.size)
+    if request.count * width * height > limits.MEGAPIXELS * 10**6:
+        raise SdfastError(
+            f"{request.count} images of {width}x{height} are past the limit of {limits.MEGAPIXELS} million "
+            "pixels at a time: ask for fewer or smaller ones"
+        )
+    return request
+
+
+def encode(image: Image.Image, format: str, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def data_url(content: bytes, format: str = "png") -> str:
+    return f"data:image/{format};base64,{base64.b64encode(content).decode()}"
+
+
+def png_url(image: Image.Image) -> str:
+    return data_url(encode(image, "PNG", compress_level=1))

@@ -1,0 +1,101 @@
+// The latency panel.
+
+import { $, duration, make, saveAs } from "./dom.js";
+import { complain, resolved, tell } from "./messages.js";
+import { ProgressBar } from "./progress.js";
+import { ask } from "./server.js";
+
+const SIDES = ["Stock", "Accelerated"];
+
+export function connectComparison(mostRuns, { jobs, renderer }) {
+  const progress = new ProgressBar($("compare-progress"));
+  $("runs").max = mostRuns;
+  $("compare").onclick = async () => {
+    if (!$("runs").reportValidity()) return;
+    const controller = new AbortController();
+    const options = { signal: controller.signal, onStatus: (status) => progress.update(status) };
+    $("compare").disabled = true;
+    progress.start("Starting", () => controller.abort());
+    try {
+      show(await jobs.run(() => ask("compare", { ...renderer.order(), runs: $("runs").valueAsNumber }, options)));
+      resolved("comparison");
+    } catch (error) {
+      if (controller.signal.aborted) tell("Cancelled");
+      complain(error, "comparison");
+    }
+    progress.stop();
+    $("compare").disabled = false;
+  };
+}
+
+function show({ report, pictures, gain, speed_up }) {
+  const { environment, comparisons: [comparison] } = JSON.parse(report);
+  const sides = comparison.measurements;
+  const ours = sides[1];
+  const likeness = ours.psnr_db === null ? "identical" : `PSNR ${ours.psnr_db.toFixed(1)} dB`;
+  const captions = [...SIDES, `Difference ×${gain} · ${likeness}`];
+  const figures = pictures.map((src, i) => make("figure", {}, make("img", { src, alt: "" }), make("figcaption", {}, captions[i])));
+
+  $("findings").replaceChildren(
+    make("div", {}, verdict(speed_up, environment, comparison), bars(sides), table(sides)),
+    make("div", {}, make("div", { className: "figures" }, ...figures), remarks(comparison, ours)),
+  );
+  $("export").onclick = () => saveAs("sdfast-comparison.json", new Blob([report], { type: "application/json" }));
+  $("findings").hidden = $("export").hidden = false;
+  $("comparison").scrollIntoView({ block: "nearest", behavior: "smooth" });
+}
+
+function verdict(speedUp, { device }, { model, dtype, settings }) {
+  const job = [model, dtype, `${settings.count} × ${settings.size.join("×")}`, `${settings.steps} ${settings.sampler} steps`];
+  return make(
+    "div",
+    { className: "verdict" },
+    make("strong", { id: "speed-up" }, `${speedUp.toFixed(2)}×`),
+    make("div", {}, `stock's speed, on ${device}`, make("p", { className: "quiet" }, job.join(" · "))),
+  );
+}
+
+function bars(sides) {
+  const longest = Math.max(...sides.map((side) => Object.values(side.stages_ms).reduce((a, b) => a + b)));
+  const rows = sides.flatMap((side, i) => {
+    const parts = Object.entries(side.stages_ms).map(([stage, time]) =>
+      make("span", { className: stage, title: `${stage} ${duration(time)}`, style: `width: ${(100 * time) / longest}%` }),
+    );
+    return [make("span", {}, SIDES[i]), make("div", { className: "bar" }, ...parts)];
+  });
+  return make("div", { className: "bars" }, ...rows);
+}
+
+function table(sides) {
+  const stages = Object.keys(sides[0].stages_ms);
+  const memory = (bytes) => (bytes === null ? "GPU only" : `${(bytes / 2 ** 30).toFixed(2)} GiB`);
+  const rows = [
+    [`Median of ${sides[0].rounds_ms.length}`, (side) => duration(side.median_ms), "median"],
+    ...stages.map((stage) => [stage, (side) => duration(side.stages_ms[stage]), `stage-row ${stage}`]),
+    ["Spread, slowest less fastest", (side) => duration(side.spread_ms)],
+    ["Warm-up, not counted", (side) => duration(side.first_image_ms)],
+    ["Peak memory", (side) => memory(side.peak_memory_bytes)],
+    ["Backend", (side) => side.backend ?? "diffusers"],
+  ];
+  return make(
+    "table",
+    {},
+    make("tr", {}, make("td"), ...SIDES.map((name) => make("th", { scope: "col" }, name))),
+    ...rows.map(([label, read, className = ""]) =>
+      make("tr", { className }, make("th", { scope: "row" }, label), ...sides.map((side) => make("td", {}, read(side)))),
+    ),
+  );
+}
+
+/** Whatever was not our kernels' work. */
+function remarks({ notices }, { backend, fallbacks, shapes_by_kernel, vendor_shapes }) {
+  const shapes = Object.values(shapes_by_kernel).reduce((a, b) => a + b, 0);
+  const vendor = Object.keys(vendor_shapes).length;
+  const lines = [
+    backend === "torch" && "No custom kernel ran: the accelerated side is sdfast's loop and blocks on PyTorch's operations.",
+    shapes > 0 && `${shapes - vendor} of the ${shapes} shapes seen so far run on sdfast's kernels, and ${vendor} on the vendor's.`,
+    ...(fallbacks.length ? fallbacks : ["Nothing fell back to stock code."]),
+    ...notices,
+  ];
+  return make("ul", { className: "quiet" }, ...lines.filter(Boolean).map((line) => make("li", {}, line)));
+}

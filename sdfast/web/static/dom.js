@@ -1,0 +1,31 @@
+// Small helpers for the page. Text always goes in as text, never as markup.
+
+export const $ = (id) => document.getElementById(id);
+
+export function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+export function setText(element, text) {
+  element.textContent = text ?? "";
+  element.hidden = !text;
+}
+
+export async function loadImage(src) {
+  const image = make("img", { src });
+  await image.decode();
+  return image;
+}
+
+export function saveAs(name, blob) {
+  const href = URL.createObjectURL(blob);
+  make("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+export function duration(milliseconds) {
+  if (milliseconds >= 1000) return `${(milliseconds / 1000).toFixed(2)} s`;
+  return `${milliseconds.toFixed(milliseconds < 100 ? 1 : 0)} ms`;
+}

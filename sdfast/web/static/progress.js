@@ -1,0 +1,33 @@
+// A job's progress bar, with its Cancel button.
+
+import { make } from "./dom.js";
+
+export class ProgressBar {
+  #text = make("span", { role: "status" });
+  #bar = make("progress");
+  #cancel = make("button", {}, "Cancel");
+
+  constructor(element) {
+    this.element = element;
+    element.append(this.#text, this.#cancel, this.#bar);
+  }
+
+  start(doing, cancel) {
+    this.began = performance.now();
+    Object.assign(this.#cancel, { hidden: !cancel, onclick: cancel });
+    this.update({ doing });
+  }
+
+  update({ doing, done, total }) {
+    const seconds = Math.floor((performance.now() - this.began) / 1000);
+    const extent = total ? `${done} of ${total}` : seconds ? `${seconds} s` : null;
+    this.#text.textContent = extent ? `${doing} · ${extent}` : doing;
+    if (total) this.#bar.value = done / total;
+    else this.#bar.removeAttribute("value");
+    this.element.hidden = false;
+  }
+
+  stop() {
+    this.element.hidden = true;
+  }
+}

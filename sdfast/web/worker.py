@@ -1,0 +1,102 @@
+"""One thread that does jobs in turn. CUDA graphs and fair timings both need the device to themselves."""
+
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from sdfast.errors import Cancelled, SdfastError
+
+
+class Task:
+    """A job's outcome, and what it is doing meanwhile."""
+
+    def __init__(self, work: Callable[["Task"], Any]) -> None:
+        self.work = work
+        self.outcome: Future[Any] = Future()  # fails with SdfastError alone
+        self.status: dict[str, Any] = {"doing": "Starting"}
+        self.cancelled = False
+
+    def report(self, doing: str, done: int | None = None, total: int | None = None) -> None:
+        """Say how far the job is. This is also where a cancelled job stops."""
+        if self.cancelled:
+            raise Cancelled("cancelled")
+        self.status = {"doing": doing, "done": done, "total": total}
+
+
+class Worker:
+    def __init__(self, room: int) -> None:
+        """At most `room` jobs may wait."""
+        self._room = room
+        self._waiting: deque[Task] = deque()
+        self._current: Task | None = None
+        self._closed = False
+        self._changed = threading.Condition()
+        # A daemon, so that Ctrl+C need not wait for a download.
+        self._thread = threading.Thread(target=self._run, name="sdfast-worker", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Callable[[Task], Any]) -> Task:
+        with self._changed:
+            if self._closed:
+                raise SdfastError("the server is stopping")
+            if len(self._waiting) >= self._room:
+                raise SdfastError(
+                    f"the server is busy, with {self._room} jobs waiting: try again in a moment"
+                )
+            self._waiting.append(task := Task(work))
+            self._changed.notify()
+        return task
+
+    def status(self, task: Task) -> dict[str, Any]:
+        """The task's own status, or that of its wait."""
+        with self._changed:
+            if task not in self._waiting or not self._current:
+                return task.status
+            if (ahead := self._waiting.index(task)) == 0:
+                return self._current.status | {"doing": f"Next in line · {self._current.status['doing']}"}
+            return {"doing": f"Waiting for {ahead + 1} other jobs"}
+
+    def cancel(self, task: Task) -> None:
+        """Drop a waiting task, or stop a running one at its next report."""
+        with self._changed:
+            task.cancelled = True
+            if task in self._waiting:
+                self._waiting.remove(task)
+                task.outcome.cancel()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for task in filter(None, [*self._waiting, self._current]):
+                self.cancel(task)
+            self._changed.notify()
+        self._thread.join(timeout=2)
+
+    def _run(self) -> None:
+        while self._do_next():
+            pass
+
+    def _do_next(self) -> bool:
+        with self._changed:
+            self._current = None
+            self._changed.wait_for(lambda: self._waiting or self._closed)
+            if self._closed:
+                return False
+            task = self._current = self._waiting.popleft()
+        if task.outcome.set_running_or_notify_cancel():
+            try:
+                task.outcome.set_result(task.work(task))
+            except Exception as error:
+                task.outcome.set_exception(in_plain_words(error))
+        return True
+
+
+def in_plain_words(error: Exception) -> SdfastError:
+    """An error fit for the page, and free of a traceback's tensors. An unforeseen one is logged whole."""
+    if isinstance(error, SdfastError):
+        return SdfastError(str(error))
+    traceback.print_exception(error)
+    return SdfastError(f"the server ran into a fault ({type(error).__name__}); its log has the details")
