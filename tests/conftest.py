@@ -1,4 +1,6 @@
 import os
+import socket
+import threading
 
 import pytest
 import torch
@@ -32,6 +34,45 @@ def tiny_model(make_pipe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "tiny"
     make_pipe().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def _hub_server(make_pipe, tmp_path_factory):
+    import mock_hub
+
+    root = tmp_path_factory.mktemp("hub")
+    mock_hub.publish(root, make_pipe())
+    with mock_hub.Hub(root) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def hub(_hub_server, tmp_path, monkeypatch):
+    """Hub ids lead to a mock on loopback, through an empty cache. No other host can be reached."""
+    from huggingface_hub import constants
+
+    for name, value in {
+        "ENDPOINT": _hub_server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": _hub_server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub-cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"the test tried to reach {host}")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    _hub_server.downloads, _hub_server.refusal = [], None
+    return _hub_server
 
 
 @pytest.fixture

@@ -114,6 +114,7 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
         "negative_prompt": negative.removeprefix(" "),
         "added_prompt": "",
         "eta": 0.0,
+        "count": 1,  # the text describes one image, by that image's own seed
     }
     fields |= {name: pairs[key] for key, name in _FIELDS.items() if key in pairs}
     if pairs.get("Schedule type") == "Karras" and "sampler" in fields:
@@ -138,7 +139,7 @@ def read_parameters(path: Path, with_scribble: bool = False) -> tuple[dict[str, 
             raise SdfastError(f"cannot reuse {path}: {error}") from None
         if with_scribble and _SCRIBBLE_KEY in text:
             scribble = Image.open(io.BytesIO(base64.b64decode(text[_SCRIBBLE_KEY])), formats=["PNG"])
-            fields |= {"scribble": scribble, "ink": "light"}
+            fields |= {"scribble": scribble, "ink": "light", "size": scribble.size}
     return fields, pairs
 
 

@@ -1,35 +1,57 @@
 """Named models and presets: those in configs/, and a user's own file on top."""
 
+import difflib
+import os
+import re
 import tomllib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from sdfast.errors import SdfastError
-from sdfast.inputs.request import Request, RequestError
+from sdfast.inputs.request import Request
 from sdfast.models.lora import split_weight
 from sdfast.resources import resource
 
 
-class Recipe(BaseModel):
-    """The parts of a model, and the settings that suit it."""
+class Preset(BaseModel):
+    """Parts and settings to put on top of a model."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     extends: str | None = None
-    base: str | None = None
     controlnet: str | None = None
     vae: str | None = None
     loras: tuple[str, ...] = ()
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}  # for the fields that a Request leaves unset
     notice: str | None = None  # shown with every picture
     hint: str | None = None  # what the model knows, for someone about to write a prompt
 
-    def then(self, other: "Recipe") -> "Recipe":
-        """This recipe with the other's parts and settings in place of its own, and the LoRAs of both."""
-        merged = {"loras": self.loras + other.loras, "defaults": self.defaults | other.defaults}
-        return self.model_copy(update=other.model_dump(exclude_none=True) | merged)
+    def then(self, other: "Preset") -> Self:
+        """A copy with the other's parts in place of its own, and the LoRAs, defaults and presets of both."""
+        changes = {key: value for key, value in other if value is not None}
+        for key, value in changes.items():
+            if isinstance(value, tuple | dict):
+                own = getattr(self, key)
+                changes[key] = own + value if isinstance(value, tuple) else own | value
+        return self.model_copy(update=changes)
+
+    @field_validator("defaults")
+    @classmethod
+    def _check_defaults(cls, defaults: dict[str, Any]) -> dict[str, Any]:
+        request = Request(**defaults | {"scribble": "unused"})
+        return {name: getattr(request, name) for name in defaults if name != "scribble"}
+
+
+class Recipe(Preset):
+    """The parts of a model, and the settings that suit it."""
+
+    base: str | None = None
+    presets: dict[str, Preset] = {}  # for this model, these replace the presets of the same names
+
+
+Entry = TypeVar("Entry", bound=Preset)
 
 
 class Catalog(BaseModel):
@@ -39,15 +61,21 @@ class Catalog(BaseModel):
 
     version: Literal[1] = 1
     models: dict[str, Recipe] = {}
-    presets: dict[str, Recipe] = {}
+    presets: dict[str, Preset] = {}
 
-    def model(self, name: str) -> Recipe:
-        """The model of that name, in any letter case; any other name is taken for a path or a hub id."""
-        return _find(self.models, name) or Recipe(base=name)
+    def recipe(self, model: str, preset: str | None = None) -> Recipe:
+        """A model under a preset, in any letter case. Another name is taken for a path or a hub id."""
+        recipe = _find(self.models, model)
+        if recipe is None:
+            if re.fullmatch(r"[\w-]*", model) and not os.path.exists(model):
+                close = " or ".join(difflib.get_close_matches(model, self.models, n=1) or self.models)
+                raise SdfastError(f"there is no model {model!r}: give a hub id, a path, or {close}")
+            recipe = Recipe(base=model)
+        return recipe.then(_find(recipe.presets, preset) or self.preset(preset)) if preset else recipe
 
-    def preset(self, name: str) -> Recipe:
-        if recipe := _find(self.presets, name):
-            return recipe
+    def preset(self, name: str) -> Preset:
+        if preset := _find(self.presets, name):
+            return preset
         raise SdfastError(f"there is no preset {name!r}; there are {', '.join(self.presets)}")
 
 
@@ -57,11 +85,17 @@ def read_catalog(config: str | Path | None = None) -> Catalog:
     files = [resource("configs", "models.toml"), resource("configs", "presets.toml")]
     for file in [*files, Path(config).expanduser()] if config else files:
         try:
-            _add(catalog, Catalog.model_validate(tomllib.loads(file.read_text("utf-8-sig"))), file.parent)
+            added = Catalog.model_validate(tomllib.loads(file.read_text("utf-8-sig")))
+            _add(catalog.presets, added.presets, Preset(), file.parent)
+            _add(catalog.models, added.models, Recipe(), file.parent)
+            for name, recipe in catalog.models.items():
+                if not recipe.base:
+                    raise SdfastError(f"the model {name} needs a base, or a model that it extends")
         except ValidationError as error:
             fault = error.errors()[0]
             reason = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"]
-            raise SdfastError(f"{file}: {'.'.join(map(str, fault['loc']))}: {reason}") from None
+            place = ".".join(map(str, fault["loc"]))
+            raise SdfastError(f"{file}: {place}: {reason.removeprefix('Value error, ')}") from None
         except OSError as error:
             raise SdfastError(f"cannot read {file}: {error.strerror}") from None
         except (ValueError, SdfastError) as error:
@@ -69,32 +103,28 @@ def read_catalog(config: str | Path | None = None) -> Catalog:
     return catalog
 
 
-def _add(catalog: Catalog, new: Catalog, folder: Path) -> None:
-    for known, added in ((catalog.models, new.models), (catalog.presets, new.presets)):
-        for name, recipe in added.items():
-            parent = _find(known, recipe.extends) if recipe.extends else Recipe()
-            if parent is None:
-                raise SdfastError(f"{name} extends {recipe.extends!r}, which is not defined before it")
-            known[name] = parent.then(_anchor(recipe, folder))
-            if known is catalog.models and not known[name].base:
-                raise SdfastError(f"the model {name} needs a base")
-            try:
-                Request(**known[name].defaults | {"scribble": "unused"})
-            except RequestError as error:
-                raise SdfastError(f"the defaults of {name}: {error}") from None
+def _add(known: dict[str, Entry], added: dict[str, Entry], blank: Entry, folder: Path) -> None:
+    for name, entry in added.items():
+        parent = _find(known, entry.extends) if entry.extends else blank
+        if parent is None:
+            raise SdfastError(f"{name} extends {entry.extends!r}, which is not defined before it")
+        known[name] = parent.then(_anchor(entry, folder))
 
 
-def _find(recipes: dict[str, Recipe], name: str) -> Recipe | None:
-    return {known.lower(): recipe for known, recipe in recipes.items()}.get(name.lower())
+def _find(entries: dict[str, Entry], name: str) -> Entry | None:
+    return {known.lower(): entry for known, entry in entries.items()}.get(name.lower())
 
 
-def _anchor(recipe: Recipe, folder: Path) -> Recipe:
+def _anchor(entry: Entry, folder: Path) -> Entry:
     """Make the paths in a config file relative to that file."""
 
     def anchor(source: str) -> str:
-        beside = folder.absolute() / source
-        return str(beside) if Path(split_weight(str(beside))[0]).exists() else source
+        beside = os.path.abspath(folder / source)
+        return beside if os.path.exists(split_weight(beside)[0]) else source
 
-    parts = recipe.model_dump(include={"base", "controlnet", "vae"}, exclude_none=True)
+    parts = entry.model_dump(include={"base", "controlnet", "vae"}, exclude_none=True)
     changes: dict[str, Any] = {key: anchor(source) for key, source in parts.items()}
-    return recipe.model_copy(update=changes | {"loras": tuple(map(anchor, recipe.loras))})
+    if isinstance(entry, Recipe):
+        changes["presets"] = {}
+        _add(changes["presets"], entry.presets, Preset(), folder)
+    return entry.model_copy(update=changes | {"loras": tuple(map(anchor, entry.loras))})

@@ -1,4 +1,6 @@
-"""Choosing the device and the precision."""
+"""Choosing the device and the precision, and fitting into a small GPU."""
+
+from typing import Any
 
 import torch
 
@@ -10,7 +12,8 @@ _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     """The device asked for, if this machine has it; by default the fastest."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # ROCm's are called cuda too
+    counts = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
     kind, _, index = str(name or present[0]).lower().partition(":")
     if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
@@ -32,3 +35,11 @@ def device_notices(device: torch.device) -> list[str]:
     if device.type == "cuda" and torch.version.hip:
         untested = "AMD's ROCm"
     return [f"{untested} runs on PyTorch's own operations, and is untested."] if untested else []
+
+
+def offload(pipe: Any, device: torch.device) -> None:
+    """Keep the weights in the computer's memory, and move each network to the GPU only while it works."""
+    # A network sends back the one before it, and denoising ends by sending back all. The VAE comes first
+    # because the engine decodes after that, so the next picture's text encoder has to clear it away.
+    pipe.model_cpu_offload_seq = "vae->safety_checker->text_encoder->unet"
+    pipe.enable_model_cpu_offload(device=device)

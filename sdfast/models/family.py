@@ -17,28 +17,37 @@ def check_pipeline(repository: Repository) -> None:
     index, unet = repository.config("model_index.json"), repository.config("unet/config.json")
     if not index:
         kind = repository.config("config.json").get("_class_name")
-        holds = f"holds a lone {kind}" if kind else "has no model_index.json"
-        raise SdfastError(f"{repository} is not a diffusers pipeline: it {holds}")
-    if unet.get("_class_name") != "UNet2DConditionModel":
-        raise _wrong_family(repository, f"a {index.get('_class_name')} model")
-    _check_unet(repository, unet.get("cross_attention_dim"), unet.get("in_channels", 4))
+        if kind:
+            raise SdfastError(f"{repository} is not a whole model: it holds a lone {kind}")
+        raise repository.lacks(
+            "model_index.json: give a diffusers pipeline, or the path of a .safetensors file"
+        )
+    for role in ("unet", "text_encoder", "vae"):
+        if role in index and not repository.has(role):
+            raise repository.lacks(f"{role}/config.json")
+    _check_text_width(repository, unet.get("cross_attention_dim"), "model")
+    if "CLIPTextModel" not in index.get("text_encoder", ()) or not unet:
+        raise _wrong_family(repository, f"a model for {index.get('_class_name')}")
+    _check_channels(repository, unet.get("in_channels", 4), unet.get("out_channels", 4))
 
 
 def check_controlnet(source: object, config: Mapping[str, Any], unet: Mapping[str, Any]) -> None:
     if config.get("_class_name") != "ControlNetModel":
         raise SdfastError(f"{source} is not a ControlNet in diffusers' layout")
-    _check_unet(source, config["cross_attention_dim"], 4, "ControlNet")
-    if config["cross_attention_dim"] != unet["cross_attention_dim"] or any(
-        a != b for a, b in zip(config["block_out_channels"], unet["block_out_channels"], strict=False)
-    ):
+    _check_text_width(source, config.get("cross_attention_dim"), "ControlNet")
+    ours, theirs = ((c.get("cross_attention_dim"), *c.get("block_out_channels", ())) for c in (unet, config))
+    if ours != theirs:
         raise SdfastError(f"the ControlNet {source} was made for a UNet of another size than this model's")
 
 
-def check_vae(source: object, config: Mapping[str, Any]) -> None:
+def check_vae(source: object, config: Mapping[str, Any], unet: Mapping[str, Any]) -> None:
     if config.get("_class_name") not in ("AutoencoderKL", "AutoencoderTiny"):
         raise SdfastError(f"{source} is not a VAE in diffusers' layout")
-    if config.get("latent_channels", 4) != 4:
-        raise _wrong_family(source, f"a VAE with {config['latent_channels']} latent channels")
+    channels, needed = config.get("latent_channels", 4), unet.get("in_channels", 4)
+    if channels != needed:
+        raise SdfastError(
+            f"{source} is another family's VAE: it has {channels} latent channels, not {needed}"
+        )
     if config.get("scaling_factor") == _SDXL_LATENT_SCALE:
         raise _wrong_family(source, "an SDXL VAE")
 
@@ -64,17 +73,24 @@ def check_file(file: Path, wanted: str) -> None:
         kind = next((kind for kind, found in kinds.items() if found), None)
         if kind:
             raise SdfastError(f"{file} is a {kind}, not a {wanted}")
+        if shape("decoder.layers.0.weight", "3.conv.0.weight"):
+            raise SdfastError(f"{file} is part of a TAESD: give its folder, or the hub id madebyollin/taesd")
         raise SdfastError(f"{file} is not a {wanted} of the SD 1.5 family")
     if wanted != "VAE":
-        _check_unet(file, text[-1], first[1] if first else 4, wanted)
-    elif latents[1] != 4:
+        _check_text_width(file, text[-1], wanted)
+    if wanted == "checkpoint":
+        _check_channels(file, first[1], 4)
+    if wanted == "VAE" and latents[1] != 4:
         raise _wrong_family(file, f"a VAE with {latents[1]} latent channels")
 
 
-def _check_unet(source: object, text_width: Any, in_channels: int, kind: str = "model") -> None:
-    if family := _BY_TEXT_WIDTH.get(text_width):
-        raise _wrong_family(source, f"{family} {kind}")
-    if in_channels != 4:
+def _check_text_width(source: object, width: Any, kind: str) -> None:
+    if isinstance(width, int) and width in _BY_TEXT_WIDTH:
+        raise _wrong_family(source, f"{_BY_TEXT_WIDTH[width]} {kind}")
+
+
+def _check_channels(source: object, inputs: int, outputs: int) -> None:
+    if inputs != outputs:
         raise SdfastError(f"{source} is an inpainting or editing model; sdfast needs a text-to-image one")
 
 

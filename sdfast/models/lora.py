@@ -111,6 +111,8 @@ def _read(file: Path, layers: dict[str, tuple[str, str, torch.Size]]) -> dict[tu
     for name, group in groups.items():
         if not {"down", "up"} <= group.keys():
             raise SdfastError(f"{file} is damaged: half of the update to {name} is missing")
+        if not all(tensor.float().isfinite().all() for tensor in group.values()):
+            raise SdfastError(f"{file} is damaged: the update to {name} is not finite")
         down, up = group["down"], group["up"]
         if name not in layers or not _fits(down, up, layers[name][2]):
             raise SdfastError(

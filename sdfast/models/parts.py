@@ -1,9 +1,10 @@
 """Loading each part of a pipeline, from safetensors only.
 
 Parts are loaded one by one because community repositories mix variants: an fp16 UNet beside a plain VAE.
-A single file has no config, so it borrows that of a `template`: a repository with the same architecture.
 """
 
+import inspect
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,11 @@ from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, DDIMSched
 from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from safetensors.torch import load_file
-from transformers import CLIPTextModel, CLIPTokenizer
+from transformers import CLIPImageProcessorPil, CLIPTextModel, CLIPTokenizer
 
 from sdfast.errors import SdfastError
 from sdfast.models.random import SCHEDULE
 from sdfast.models.sources import Repository, reading
-
-Folder = tuple[Repository, str]  # a repository, and a network's subfolder in it ("" for the root)
 
 _CLASSES = {
     "unet": UNet2DConditionModel,
@@ -27,50 +26,61 @@ _CLASSES = {
     "text_encoder": CLIPTextModel,
     "safety_checker": StableDiffusionSafetyChecker,
 }
-_TRAINED_SCHEDULE = ("num_train_timesteps", "beta_schedule", "beta_start", "beta_end", "prediction_type")
 
 
-def folder_of(repository: Repository, part: str) -> Folder:
-    """Where a part is in a repository: in its subfolder if this is a whole pipeline, or else at the root."""
-    return repository, part if f"{part}/config.json" in repository.files else ""
+@dataclass(frozen=True)
+class Network:
+    """Where a network is: its config in a repository, and its weights beside that or in a single file."""
 
+    role: str  # its name in a pipeline
+    repository: Repository
+    file: Path | None = None
 
-def config_of(folder: Folder) -> dict[str, Any]:
-    repository, subfolder = folder
-    return repository.config(f"{subfolder}/config.json".lstrip("/"))
+    def __str__(self) -> str:
+        return str(self.file or self.repository)
 
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.repository.config(f"{self._subfolder}/config.json".lstrip("/"))
 
-def from_folder(part: str, folder: Folder, dtype: torch.dtype) -> Any:
-    repository, subfolder = folder
-    tiny = config_of(folder).get("_class_name") == "AutoencoderTiny"
-    path, variant = repository.fetch_weights(subfolder, half=dtype == torch.float16)
-    with reading(f"the {part} of {repository}"):
-        network, report = (AutoencoderTiny if tiny else _CLASSES[part]).from_pretrained(
+    def load(self, dtype: torch.dtype) -> Any:
+        with reading(f"the {self.role} of {self}"):
+            network, missing = self._from_file(self.file, dtype) if self.file else self._from_folder(dtype)
+        if missing:  # the libraries would leave them empty or random, with at most a warning
+            raise SdfastError(
+                f"the {self.role} of {self} lacks {len(missing)} weights, such as {min(missing)}"
+            )
+        return network.eval().requires_grad_(False)
+
+    @property
+    def _subfolder(self) -> str:
+        """A whole pipeline has a folder for each network; a lone network is at the root."""
+        return self.role if self.repository.has(self.role) else ""
+
+    def _from_folder(self, dtype: torch.dtype) -> tuple[Any, list[str]]:
+        kind = AutoencoderTiny if self.config.get("_class_name") == "AutoencoderTiny" else _CLASSES[self.role]
+        path, variant = self.repository.fetch_weights(self._subfolder, half=dtype == torch.float16)
+        network, report = kind.from_pretrained(
             path, variant=variant, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
-    _check_complete(part, repository, list(report["missing_keys"]))
-    return network
+        return network, list(report["missing_keys"])
 
-
-def from_file(part: str, file: Path, template: Folder, dtype: torch.dtype) -> Any:
-    """A part of a checkpoint in the original layout, or a ControlNet or a VAE in a file of its own."""
-    repository, subfolder = template
-    config = {"config": str(repository.configs), "subfolder": subfolder}
-    with reading(f"the {part} in {file}"):
-        if part == "text_encoder":
+    def _from_file(self, file: Path, dtype: torch.dtype) -> tuple[Any, list[str]]:
+        config = {"config": str(self.repository.configs), "subfolder": self._subfolder}
+        if self.role == "text_encoder":
+            weights = _with_current_clip_names(load_file(file))
             network = create_diffusers_clip_model_from_ldm(
-                CLIPTextModel, _with_current_clip_names(load_file(file)), **config, torch_dtype=dtype
+                CLIPTextModel, weights, **config, torch_dtype=dtype
             )
         else:
-            network = _CLASSES[part].from_single_file(load_file(file), **config, dtype=dtype)
-    _check_complete(part, file, [name for name, weight in network.named_parameters() if weight.is_meta])
-    return network
+            network = _CLASSES[self.role].from_single_file(load_file(file), **config, dtype=dtype)
+        return network, [name for name, weight in network.named_parameters() if weight.is_meta]
 
 
 def load_tokenizer(repository: Repository) -> CLIPTokenizer:
     # Without its vocabulary, CLIPTokenizer silently builds an empty one.
     if not {"tokenizer/vocab.json", "tokenizer/tokenizer.json"} & set(repository.files):
-        raise SdfastError(f"{repository} has no tokenizer")
+        raise repository.lacks("tokenizer")
     with reading(f"the tokenizer of {repository}"):
         return CLIPTokenizer.from_pretrained(repository.configs / "tokenizer", model_max_length=77)
 
@@ -78,13 +88,12 @@ def load_tokenizer(repository: Repository) -> CLIPTokenizer:
 def load_scheduler(repository: Repository) -> DDIMScheduler:
     """DDIM on the noise schedule that the model was trained with, whichever sampler it ships with."""
     shipped = repository.config("scheduler/scheduler_config.json")
+    known = shipped.keys() & inspect.signature(DDIMScheduler).parameters.keys()
     with reading(f"the scheduler of {repository}"):
-        return DDIMScheduler(**SCHEDULE | {key: shipped[key] for key in _TRAINED_SCHEDULE if key in shipped})
+        return DDIMScheduler(**SCHEDULE | {key: shipped[key] for key in known} | {"clip_sample": False})
 
 
-def load_feature_extractor(repository: Repository) -> Any:
-    from transformers import CLIPImageProcessorPil
-
+def load_feature_extractor(repository: Repository) -> CLIPImageProcessorPil:
     with reading(f"the feature extractor of {repository}"):
         return CLIPImageProcessorPil.from_pretrained(repository.configs / "feature_extractor")
 
@@ -97,8 +106,3 @@ def _with_current_clip_names(weights: dict[str, torch.Tensor]) -> dict[str, torc
         for key, weight in weights.items()
         if key.startswith(prefix) and not key.endswith("position_ids")
     }
-
-
-def _check_complete(part: str, source: object, missing: list[str]) -> None:
-    if missing:
-        raise SdfastError(f"the {part} of {source} lacks {len(missing)} weights, such as {min(missing)}")

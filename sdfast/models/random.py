@@ -9,6 +9,7 @@ import torch
 from accelerate import init_empty_weights
 from diffusers import (
     AutoencoderKL,
+    AutoencoderTiny,
     ControlNetModel,
     DDIMScheduler,
     StableDiffusionControlNetPipeline,
@@ -18,6 +19,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 from sdfast.errors import SdfastError
+
+Device = str | torch.device
 
 
 @dataclass(frozen=True)
@@ -79,19 +82,20 @@ _GAINS = {
     "to_k": 1.2,
     "post_quant_conv": 0.012,  # an untrained UNet removes no noise, so latents end 15 times too large
     "decoder.conv_out": 0.5,  # pixels inside the range of a picture
+    "decoder.layers": 0.9,  # TAESD has no norms either
     "": 0.6,
 }
 
 
 def random_pipeline(
-    architecture: str = "sd15", device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+    architecture: str = "sd15", device: Device = "cpu", dtype: torch.dtype = torch.float32
 ) -> StableDiffusionControlNetPipeline:
     """A stock pipeline of the `sd15` or the `tiny` architecture.
 
     On one kind of device the weights are the same on every call and, to rounding, in every dtype.
     """
     pipe = StableDiffusionControlNetPipeline(
-        **random_parts(architecture, device, dtype),
+        **random_parts(architecture, device, dtype, device),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
@@ -100,8 +104,8 @@ def random_pipeline(
     return pipe
 
 
-def random_parts(architecture: str, device: str | torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """The components of `random_pipeline`. Weights are drawn on the device, which is far quicker on a GPU."""
+def random_parts(architecture: str, device: Device, dtype: torch.dtype, home: Device) -> dict[str, Any]:
+    """The components of `random_pipeline`: drawn on `device`, far quicker on a GPU, and kept on `home`."""
     if architecture not in ARCHITECTURES:
         raise SdfastError(f"the random architectures are {' and '.join(ARCHITECTURES)}, not {architecture!r}")
     sizes = ARCHITECTURES[architecture]
@@ -109,12 +113,25 @@ def random_parts(architecture: str, device: str | torch.device, dtype: torch.dty
         networks = _networks(sizes)
     generator = torch.Generator(device).manual_seed(0)
     for network in networks.values():
-        weights = {
-            name: _draw(name, empty.shape, generator).to(dtype) for name, empty in network.named_parameters()
-        }
-        network.load_state_dict(weights, assign=True)
-        network.to(device).eval().requires_grad_(False)
+        _fill(network, generator, home, dtype)
     return networks | {"tokenizer": _tokenizer(), "scheduler": DDIMScheduler(**SCHEDULE)}
+
+
+def random_taesd(device: Device, dtype: torch.dtype, home: Device) -> AutoencoderTiny:
+    """The small VAE of the `live` preset."""
+    with init_empty_weights():
+        network = AutoencoderTiny()
+    _fill(network, torch.Generator(device).manual_seed(0), home, dtype)
+    return network
+
+
+def _fill(network: Any, generator: torch.Generator, home: Device, dtype: torch.dtype) -> None:
+    weights = {
+        name: _draw(name, empty.shape, generator).to(home, dtype)
+        for name, empty in network.named_parameters()
+    }
+    network.load_state_dict(weights, assign=True)
+    network.to(home).eval().requires_grad_(False)
 
 
 def _networks(sizes: Architecture) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from sdfast.cli.options import KernelsFlag, ModelFlags, RequestFlags, shared_flags
 from sdfast.errors import SdfastError
 from sdfast.inputs.files import check_writable
+from sdfast.inputs.images import read_pixels
 from sdfast.inputs.parameters import png_info, read_parameters, save_png
 from sdfast.inputs.request import Request, format_size
-from sdfast.inputs.scribble import control_map
 from sdfast.inputs.weights import parse_weights
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def generate(
     request = Request(**fields | settings)
 
     # Loading a model takes long, so whatever can be refused is refused first.
-    control_map(request)
+    read_pixels(request.scribble)
     parse_weights(request.full_prompt)
     parse_weights(request.negative_prompt)
     _check_outputs(output, request.count, save_control, scribble)
@@ -67,6 +67,8 @@ def generate(
     engine = _recall_model(model, recorded).load()
     if recorded:
         _compare_models(recorded, engine.model.labels)
+    if engine.model.hint:
+        _note(engine.model.hint)
     request = request.with_defaults(engine.model.defaults)
     paths = _check_outputs(output, request.count, save_control, scribble)  # a preset may set the count
     result = _run(engine, request, kernels == "on")
@@ -78,9 +80,8 @@ def generate(
         print(f"{typer.format_filename(path)}: {format_size(image.size)}, seed {request.seed + index}")
     if save_control:
         save_png(result.control, save_control)
-    print(
-        f"Generated in {sum(result.timings.values()) / 1000:.2f} s with kernels {kernels}.", file=sys.stderr
-    )
+    code = f"the {engine.backend.name} backend" if kernels == "on" else "stock diffusers"
+    print(f"Generated in {sum(result.timings.values()) / 1000:.2f} s on {code}.", file=sys.stderr)
 
 
 def _check_outputs(output: Path, count: int, control: Path | None, scribble: Path | None) -> list[Path]:
@@ -106,12 +107,12 @@ def _recall_model(flags: ModelFlags, recorded: Mapping[str, str]) -> ModelFlags:
     from sdfast.models.catalog import read_catalog
 
     catalog = read_catalog(flags.config)
-    model, preset = recorded.get("Model"), recorded.get("Preset")
-    return dataclasses.replace(
-        flags,
-        model=flags.model or (model if model in catalog.models else None),
-        preset=flags.preset or (preset if preset in catalog.presets else None),
-    )
+    model, preset = flags.model or recorded.get("Model"), recorded.get("Preset")
+    if model and not flags.model and model.lower() not in map(str.lower, catalog.models):
+        raise SdfastError(f"the earlier picture was made with {model!r}: give that or another with --model")
+    presets = catalog.presets | catalog.recipe(model or "sd15").presets
+    known = preset in {name.lower() for name in presets}
+    return dataclasses.replace(flags, model=model, preset=flags.preset or (preset if known else None))
 
 
 def _compare_models(recorded: Mapping[str, str], labels: Mapping[str, str]) -> None:

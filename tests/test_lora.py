@@ -1,0 +1,168 @@
+import numpy as np
+import pytest
+import torch
+from diffusers import StableDiffusionControlNetPipeline
+from safetensors.torch import save_file
+
+from sdfast import Engine, Request, SdfastError
+from sdfast.models.lora import split_weight
+
+RANK = 2
+ATTENTION = "unet.down_blocks.0.attentions.0.transformer_blocks.0.attn1"
+LAYERS = [
+    f"{ATTENTION}.to_q",
+    f"{ATTENTION}.to_out.0",
+    "unet.down_blocks.0.attentions.0.proj_in",
+    "unet.up_blocks.2.resnets.1.conv2",
+    "unet.up_blocks.2.resnets.1.time_emb_proj",
+    "text_encoder.encoder.layers.0.self_attn.v_proj",
+]
+
+
+def kohya(layer):
+    path = layer.replace("text_encoder.", "te.text_model.").replace(".", "_")
+    return f"lora_{path}.lora_down.weight", f"lora_{path}.lora_up.weight", f"lora_{path}.alpha"
+
+
+def diffusers(layer):
+    path = layer.replace("text_encoder.", "text_encoder.text_model.")
+    return f"{path}.lora_A.weight", f"{path}.lora_B.weight", None
+
+
+def old_diffusers(layer):
+    if layer.startswith("text_encoder"):
+        path = layer.replace("text_encoder.", "text_encoder.text_model.") + ".lora_linear_layer"
+    elif layer.startswith(ATTENTION):
+        path = layer.replace(".to_", ".processor.to_").removesuffix(".0") + "_lora"
+    else:
+        path = f"{layer}.lora"
+    return f"{path}.down.weight", f"{path}.up.weight", None
+
+
+def find(pipe, layer):
+    role, _, path = layer.partition(".")
+    return getattr(pipe, role).get_submodule(path)
+
+
+@pytest.fixture(scope="module")
+def engine(make_pipe):
+    return Engine(make_pipe())
+
+
+@pytest.fixture(scope="module")
+def factors(engine):
+    generator, factors = torch.Generator().manual_seed(0), {}
+    for layer in LAYERS:
+        outputs, *inputs = find(engine.pipe, layer).weight.shape
+        down = torch.randn(RANK, *inputs, generator=generator) / np.prod(inputs) ** 0.5
+        factors[layer] = down, torch.randn(outputs, RANK, *[1] * len(inputs[1:]), generator=generator) / 2
+    return factors
+
+
+@pytest.fixture
+def write(factors, tmp_path):
+    """Every format holds the same update: kohya's has twice the factor and half the alpha."""
+
+    def write(names):
+        weights = {}
+        for layer, (down, up) in factors.items():
+            down_key, up_key, alpha_key = names(layer)
+            weights |= {down_key: down, up_key: up * 2 if alpha_key else up}
+            weights |= {alpha_key: torch.tensor(RANK / 2)} if alpha_key else {}
+        save_file(weights, tmp_path / f"{names.__name__}.safetensors")
+        return tmp_path / f"{names.__name__}.safetensors"
+
+    return write
+
+
+@pytest.fixture
+def draw(scribble):
+    request = Request(scribble=scribble, prompt="a house", seed=1, size=32, steps=1)
+    return lambda engine, kernels=True: np.array(engine.generate(request, kernels).images, int)
+
+
+@pytest.fixture(scope="module")
+def merged(make_pipe, factors):
+    """The update at weight 0.8, added to the weights by hand."""
+    pipe = make_pipe()
+    for layer, (down, up) in factors.items():
+        weight = find(pipe, layer).weight
+        weight += 0.8 * (up.flatten(1) @ down.flatten(1)).view(weight.shape)
+    return Engine(pipe)
+
+
+@pytest.mark.parametrize("names", [kohya, diffusers, old_diffusers])
+def test_each_format_adds_its_update_with_kernels_on_and_off(engine, merged, write, draw, names):
+    engine.set_loras([f"{write(names)}:0.8"])
+    expected = draw(merged, kernels=False)
+    assert abs(draw(engine) - expected).max() <= 1
+    assert abs(draw(engine, kernels=False) - expected).max() <= 1
+
+
+def test_several_loras_add_up(engine, merged, write, draw):
+    engine.set_loras([f"{write(kohya)}:1.3", f"{write(diffusers)}:-0,5"])
+    assert abs(draw(engine) - draw(merged)).max() <= 1
+    assert engine.model.labels["LoRAs"] == "kohya:1.3, diffusers:-0.5"
+
+
+def test_an_alpha_in_the_files_header_counts(engine, merged, write, draw, factors, tmp_path):
+    layers = {"unet": {}, "text_encoder": {}}
+    for layer, (down, up) in factors.items():
+        role, _, path = layer.partition(".")
+        layers[role] |= {f"{path}.lora_A.weight": down, f"{path}.lora_B.weight": up}
+    StableDiffusionControlNetPipeline.save_lora_weights(
+        tmp_path / "trained",
+        **{f"{role}_lora_layers": weights for role, weights in layers.items()},
+        **{f"{role}_lora_adapter_metadata": {"r": RANK, "lora_alpha": 2 * RANK} for role in layers},
+    )
+    engine.set_loras([f"{tmp_path / 'trained'}:0.4"])
+    assert abs(draw(engine) - draw(merged)).max() <= 1
+
+
+def test_a_change_takes_effect_at_once_and_leaves_no_drift_in_fp16(make_pipe, write, draw):
+    engine, file = Engine(make_pipe(dtype=torch.float16)), write(kohya)
+    weights = {key: value.clone() for key, value in engine.pipe.unet.state_dict().items()}
+    pictures = []
+    for loras in ([], [file], [f"{file}:0.3"], [file], []):
+        engine.set_loras(loras)
+        pictures.append(draw(engine))
+    assert abs(pictures[0] - pictures[1]).max() > 3 < abs(pictures[1] - pictures[2]).max()
+    assert (pictures[1] == pictures[3]).all() and (pictures[0] == pictures[4]).all()
+    after = engine.pipe.unet.state_dict()
+    assert after.keys() == weights.keys() and all(torch.equal(after[key], weights[key]) for key in weights)
+
+
+DOWN, UP, _ = kohya(LAYERS[0])
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ({DOWN: torch.ones(2, 2048), UP: torch.ones(32, 2)}, "another family"),
+        (
+            {key: torch.ones(2, 2) for key in kohya("te2.text_model.encoder.layers.0.mlp.fc1")[:2]},
+            "another family",
+        ),
+        ({DOWN: torch.ones(2, 32)}, "half of the update"),
+        ({DOWN: torch.full((2, 32), torch.nan), UP: torch.ones(32, 2)}, "damaged"),
+        ({DOWN.replace("lora_down.weight", "hada_w1_a"): torch.ones(2)}, "not a plain LoRA"),
+        ({}, "holds no weights"),
+        (None, "cannot load"),
+    ],
+)
+def test_a_lora_that_cannot_be_used_changes_nothing(engine, write, tmp_path, weights, message):
+    good, bad = write(kohya), tmp_path / "bad.safetensors"
+    bad.write_text("<html>Please log in</html>") if weights is None else save_file(weights, bad)
+    engine.set_loras([good])
+    layer = find(engine.pipe, LAYERS[0])
+    with pytest.raises(SdfastError, match=message):
+        engine.set_loras([good, bad])
+    assert find(engine.pipe, LAYERS[0]) is layer
+    assert engine.model.loras == (str(good),)
+
+
+def test_a_weight_is_told_from_a_colon_in_the_path():
+    assert split_weight(r"C:\loras\ink.safetensors") == (r"C:\loras\ink.safetensors", 1)
+    assert split_weight(r"C:\loras\ink.safetensors:.5") == (r"C:\loras\ink.safetensors", 0.5)
+    with pytest.raises(SdfastError, match="from -100 to 100"):
+        split_weight("ink.safetensors:nan")
