@@ -1,0 +1,54 @@
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from sdfast import Engine, Request
+from sdfast.backends.reference import Backend
+from sdfast.bench.check import StepErrors, step_errors
+from sdfast.cli.main import app
+
+
+@pytest.fixture
+def doctor(tiny_model):
+    return lambda: CliRunner().invoke(
+        app, ["doctor", "--model", str(tiny_model), "--size=64", "--device=cpu"]
+    )
+
+
+def test_a_healthy_model_passes(doctor):
+    run = doctor()
+    assert run.exit_code == 0, run.output
+    topics = [line.split("  ")[0] for line in run.stdout.splitlines()]
+    assert {"Device", "Versions", "Cache", "Model", "Backend", "One step"} <= set(topics)
+    assert "PyTorch serves every operation (the model is on cpu" in run.stdout and "OK:" in run.stdout
+
+
+def test_a_slightly_wrong_operation_fails(doctor, monkeypatch):
+    attention = Backend.attention
+    monkeypatch.setattr(Backend, "attention", lambda *arguments: attention(*arguments) * 1.01)
+    run = doctor()
+    assert run.exit_code == 1 and "FAILED: sdfast strays" in run.stdout
+
+
+def test_a_crashing_operation_is_one_line(doctor, monkeypatch):
+    def crash(*arguments):
+        raise RuntimeError("the driver is too old\nand more")
+
+    monkeypatch.setattr(Backend, "attention", crash)
+    run = doctor()
+    assert run.exit_code == 1 and run.stderr.endswith("error: RuntimeError: the driver is too old\n")
+
+
+@pytest.mark.parametrize("settings", [{"guidance": 1}, {"count": 2, "guess_mode": True}])
+def test_half_precision_is_judged_against_float32(make_pipe, scribble, settings):
+    engine = Engine(make_pipe(dtype=torch.float16))
+    request = Request(scribble=scribble, size=64, seed=1, steps=2, **settings)
+    before = engine.generate(request).images
+    errors = step_errors(engine, request)
+    assert 3e-4 < errors.stock < 3e-2 and errors.ours > 3e-4 and errors.passed
+    assert engine.generate(request).images == before
+
+
+def test_nan_never_passes():
+    assert not StepErrors(float("nan"), 1e-3).passed
+    assert not StepErrors(1e-3, float("nan")).passed
