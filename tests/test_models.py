@@ -158,6 +158,7 @@ def test_pickles_are_never_opened(folder, tmp_path):
         ("model_index.json", {"_class_name": "IFPipeline", "text_encoder": ["", "T5"]}, "for IFPipeline"),
         ("controlnet/config.json", {"cross_attention_dim": 2048}, "is an SDXL ControlNet"),
         ("controlnet/config.json", {"block_out_channels": [32, 64]}, "another size"),
+        ("controlnet/config.json", {"in_channels": 8}, "another size"),
         ("vae/config.json", {"latent_channels": 16}, "16 latent channels"),
         ("vae/config.json", {"scaling_factor": 0.13025}, "an SDXL VAE"),
         ("unet/config.json", {"layers_per_block": 2}, "the unet of"),

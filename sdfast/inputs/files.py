@@ -3,31 +3,33 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from sdfast.errors import SdfastError
 
+DRAFTS = ".sdfast-*.tmp"  # files being written; only a killed process leaves one behind
+
 
 def check_writable(path: Path) -> None:
     """Refuse, before any work is done, a path that `write_atomically` could not write."""
-    with _writing(path):
+    with writing(path):
         if path.exists() and not path.is_file():
             raise SdfastError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a file'}")
         nearest = next(folder for folder in path.resolve().parents if folder.exists())
         tempfile.TemporaryFile(dir=nearest).close()
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Replace or create `path`, and any folders above it."""
-    with _writing(path):
+    with writing(path):
         target = path.resolve()  # through a link, not over it
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".sdfast-{secrets.token_hex(8)}.tmp")
+        draft = target.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
         try:
             with draft.open("xb") as file:
-                file.write(content)
+                file.writelines([content] if isinstance(content, bytes) else content)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
@@ -36,7 +38,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure to write `path` in one line."""
     try:
         yield
     except OSError as error:

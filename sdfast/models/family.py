@@ -35,7 +35,10 @@ def check_controlnet(source: object, config: Mapping[str, Any], unet: Mapping[st
     if config.get("_class_name") != "ControlNetModel":
         raise SdfastError(f"{source} is not a ControlNet in diffusers' layout")
     _check_text_width(source, config.get("cross_attention_dim"), "ControlNet")
-    ours, theirs = ((c.get("cross_attention_dim"), *c.get("block_out_channels", ())) for c in (unet, config))
+    ours, theirs = (
+        (c.get("in_channels", 4), c.get("cross_attention_dim"), *c.get("block_out_channels", ()))
+        for c in (unet, config)
+    )
     if ours != theirs:
         raise SdfastError(f"the ControlNet {source} was made for a UNet of another size than this model's")
 
