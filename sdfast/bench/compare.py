@@ -15,15 +15,13 @@ from PIL import Image, ImageChops
 
 from sdfast.backends.reference import Backend
 from sdfast.bench.memory import MemoryMeter
-from sdfast.bench.report import STOCK, Comparison, Environment, Measurement, Report
+from sdfast.bench.report import KERNELS, STOCK, Comparison, Environment, Measurement, Report
 from sdfast.engine import Engine, Result
 from sdfast.errors import Cancelled
 from sdfast.inputs.request import Request
 from sdfast.inputs.scribble import control_map, scribble_notices
 from sdfast.models import Model
 from sdfast.sampling.shot import Progress
-
-KERNELS = "kernels"
 
 # The side that is running, its pictures so far, and its pictures in all. It may raise `Cancelled`.
 SideProgress = Callable[[str, int, int], None]

@@ -12,6 +12,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 STOCK = "stock"  # the name of the side whose picture is the reference
+KERNELS = "kernels"  # and that of our kernels through the engine
 _PACKAGES = ("sdfast", "torch", "diffusers", "transformers", "cuda-core")
 
 

@@ -2,10 +2,19 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+if TYPE_CHECKING:
+    from sdfast.bench.report import Comparison
+
+
+def print_heading(job: "Comparison", device: str) -> None:
+    print(f"\n{job.job}: {job.summary}")
+    print(f"{job.model} in {job.dtype} on {device}", *job.notices, "", sep="\n", flush=True)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> None:

@@ -11,7 +11,7 @@ import typer
 
 from sdfast.bench.jobs import JOBS, MAX_ROUNDS, SIDES, fresh_requests
 from sdfast.cli.options import ModelFlags, RequestFlags, shared_flags
-from sdfast.cli.tables import figure, print_table
+from sdfast.cli.tables import figure, print_heading, print_table
 from sdfast.errors import SdfastError
 from sdfast.inputs.files import check_writable, write_atomically
 
@@ -119,8 +119,7 @@ def _show_progress(side: str, done: int, total: int) -> None:
 
 
 def _print_comparison(comparison: "Comparison", device: str) -> None:
-    print(f"\n{comparison.job}: {comparison.summary}")
-    print(f"{comparison.model} in {comparison.dtype} on {device}", *comparison.notices, "", sep="\n")
+    print_heading(comparison, device)
     measured = [m for m in comparison.measurements if m.rounds_ms]
     if measured:
         headings = ["", "median\nms", "spread\nms", "times\nstock", "times\ncompile", "ms per\nTFLOP"]
