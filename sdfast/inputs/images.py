@@ -59,5 +59,5 @@ def _deep_to_bytes(pixels: np.ndarray) -> np.ndarray:
     """Scale 16-bit, 32-bit and floating-point grey, which Pillow's own conversion clips to white."""
     values = np.nan_to_num(pixels.astype(np.float32), posinf=0).clip(min=0)
     peak = float(values.max())
-    white = next((white for white in (1, 255, 65535) if peak <= white), peak)
+    white = 1 if peak <= 1 else max(255, 2 ** int(peak).bit_length() - 1, peak)  # scanners fill 10 to 16 bits
     return np.rint(values * (255 / white)).astype(np.uint8)

@@ -77,7 +77,8 @@ def _drawing_contrast(pixels: np.ndarray, rough: np.ndarray) -> np.ndarray:
     lit = cv2.compare(brightest_channel(rough), _DEEPEST_SHADOW * white, cv2.CMP_GE)
     colour, spread = cv2.meanStdDev(rough, mask=lit)
     if spread.max() <= 2:
-        darkness = brightest_channel(cv2.subtract((*colour.ravel(), 0, 0, 0)[:4], pixels))
+        channels = zip(colour.flat, cv2.split(pixels), strict=True)  # OpenCV is slow with three at once
+        darkness = reduce(cv2.max, (cv2.subtract(round(level), channel) for level, channel in channels))
     else:
         paper = _without_strokes(pixels)
         outlines = cv2.morphologyEx(paper, cv2.MORPH_GRADIENT, _square(3))

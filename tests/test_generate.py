@@ -1,0 +1,123 @@
+"""`sdfast generate`, and what all commands share."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from sdfast import Engine, Request
+from sdfast.cli.main import app
+
+
+@pytest.fixture
+def run(hub, scribble, tmp_path, monkeypatch):
+    """Runs the command in a folder that holds only house.png."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    scribble.resize((500, 333)).save("house.png")
+    return lambda line: CliRunner().invoke(app, ["generate", *shlex.split(line)], catch_exceptions=False)
+
+
+@pytest.fixture
+def quick(tiny_model):
+    return f"--model {shlex.quote(str(tiny_model))} --device cpu"
+
+
+def pixels(path):
+    with Image.open(path) as image:
+        return np.array(image, int)
+
+
+def assert_refused(result, message, status=1):
+    assert result.exit_code == status
+    assert result.stderr.splitlines()[-1].startswith("error: ") and message in result.stderr.splitlines()[-1]
+    assert os.listdir() == ["house.png"]
+
+
+def test_pictures_carry_all_that_from_needs_to_make_them_again(run, quick):
+    settings = "--prompt 'a (red:1.2) house' --size 28 --steps 2 --seed 7 --sampler 'Euler a' --guess-mode"
+    result = run(f"house.png -o new/out.png --count 2 --save-control seen.png {settings} {quick}")
+    assert result.stdout.splitlines() == ["new/out-1.png: 40x32, seed 7", "new/out-2.png: 40x32, seed 8"]
+    assert "2/2" in result.stderr and "torch backend" in result.stderr
+    assert pixels("seen.png").shape == (32, 40) and set(pixels("seen.png").flat) == {0, 255}
+
+    assert "stock diffusers" in run(f"--from new/out-2.png -o again.png --kernels OFF {quick}").stderr
+    assert abs(pixels("again.png") - pixels("new/out-2.png")).max() <= 1
+    assert run(f"house.png --from new/out-2.png -o first.png --seed 7 {quick}").exit_code == 0
+    assert abs(pixels("first.png") - pixels("new/out-1.png")).max() <= 1
+
+    unknown = run("--from again.png -o other.png")
+    assert unknown.exit_code == 1 and "made with 'tiny'" in unknown.stderr
+
+
+def test_from_recalls_a_named_model_and_preset_and_notes_what_differs(run, tiny_model):
+    Path("mine.toml").write_text(
+        f"[models.Mine]\nbase = '{tiny_model}'\nnotice = 'Just a toy.'\nhint = 'Knows nothing.'\n"
+        "[presets.pair]\ndefaults = { count = 2, size = 16, steps = 1 }"
+    )
+    first = run(f"house.png -o a.png --config mine.toml --model mine --preset pair --vae '{tiny_model}'")
+    assert "note: Just a toy." in first.stderr and "note: Knows nothing." in first.stderr
+    second = run("--from a-2.png -o b.png --config mine.toml")
+    assert "had VAE 'tiny'; this one has 'none'" in second.stderr
+    with Image.open("b.png") as image:
+        assert "Model: mine, Preset: pair" in image.text["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("absent.png -o a.png", "cannot read absent.png"),
+        ("-o a.png", "name a scribble"),
+        ("house.png -o a.png --steps 101", "steps should be from 1 to 100"),
+        ("house.png -o a.png --prompt '(a:500)'", "the limit is 100"),
+        ("house.png -o a.jpg", "end the name in .png"),
+        ("house.png -o house.png", "would overwrite the scribble"),
+        ("house.png -o a.png --save-control a.png", "would overwrite the picture"),
+        ("house.png -o house.png/a.png", "cannot write house.png/a.png"),
+        (f"house.png -o {'a' * 300}.png", "too long"),
+        ("--from house.png -o a.png", "carries no generation parameters"),
+        ("house.png -o a.png --low-memory --force-kernels", "runs on stock code"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_bad_input_is_refused_in_one_line_before_a_model_is_loaded(run, monkeypatch, line, message):
+    monkeypatch.setattr(Engine, "load", lambda *_, **__: pytest.fail("a model was loaded"))
+    result = run(line)
+    assert_refused(result, message)
+    assert len(result.output.splitlines()) == 1
+
+
+def test_a_wrong_flag_value_is_one_line_too(run):
+    assert_refused(run("house.png -o a.png --kernels maybe"), "--kernels", status=2)
+
+
+def test_the_default_model_is_not_replaced_when_it_cannot_be_had(run, hub):
+    hub.refusal = (403, "")
+    assert_refused(run("house.png -o a.png"), "status 403. --model mini")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "status"),
+    [(KeyboardInterrupt(), "interrupted", 130), (OSError(5, "I/O error", "cache"), "cache: I/O error", 1)],
+)
+def test_ctrl_c_and_system_errors_leave_no_file(run, quick, monkeypatch, fault, message, status):
+    def fail(*arguments, **options):
+        raise fault
+
+    monkeypatch.setattr(Engine, "generate", fail)
+    assert_refused(run(f"house.png -o new/a.png {quick}"), message, status)
+
+
+def test_help_has_a_flag_for_every_field_and_imports_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "sdfast", "generate", "--help"]
+    result = subprocess.run(
+        command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[1]
+    )
+    assert all(f"--{name.replace('_', '-')} " in result.stdout for name in list(Request.model_fields)[1:])
+    assert not {"torch", "gradio"} & set(result.stderr.split())
