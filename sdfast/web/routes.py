@@ -1,6 +1,6 @@
 """What the page calls. Gradio's queue would add more to a live frame than the GPU needs for it.
 
-A reply is JSON Lines: any number of `status` lines, then the results or one `error`. Hanging up cancels the job.
+A reply is JSON Lines: `status` lines, then the results or one `error`. Hanging up cancels the job.
 """
 
 import asyncio
@@ -85,6 +85,8 @@ def page_routes(shelf: Shelf, worker: Worker, reader: Worker, guards: list[Any])
         def work(task: Task) -> Iterable[Event]:
             request = canvas_request(order.sketch, order.settings)
             engine = shelf.open(shelf.choose(order.model, order.preset), task).engine
+            if engine.pipe.device.type == "cuda":
+                shelf.keep(1)  # another model's weights would count towards the peak of memory
             return comparison_events(measure(engine, request, order.runs, task))
 
         return _stream(worker, work)

@@ -65,8 +65,8 @@ def serve(shelf: Shelf, access: Access) -> Iterator[Server]:
 
 
 def _launch(blocks: gr.Blocks, access: Access, app_options: dict[str, Any]) -> str:
-    """Every option that could expose something is spelled out: left unset, it is read from the environment."""
-    fonts = gr.themes.LocalFont("IBM Plex Sans"), gr.themes.LocalFont("IBM Plex Mono")
+    """Options that could expose something are spelled out: left unset, they come from the environment."""
+    sans, mono = (gr.themes.LocalFont(f"IBM Plex {kind}", (400, 700)) for kind in ("Sans", "Mono"))
     host = f"[{access.host.strip('[]')}]" if ":" in access.host else access.host
     try:
         _, url, _ = blocks.launch(
@@ -82,9 +82,7 @@ def _launch(blocks: gr.Blocks, access: Access, app_options: dict[str, Any]) -> s
             max_file_size=f"{limits.UPLOAD_MB}mb",
             state_session_capacity=100,
             app_kwargs=app_options,
-            theme=gr.themes.Base(
-                font=[fonts[0], "system-ui", "sans-serif"], font_mono=[fonts[1], "monospace"]
-            ),
+            theme=gr.themes.Base(font=[sans, "system-ui", "sans-serif"], font_mono=[mono, "monospace"]),
             head='<link rel="stylesheet" href="studio/static/style.css">',
             favicon_path=_STATIC / "logo.svg",
             footer_links=["api"],

@@ -61,23 +61,29 @@ class Shelf:
             wanted, self.first = self.first, Choice(_BUILT_IN)
             cause = str(error).rstrip(".")
             self.banner = (
-                f"This is {_BUILT_IN}, the small built-in model, because {wanted} could not be loaded: {cause}. "
-                f"To get Stable Diffusion 1.5 (a 3 GB download), connect to huggingface.co and choose "
-                f"{wanted.model} under Model, or start sdfast with --model and a copy that you already have."
+                f"This is {_BUILT_IN}, the small built-in model, because {wanted} could not be loaded: "
+                f"{cause}. To get Stable Diffusion 1.5, connect to huggingface.co and choose {wanted.model} "
+                "under Model, which downloads about 3 GB; or start sdfast with --model and your own copy."
             )
             self.open(self.first, task)
 
     def open(self, choice: Choice | None, task: Task) -> Loaded:
         choice = choice or self.first
-        self._loaded[choice] = self._loaded.pop(choice, None) or self._fetch(choice, task)
+        self._loaded[choice] = (
+            self._loaded.pop(choice) if choice in self._loaded else self._fetch(choice, task)
+        )
         return self._loaded[choice]
 
-    def _fetch(self, choice: Choice, task: Task) -> Loaded:
-        task.report(f"Loading {choice}")
-        if len(self._loaded) >= self.room:
+    def keep(self, count: int) -> None:
+        """Unload all but the `count` models that were used last."""
+        while len(self._loaded) > count:
             del self._loaded[next(iter(self._loaded))]
             gc.collect()
             torch.cuda.empty_cache()
+
+    def _fetch(self, choice: Choice, task: Task) -> Loaded:
+        task.report(f"Loading {choice}")
+        self.keep(self.room - 1)
         engine = self.load(choice)
         quick = _warm_up(engine, task)
         return Loaded(engine, live=quick or choice.model == _BUILT_IN)

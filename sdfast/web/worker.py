@@ -65,7 +65,7 @@ class Worker:
             task.cancelled = True
             if task in self._waiting:
                 self._waiting.remove(task)
-                task.outcome.cancel()
+                task.outcome.set_exception(Cancelled("cancelled"))
 
     def close(self) -> None:
         with self._changed:

@@ -1,9 +1,11 @@
 """`sdfast ui`: the web app."""
 
 import dataclasses
+import signal
 import sys
-import threading
+import time
 import webbrowser
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -44,7 +46,7 @@ def ui(
     from sdfast.web.server import serve
 
     shelf = shelf_for(model)
-    with serve(shelf, access) as server:
+    with suppress(KeyboardInterrupt), serve(shelf, access) as server:
         print(f"sdfast is at {server.url}", flush=True)
         if browse:
             webbrowser.open(server.url)
@@ -52,11 +54,17 @@ def ui(
         if shelf.banner:
             print("note:", shelf.banner, file=sys.stderr)
         print(f"{shelf.first} is ready. Ctrl+C stops the server.", flush=True)
-        threading.Event().wait()
+        _wait_to_be_stopped()
+
+
+def _wait_to_be_stopped() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a service manager's stop cleans up too
+    while True:
+        time.sleep(3600)
 
 
 def shelf_for(flags: ModelFlags) -> "Shelf":
-    """The configured models and the one that the flags name, which alone gets their ControlNet, VAE and LoRAs."""
+    """The configured models, and the flags' own, which alone gets their ControlNet, VAE and LoRAs."""
     from sdfast.models import read_catalog
     from sdfast.models.sources import label
     from sdfast.web.shelf import Choice, Shelf

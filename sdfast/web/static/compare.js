@@ -33,12 +33,13 @@ function show({ report, pictures, gain, speed_up }) {
   const sides = comparison.measurements;
   const ours = sides[1];
   const likeness = ours.psnr_db === null ? "identical" : `PSNR ${ours.psnr_db.toFixed(1)} dB`;
-  const captions = [...SIDES, `Difference ×${gain} · ${likeness}`];
+  const captions = [...SIDES, `Difference ×${gain}\n${likeness}`];
   const figures = pictures.map((src, i) => make("figure", {}, make("img", { src, alt: "" }), make("figcaption", {}, captions[i])));
 
   $("findings").replaceChildren(
-    make("div", {}, verdict(speed_up, environment, comparison), bars(sides), table(sides)),
-    make("div", {}, make("div", { className: "figures" }, ...figures), remarks(comparison, ours)),
+    make("div", {}, verdict(speed_up, environment, comparison), bars(sides), make("div", { className: "figures" }, ...figures)),
+    make("div", {}, table(sides)),
+    remarks(comparison, ours),
   );
   $("export").onclick = () => saveAs("sdfast-comparison.json", new Blob([report], { type: "application/json" }));
   $("findings").hidden = $("export").hidden = false;
@@ -46,12 +47,13 @@ function show({ report, pictures, gain, speed_up }) {
 }
 
 function verdict(speedUp, { device }, { model, dtype, settings }) {
-  const job = [model, dtype, `${settings.count} × ${settings.size.join("×")}`, `${settings.steps} ${settings.sampler} steps`];
+  const job = [model, dtype, settings.size.join("×"), `${settings.steps} steps`];
+  if (settings.count > 1) job.push(`${settings.count} images`);
   return make(
     "div",
     { className: "verdict" },
     make("strong", { id: "speed-up" }, `${speedUp.toFixed(2)}×`),
-    make("div", {}, `stock's speed, on ${device}`, make("p", { className: "quiet" }, job.join(" · "))),
+    make("div", {}, "the speed of stock", make("p", { className: "quiet" }, `${device}\n${job.join(" · ")}`)),
   );
 }
 

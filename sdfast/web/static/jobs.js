@@ -2,41 +2,48 @@
 // a stale one cannot replace a newer one.
 
 export class Jobs {
-  #last = Promise.resolve();
-  #frameIsQueued = false;
+  #asked = []; // by the user: these go before any live frame
+  #frameIsDue = false;
   #frame = null; // the live frame in flight
+  #busy = false;
 
   /** `renderFrame` takes what is on the page at the moment it is called. */
   constructor(renderFrame) {
     this.renderFrame = renderFrame;
   }
 
-  /** Runs a job that the user asked for, for which a live frame gives way. */
   run(job) {
-    const interrupted = this.#frame?.controller.signal.aborted === false;
     this.#frame?.controller.abort();
-    const result = this.#enqueue(job);
-    if (interrupted) this.requestFrame();
-    return result;
-  }
-
-  /** However often this is called during a frame, one more follows it. */
-  requestFrame({ hurry = false } = {}) {
-    // A slow frame of an outdated drawing is worth finishing only if it is mostly done.
-    if (hurry && this.#frame?.share < 0.5) this.#frame.controller.abort();
-    if (this.#frameIsQueued) return;
-    this.#frameIsQueued = true;
-    this.#enqueue(async () => {
-      this.#frameIsQueued = false;
-      const frame = (this.#frame = { controller: new AbortController() });
-      const onStatus = ({ done, total }) => (frame.share = total ? done / total : undefined);
-      await this.renderFrame(frame.controller.signal, onStatus).finally(() => (this.#frame = null));
+    return new Promise((resolve, reject) => {
+      this.#asked.push(() => job().then(resolve, reject));
+      this.#work();
     });
   }
 
-  #enqueue(job) {
-    const result = this.#last.then(job);
-    this.#last = result.catch(reportError);
-    return result;
+  /** However often this is called during a frame, one more follows it. */
+  requestFrame({ hurry }) {
+    // A slow frame of an outdated drawing is worth finishing only if it is mostly done.
+    if (hurry && this.#frame?.share < 0.5) this.#frame.controller.abort();
+    this.#frameIsDue = true;
+    this.#work();
+  }
+
+  async #work() {
+    if (this.#busy) return;
+    this.#busy = true;
+    await null; // changes that are made together make one frame
+    while (this.#asked.length || this.#frameIsDue) {
+      await (this.#asked.shift()?.() ?? this.#nextFrame()).catch(reportError);
+    }
+    this.#busy = false;
+  }
+
+  async #nextFrame() {
+    const frame = { controller: new AbortController() };
+    const onStatus = ({ done, total }) => (frame.share = total ? done / total : undefined);
+    [this.#frame, this.#frameIsDue] = [frame, false];
+    await this.renderFrame(frame.controller.signal, onStatus);
+    this.#frame = null;
+    this.#frameIsDue ||= frame.controller.signal.aborted;
   }
 }

@@ -20,7 +20,7 @@ export async function start() {
   const form = new Form(setup.controls);
   const progress = new ProgressBar($("progress"));
   const jobs = new Jobs((...frame) => renderer.frame(...frame));
-  const models = new Models(setup, form, jobs, progress);
+  const models = new Models(setup, { sketch, form, jobs, progress });
   const viewer = new Viewer((seed) => {
     form.set({ seed });
     tell(`The next pictures use seed ${seed}`);

@@ -9,8 +9,8 @@ export class Models {
   #defaults;
   #liveIsChosen = false;
 
-  constructor({ models, presets }, form, jobs, progress) {
-    Object.assign(this, { offered: { models, presets }, form, jobs, progress });
+  constructor({ models, presets }, { sketch, form, jobs, progress }) {
+    Object.assign(this, { offered: { models, presets }, sketch, form, jobs, progress });
     this.#defaults = form.values;
     $("model").append(...models.map((name) => new Option(name)));
     $("preset").append(new Option("none", ""), ...presets.map((name) => new Option(name)));
@@ -29,7 +29,9 @@ export class Models {
     const opened = await this.jobs.run(async () => {
       this.progress.start("Loading");
       try {
-        this.#adopt(await ask("open", choice, { onStatus: (status) => this.progress.update(status) }));
+        const model = await ask("open", choice, { onStatus: (status) => this.progress.update(status) });
+        await this.sketch.penLifted(); // a banner or a hint moves the canvas
+        this.#adopt(model);
         resolved("model");
         return true;
       } catch (error) {

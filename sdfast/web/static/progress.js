@@ -6,6 +6,7 @@ export class ProgressBar {
   #text = make("span", { role: "status" });
   #bar = make("progress");
   #cancel = make("button", {}, "Cancel");
+  #began;
 
   constructor(element) {
     this.element = element;
@@ -13,13 +14,19 @@ export class ProgressBar {
   }
 
   start(doing, cancel) {
-    this.began = performance.now();
+    this.#began = performance.now();
+    this.element.classList.remove("slim");
     Object.assign(this.#cancel, { hidden: !cancel, onclick: cancel });
     this.update({ doing });
   }
 
+  /** A bare bar, and only if the job turns out slow enough to report. */
+  startQuietly() {
+    this.element.classList.add("slim");
+  }
+
   update({ doing, done, total }) {
-    const seconds = Math.floor((performance.now() - this.began) / 1000);
+    const seconds = Math.floor((performance.now() - this.#began) / 1000);
     const extent = total ? `${done} of ${total}` : seconds ? `${seconds} s` : null;
     this.#text.textContent = extent ? `${doing} · ${extent}` : doing;
     if (total) this.#bar.value = done / total;

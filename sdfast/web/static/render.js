@@ -47,10 +47,8 @@ export class Renderer {
     this.#generated = null;
     Object.assign(order.settings, { count: 1, steps: Math.min(order.settings.steps, this.liveSteps.get()) });
     const draft = this.sketch.penIsDown;
-    this.progress.element.classList.add("slim");
-    this.progress.began = performance.now();
+    this.progress.startQuietly();
     await this.#render({ ...order, draft }, true, signal, onStatus);
-    this.progress.element.classList.remove("slim");
     this.#seedIsSpent = false;
   }
 

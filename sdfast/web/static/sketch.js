@@ -40,6 +40,10 @@ export class Sketch extends EventTarget {
     return this.#undone.length > 0;
   }
 
+  async penLifted() {
+    while (this.penIsDown) await new Promise((resolve) => this.addEventListener("change", resolve, { once: true }));
+  }
+
   toDataURL() {
     return this.#sheet.canvas.toDataURL("image/png");
   }

@@ -53,9 +53,10 @@ export class Viewer {
     $("picture").parentElement.style.setProperty("--ratio", size[0] / size[1]);
     $("download").disabled = !entry.png;
     $("latency").textContent = duration(entry.milliseconds);
+    $("latency").dataset.milliseconds = entry.milliseconds;
     $("latency").className = backend ? "accelerated" : "";
     $("latency").title = Object.entries(timings).map(([stage, time]) => `${stage} ${duration(time)}`).join(", ");
-    $("facts").textContent = [backend ? `${backend} backend` : "stock", size.join("×"), `${steps} steps`].join(" · ");
+    $("facts").textContent = [backend ?? "stock", size.join("×"), `${steps} steps`].join(" · ");
     setText($("reuse-seed"), `Seed ${entry.seed}`);
     $("notices").replaceChildren(...entry.notices.map((notice) => make("li", {}, notice)));
     this.#showControl($("show-control").ariaPressed === "true");

@@ -1,0 +1,254 @@
+"""The server, without a browser: several clients, the API, limits and access."""
+
+import base64
+import io
+import json
+import os
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+from gradio_client import Client, handle_file
+from gradio_client.exceptions import AppError
+from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngInfo
+from typer.testing import CliRunner
+
+from sdfast import SdfastError
+from sdfast.cli.main import app
+from sdfast.inputs.parameters import read_parameters
+from sdfast.resources import resource
+from sdfast.web import limits
+from sdfast.web.access import Access
+from sdfast.web.pictures import encode, png_url
+from sdfast.web.server import serve
+from sdfast.web.shelf import Choice
+from sdfast.web.worker import Task, Worker
+
+TEAPOT = resource("assets", "examples", "teapot.png")
+
+
+def sketch(offset=0, size=(128, 128)):
+    image = Image.new("L", size, "white")
+    ImageDraw.Draw(image).ellipse((10 + 5 * offset, 20, 70 + 5 * offset, 100), outline="black", width=3)
+    return png_url(image)
+
+
+def post(url, route, **options):
+    """A reply's lines, merged."""
+    response = httpx.post(f"{url}studio/{route}", timeout=60, **options).raise_for_status()
+    return {key: value for line in response.iter_lines() for key, value in json.loads(line).items()}
+
+
+def render(url, **order):
+    return post(url, "render", json={"sketch": sketch()} | order)
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_eight_clients_at_once_each_get_their_own_picture(url):
+    def picture(i):
+        settings = {"seed": i, "prompt": "ab"[i % 2], "sampler": ("lcm", "ddim", "euler-a")[i % 3]}
+        return render(url, sketch=sketch(i), settings=settings, kernels=i < 5)["pngs"][0]
+
+    alone = [picture(i) for i in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(picture, range(8))) == alone
+    assert len(set(alone)) == 8
+
+
+def test_waiting_work_is_bounded_and_hanging_up_frees_it(url, spy):
+    spy.gate.clear()
+    with httpx.Client(timeout=60) as client:
+        request = client.build_request("POST", f"{url}studio/render", json={"sketch": sketch()})
+        running = client.send(request, stream=True)
+        until(lambda: spy.started)
+        waiting = [client.send(request, stream=True) for _ in range(limits.WAITING_JOBS)]
+        lines = [response.iter_lines() for response in waiting]
+        assert all("status" in json.loads(next(each)) for each in lines)
+        assert "busy" in render(url)["error"]
+        for response in waiting:
+            response.close()
+        until(lambda: "Next in line" in next_status(client, request))
+        running.close()
+    until(lambda: spy.cancelled)
+    spy.gate.set()
+    assert "pngs" in render(url)
+    assert len(spy.finished) == 1
+
+
+def next_status(client, request):
+    response = client.send(request, stream=True)
+    line = next(response.iter_lines())
+    response.close()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("order", "message"),
+    [
+        ({"model": "someone/model"}, "no such model"),
+        ({"model": str(resource("assets"))}, "no such model"),
+        ({"preset": "../rough"}, "no such preset"),
+        ({"sketch": str(TEAPOT)}, "did not arrive as a PNG"),
+        ({"sketch": sketch()[:-200]}, "cannot read the image"),
+        ({"sketch": sketch(size=(2049, 128))}, "larger than 2048"),
+        ({"settings": {"prompt": "a" * 5001}}, "at most 5000 characters"),
+        ({"settings": {"count": 12, "size": 2048}}, "limit of 16 million pixels"),
+        ({"settings": {"steps": 0}}, "steps should be from 1 to 100"),
+        ({"settings": {"lora": "file"}}, "unknown setting"),
+    ],
+)
+def test_a_bad_order_is_refused_in_words(url, spy, order, message):
+    assert message in render(url, **order)["error"]
+    assert not spy.finished
+
+
+def test_settings_cannot_name_a_file(url, spy):
+    render(url, settings={"scribble": str(TEAPOT)})
+    assert spy.started[0][0].scribble.size == (128, 128)
+
+
+def test_an_unforeseen_fault_is_logged_and_the_next_job_runs(capsys):
+    worker = Worker(room=2)
+    failing, following = worker.submit(lambda task: 1 / 0), worker.submit(lambda task: "done")
+    assert following.outcome.result() == "done"
+    worker.close()
+    with pytest.raises(SdfastError, match=r"a fault \(ZeroDivisionError\)"):
+        failing.outcome.result()
+    assert "Traceback" in capsys.readouterr().err
+
+
+def test_upload_limits(url):
+    assert httpx.post(f"{url}studio/upload", content=bytes(limits.UPLOAD_MB * 2**20 + 1)).status_code == 413
+    vast = encode(Image.new("1", (9000, 9000)), "PNG")
+    assert post(url, "upload", content=vast)["error"].startswith("this file has more than 64 million pixels")
+    banner = post(url, "upload", content=encode(Image.new("L", (3000, 100)), "PNG"))
+    assert banner["blank"]
+    assert "pngs" in render(url, sketch=banner["sketch"])
+
+
+def test_a_picture_from_automatic1111_gives_its_settings_and_leaves_the_drawing(url):
+    info = PngInfo()
+    text = "a fox\nNegative prompt: blur\nSteps: 12, Sampler: Euler a, CFG scale: 7, Seed: 5, Size: 640x512"
+    info.add_text("parameters", text)
+    found = post(url, "upload", content=encode(Image.new("RGB", (64, 64)), "PNG", pnginfo=info))
+    expected = {"prompt": "a fox", "steps": 12, "sampler": "euler-a", "seed": 5, "size": "640x512"}
+    assert expected.items() <= found["settings"].items()
+    assert "sketch" not in found
+
+
+@pytest.fixture(scope="module")
+def client(served, tmp_path_factory):
+    client = Client(served[0], verbose=False, download_files=tmp_path_factory.mktemp("downloads"))
+    yield client
+    client.close()
+
+
+def test_the_api_gives_the_pictures_that_the_page_gives(url, client):
+    paths, details = client.predict(
+        handle_file(TEAPOT), prompt="a pot", seed=3, count=2, api_name="/generate"
+    )
+    assert [read_parameters(Path(path))[0]["seed"] for path in paths] == ["3", "4"]
+    assert (details["model"], details["size"], details["backend"]) == ("mini", [64, 64], "torch")
+    settings = {"prompt": "a pot", "seed": 3, "count": 2}
+    page = render(url, sketch=png_url(Image.open(TEAPOT)), settings=settings)["pngs"][1]
+    assert np.array_equal(Image.open(paths[1]), Image.open(io.BytesIO(base64.b64decode(page.split(",")[1]))))
+
+
+def test_the_api_takes_only_uploads_and_configured_models(url, client, spy):
+    with pytest.raises(AppError, match="no such model"):
+        client.predict(handle_file(TEAPOT), model="someone/model", api_name="/generate")
+    with pytest.raises(AppError, match="should be handle_file"):
+        client.predict(str(TEAPOT), api_name="/generate")
+    with pytest.raises(AppError, match="the scribble is not a PNG"):
+        client.predict(handle_file(__file__), api_name="/generate")
+    for path in (str(TEAPOT), f"{url}studio/examples/teapot.png"):
+        for file in ({"path": path}, {"path": path, "meta": {"_type": "gradio.FileData"}}):
+            assert httpx.post(f"{url}gradio_api/call/generate", json={"data": [file]}).status_code == 400
+    assert not spy.finished
+
+
+def test_the_cache_is_bounded_and_the_page_adds_nothing_to_it(url, monkeypatch):
+    def cached():
+        return [path for path in Path(os.environ["GRADIO_TEMP_DIR"]).rglob("*") if path.is_file()]
+
+    before = cached()
+    render(url)
+    post(url, "upload", content=TEAPOT.read_bytes())
+    assert cached() == before
+
+    monkeypatch.setattr(limits, "CACHE_MB", 1)
+    for i in range(8):
+        reply = httpx.post(f"{url}gradio_api/upload", files={"files": ("a.png", bytes([i]) * 400_000)})
+    assert sum(path.stat().st_size for path in cached()) <= 2**20 + 400_000
+    assert Path(reply.json()[0]) in cached()
+
+
+def test_without_a_login_it_answers_only_its_own_page(url):
+    assert httpx.get(url, headers={"Host": "other.invalid"}).status_code == 403
+    for route in ("studio/open", "gradio_api/call/generate"):
+        assert httpx.post(url + route, json={}, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+    config = httpx.get(f"{url}config").json()
+    assert config["analytics_enabled"] is False and config["run_history"] is False
+
+
+def test_the_login_covers_every_route_and_the_cache_goes_with_the_server(make_shelf):
+    with serve(make_shelf(model="mini"), Access(login=("artist", "secret"))) as server:
+        cache = Path(os.environ["GRADIO_TEMP_DIR"])
+        routes = [f"studio/{name}" for name in ("open", "render", "compare", "upload")]
+        for route in [*routes, "gradio_api/call/generate", "gradio_api/upload"]:
+            assert httpx.post(server.url + route, json={"sketch": sketch(), "data": []}).status_code == 401
+        assert httpx.get(f"{server.url}studio/setup").status_code == 401
+        client = Client(server.url, auth=("artist", "secret"), verbose=False, download_files=False)
+        assert len(client.predict(handle_file(TEAPOT), api_name="/generate")[0]) == 1
+        client.close()
+    assert not cache.exists()
+
+
+def test_the_shelf_keeps_the_models_used_last(make_shelf):
+    shelf, loads = make_shelf(model="MINI"), []
+    engine = shelf.load(shelf.first)
+    shelf.load = lambda choice: loads.append(str(choice)) or engine
+    for choice in (None, Choice("other"), None, Choice("mini", "rough"), None, Choice("other")):
+        shelf.open(choice, Task(print))
+    assert loads == ["mini", "other", "mini (rough)", "other"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--auth", "artist"], "should be USER:PASSWORD"),
+        (["--auth", "a:b", "--no-auth"], "not both"),
+        (["--preset", "slow"], "no preset 'slow'"),
+        (["--model", "sd15"], "no such file or folder"),  # a model that was asked for is never replaced
+    ],
+)
+def test_the_command_refuses_in_one_line(web_config, flags, message):
+    result = CliRunner().invoke(app, ["ui", "--config", str(web_config), *flags])
+    assert result.exit_code == 1
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "studio.invalid"])
+def test_another_host_needs_a_login_or_an_opt_out(host):
+    with pytest.raises(SdfastError, match="add --auth USER:PASSWORD"):
+        Access.from_flags(host, None, auth=None, no_auth=False)
+    assert Access.from_flags(host, None, auth="artist:a:b", no_auth=False).login == ("artist", "a:b")
+    assert Access.from_flags(host, None, auth=None, no_auth=True).open_to_all
+
+
+def test_a_port_in_use(make_shelf):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        access = Access(port=taken.getsockname()[1])
+        with pytest.raises(SdfastError, match="cannot listen on"), serve(make_shelf(), access):
+            pass

@@ -1,0 +1,28 @@
+"""Retakes assets/screenshot.png. Flags go to `sdfast ui`; with none, it shows the mini model."""
+
+import sys
+
+from driver import ROOT, open_app
+
+EXAMPLES = ("cottage", "cat", "mushroom", "fish", "balloon", "teapot")
+
+
+def main() -> None:
+    with open_app(sys.argv[1:] or ["--model", "mini"], viewport={"width": 1440, "height": 900}) as app:
+        page = app.page
+        page.uncheck("#live")
+        page.fill("#seed", "1")
+        for count, name in enumerate(EXAMPLES, start=1):
+            prompt = page.input_value("#prompt")
+            page.get_by_role("button", name=name).click()
+            page.wait_for_function("old => document.querySelector('#prompt').value !== old", arg=prompt)
+            page.click("#generate")
+            page.wait_for_selector(f"#gallery button:nth-child({count})")
+        page.check("#live")
+        page.mouse.move(0, 0)
+        page.locator("#comparison").evaluate("panel => panel.scrollIntoView({ block: 'end' })")
+        page.screenshot(path=ROOT / "assets" / "screenshot.png", animations="disabled")
+
+
+if __name__ == "__main__":
+    main()
