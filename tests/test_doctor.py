@@ -49,6 +49,13 @@ def test_half_precision_is_judged_against_float32(make_pipe, scribble, settings)
     assert engine.generate(request).images == before
 
 
+def test_a_unet_on_stock_code_has_stocks_error(make_pipe, scribble):
+    pipe = make_pipe(dtype=torch.float16)
+    pipe.unet.forward = pipe.unet.forward  # as an offloading hook replaces it
+    errors = step_errors(Engine(pipe), Request(scribble=scribble, size=64, seed=1))
+    assert errors.ours == pytest.approx(errors.stock, rel=0.2)  # only the ControlNet is fused
+
+
 def test_nan_never_passes():
     assert not StepErrors(float("nan"), 1e-3).passed
     assert not StepErrors(1e-3, float("nan")).passed

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 
 from sdfast.blocks.swap import fused_forward, stock
 from sdfast.engine import Engine
-from sdfast.errors import SdfastError
 from sdfast.inputs.request import Request
 from sdfast.sampling.stages import FusedStages, StockStages
 
@@ -40,21 +39,26 @@ def step_errors(engine: Engine, request: Request) -> StepErrors:
     """Checks the guided prediction of the engine's own loop. Nothing else may use the engine meanwhile."""
     job, pipe = engine.prepare(request.replace(steps=1, sampler="ddim")), engine.pipe
     engine.run([job])  # accelerates the pipeline, and chooses the kernels
-    if (forward := fused_forward(pipe.unet)) is None:
-        raise SdfastError("there is nothing to check: the UNet runs on stock code")
     shots = [job.shot(index) for index in range(job.request.count)]
-    fused, plain = FusedStages(pipe, forward.accelerator), StockStages(pipe)
+    plain = StockStages(pipe)
 
     with torch.no_grad(), _stopping_at_the_prediction(pipe):
         text = job.tokens.embed(plain.encode_text).repeat_interleave(len(shots), dim=0)
         step = (shots, text, "ddim", 1, 0.0, None)
-        fused.refresh()
-        ours = fused.denoise(*step)
+        ours = _engine_stages(pipe).denoise(*step)
         with stock(pipe):
             theirs = plain.denoise(*step)
             with _in_float32(pipe):
                 exact = plain.denoise(*step)
     return StepErrors(*(((x.float() - exact).norm() / exact.norm()).item() for x in (ours, theirs)))
+
+
+def _engine_stages(pipe: Any) -> StockStages:
+    if (forward := fused_forward(pipe.unet)) is None:  # offloaded, so the engine runs stock's loop too
+        return StockStages(pipe)
+    stages = FusedStages(pipe, forward.accelerator)
+    stages.refresh()
+    return stages
 
 
 @contextmanager

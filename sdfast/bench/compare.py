@@ -102,6 +102,12 @@ def distance(images: Sequence[Image.Image], references: Sequence[Image.Image]) -
     return int(errors.max()), 10 * math.log10(255**2 / mean_square) if mean_square else None
 
 
+def fallbacks(result: Result, model: Model) -> list[str]:
+    """The notices that are about neither the model nor the scribble."""
+    expected = model.notices + scribble_notices(result.request, result.control)
+    return [notice for notice in result.notices if notice not in expected]
+
+
 def one_line(error: Exception) -> str:
     return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
 
@@ -123,7 +129,6 @@ def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | N
         stages.append(result.timings)
 
     routes = side.backend.routes() if side.backend else {}
-    expected = side.model.notices + scribble_notices(result.request, result.control)
     return Measurement(
         side=side.name,
         rounds_ms=times[side.warm_ups :],
@@ -131,7 +136,7 @@ def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | N
         first_image_ms=times[0],
         peak_memory_bytes=meter.peak(),
         backend=side.backend.name if side.backend else None,
-        fallbacks=[notice for notice in result.notices if notice not in expected],
+        fallbacks=fallbacks(result, side.model),
         shapes_by_kernel=Counter(routes.values()),
         vendor_shapes={shape: route for shape, route in routes.items() if route.startswith("vendor")},
         images=result.images,

@@ -24,7 +24,7 @@ def doctor(*, settings: RequestFlags, model: ModelFlags) -> None:
     fresh_requests(1, settings, {})  # refuses bad flags before the slow imports
 
     from sdfast.bench.check import step_errors
-    from sdfast.bench.compare import one_line
+    from sdfast.bench.compare import fallbacks, one_line
     from sdfast.bench.report import Environment
     from sdfast.models.devices import choose_device
 
@@ -36,12 +36,15 @@ def doctor(*, settings: RequestFlags, model: ModelFlags) -> None:
     dtype = str(engine.pipe.unet.dtype).removeprefix("torch.")
     _show("Model", f"{engine.model.name} in {dtype}", *engine.model.notices)
 
+    (request,) = fresh_requests(1, settings, engine.model.defaults)
     try:
-        errors = step_errors(engine, fresh_requests(1, settings, engine.model.defaults)[0])
+        result = engine.generate(request.replace(steps=1))
+        errors = step_errors(engine, request)
     except Exception as error:  # a driver's or a compiler's fault is a finding here
         _show("Verdict", "FAILED: one step could not run.")
         raise SdfastError(one_line(error)) from None
     _show_kernels(engine)
+    _show("Fallbacks", *(fallbacks(result, engine.model) or ["none"]))
     _show(
         "One step",
         f"relative error against float32: sdfast {errors.ours:.1e}, stock {errors.stock:.1e}, "
@@ -55,7 +58,6 @@ def doctor(*, settings: RequestFlags, model: ModelFlags) -> None:
 
 def _show_kernels(engine: "Engine") -> None:
     from sdfast.backends import why_no_kernels
-    from sdfast.blocks.swap import fused_forward
 
     weight, backend = next(engine.pipe.unet.parameters()), engine.backend
     if backend.name == "torch":
@@ -72,8 +74,6 @@ def _show_kernels(engine: "Engine") -> None:
     ]
     if lines:
         _show("Kernels", "the number of shapes that each one serves", *lines)
-    forward = fused_forward(engine.pipe.unet)
-    _show("Fallbacks", *((forward and forward.accelerator.fallbacks) or ["none"]))
 
 
 def _show(topic: str, *lines: str) -> None:
