@@ -1,0 +1,1 @@
+"""Trains and scores `mini`, the small model that ships with sdfast."""
