@@ -68,14 +68,23 @@ def make_denoiser() -> tuple[UNet2DConditionModel, ControlNetModel]:
         sample_size=SIZE // 8,
     )
     controlnet = ControlNetModel(**encoder, conditioning_embedding_out_channels=(8, 16, 32, 64))
-    # Zero convolutions protect a trained UNet. Here they would only delay learning from the scribble.
-    for conv in controlnet.controlnet_cond_embedding.modules():
-        if isinstance(conv, nn.Conv2d):
-            nn.init.kaiming_normal_(conv.weight)
-            nn.init.zeros_(conv.bias)  # type: ignore[arg-type]
+    _open_to_strokes(controlnet)
+    return unet, controlnet
+
+
+@torch.no_grad()
+def _open_to_strokes(controlnet: ControlNetModel) -> None:
+    """Zero convolutions protect a trained UNet. Here they would only delay learning from the scribble."""
     for conv in (*controlnet.controlnet_down_blocks, controlnet.controlnet_mid_block):
         conv.reset_parameters()
-    return unet, controlnet
+    hint = controlnet.controlnet_cond_embedding
+    x = torch.zeros(1, 3, 64, 64)
+    x[..., 20:23, :] = x[..., 40:43] = 1
+    for conv in (hint.conv_in, *hint.blocks, hint.conv_out):  # no norm keeps this chain's signal alive
+        conv.reset_parameters()
+        conv.bias.zero_()
+        conv.weight /= conv(x).std()
+        x = nn.functional.silu(conv(x))
 
 
 def make_text_encoder(vocabulary: int) -> CLIPTextModel:

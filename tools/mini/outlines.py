@@ -106,7 +106,7 @@ def _distance(f: Fields, part: _Part, x: Tensor, y: Tensor) -> Tensor:
     u, v = (x * cos + y * sin) / part.length, (y * cos - x * sin) / part.width
     radius, bearing = torch.hypot(u, v), torch.atan2(v, u)
 
-    power = torch.where(f.chance(0.55), 2.0, 2 + 14 * f.uniform() ** 2)
+    power = torch.where(f.chance(0.55), 2.0, 2 + 10 * f.uniform() ** 2)
     rounded = (u.abs() ** power + v.abs() ** power) ** (1 / power) - 1
     sides = f.uniform(2.6, 7).floor().clamp(min=3)
     from_corner = ((bearing + math.pi / sides) % (2 * math.pi / sides) - math.pi / sides).abs()

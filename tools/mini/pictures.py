@@ -79,5 +79,5 @@ def _pattern(f: Fields, colour: Tensor, material: dict[str, Tensor], dome: Tenso
     rings = (x + 0.2 * dome + 11 * f.noise(44, 90)) * (2 * math.pi / 24)
     grain = (0.5 + 0.5 * (rings + 0.6 * rings.sin()).sin()) ** 2
     timber = torch.tensor(_TIMBER, device=f.device).view(3, 1, 1, 1) / 255
-    wood = colour.lerp(timber, 0.2) * (1.08 - 0.27 * grain)
+    wood = colour.lerp(timber, 0.08 + 0.14 * colour.amax(dim=0)) * (1.08 - 0.27 * grain)
     return torch.where(material["wooden"], wood, painted)
