@@ -59,7 +59,7 @@ class Shelf:
             if isinstance(error, Cancelled) or not self.fall_back:
                 raise
             wanted, self.first = self.first, Choice(_BUILT_IN)
-            cause = str(error).rstrip(".")
+            cause = str(error).partition(f"--model {_BUILT_IN}")[0].rstrip(". ")  # that advice is being taken
             self.banner = (
                 f"This is {_BUILT_IN}, the small built-in model, because {wanted} could not be loaded: "
                 f"{cause}. To get Stable Diffusion 1.5, connect to huggingface.co and choose {wanted.model} "

@@ -75,10 +75,11 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=1000)
     parser.add_argument("--size", default="512")
     parser.add_argument("--steps", default="1")
+    parser.add_argument("--model", default="mini")
     options, flags = parser.parse_known_args()
 
     overheads: dict[str, list[float]] = {}
-    with open_app(flags, viewport={"width": 1440, "height": 900}) as app:
+    with open_app(["--model", options.model, *flags], viewport={"width": 1440, "height": 900}) as app:
         app.page.fill("#size", options.size)
         app.page.fill("#steps", options.steps)
         app.page.check("#live")
@@ -90,9 +91,8 @@ def main() -> None:
             overheads.setdefault(kind, []).append(overhead)
         after = footprint(app)
 
-    print(
-        f"{options.frames} frames at size {options.size}, load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
-    )
+    load = f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
+    print(f"{options.frames} frames of {options.model} at size {options.size}, {load}")
     for kind, times in overheads.items():
         median, slow = statistics.median(times), statistics.quantiles(times, n=10)[-1]
         print(f"{kind}: the page adds {median:.1f} ms (median), {slow:.1f} ms (90th percentile)")

@@ -8,7 +8,7 @@ EXAMPLES = ("cottage", "cat", "mushroom", "fish", "balloon", "teapot")
 
 
 def main() -> None:
-    with open_app(sys.argv[1:] or ["--model", "mini"], viewport={"width": 1440, "height": 900}) as app:
+    with open_app(sys.argv[1:] or ["--model", "mini"], viewport={"width": 1440, "height": 1000}) as app:
         page = app.page
         page.uncheck("#live")
         page.fill("#seed", "1")
@@ -20,8 +20,10 @@ def main() -> None:
             page.wait_for_selector(f"#gallery button:nth-child({count})")
         page.check("#live")
         page.mouse.move(0, 0)
-        page.locator("#comparison").evaluate("panel => panel.scrollIntoView({ block: 'end' })")
-        page.screenshot(path=ROOT / "assets" / "screenshot.png", animations="disabled")
+        panel = page.locator("#comparison").bounding_box()
+        assert panel
+        clip = {"x": 0, "y": 0, "width": 1440, "height": panel["y"] + panel["height"] + 20}
+        page.screenshot(path=ROOT / "assets" / "screenshot.png", clip=clip, animations="disabled")
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ const INPUTS = {
   slider: number,
   number,
   text: () => make("input", { type: "text" }),
-  prose: ({ help }) => make("textarea", { rows: 1, placeholder: help }),
+  prose: ({ help }) => make("textarea", { rows: 1, placeholder: help.split(".")[0] }),
   switch: () => make("input", { type: "checkbox" }),
   choice: ({ choices }) => make("select", {}, ...choices.map((name) => new Option(name))),
 };

@@ -16,6 +16,7 @@ export class Models {
     $("preset").append(new Option("none", ""), ...presets.map((name) => new Option(name)));
     $("model").onchange = () => this.open({ model: $("model").value });
     $("preset").onchange = () => this.open({ model: $("model").value, preset: $("preset").value });
+    $("close-banner").onclick = () => ($("banner").hidden = true);
     $("live").addEventListener("change", () => (this.#liveIsChosen = true));
   }
 
@@ -49,7 +50,8 @@ export class Models {
   #adopt({ model, preset, defaults, hint, banner, live }) {
     this.current = { model, preset };
     setText($("hint"), hint);
-    setText($("banner"), banner);
+    $("banner-text").textContent = banner;
+    $("banner").hidden = !banner;
     if (!this.#liveIsChosen) $("live").checked = live;
     // A setting on which both models agree keeps what the user made of it.
     const differs = ([name, value]) => String(value) !== String(this.#defaults[name]);
