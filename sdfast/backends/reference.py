@@ -24,13 +24,17 @@ class Backend:
         bypass: Bypass | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """`x` times the weight, plus bias, bypass and residual. GEGLU gates one half by the other."""
+        """`x` times the weight, plus bias, bypass and residual. GEGLU gates one half by the other.
+
+        Here and in `conv2d`, a residual with a smaller batch is repeated.
+        """
+        if layer.norm:
+            x = self.layer_norm(x, layer.norm)
         y = F.linear(x, layer.weight, layer.bias)
         if geglu:
             value, gate = y.chunk(2, dim=-1)
             y = value * F.gelu(gate)
-        y = _add_bypass(y, bypass)
-        return y if residual is None else y.add_(residual)
+        return _add_residual(_add_bypass(y, bypass), residual)
 
     def conv2d(
         self,
@@ -59,10 +63,14 @@ class Backend:
             F.silu(y, inplace=True)
         if scale is not None:
             y *= scale[:, None, None, None]
-        return y if residual is None else y.add_(residual)
+        return _add_residual(y, residual)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-        """Inputs and output are [batch, tokens, heads * head size]; inputs may be slices of one tensor."""
+        """Inputs and output are [batch, tokens, heads * head size]; inputs may be slices of one tensor.
+
+        A smaller batch of queries is repeated to match the keys.
+        """
+        query = repeat_batch(query, len(key))
         query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 
@@ -90,12 +98,23 @@ class Backend:
         return {}
 
 
+def repeat_batch(x: Tensor, batch: int) -> Tensor:
+    """Both guidance halves are one tensor until the prompt first tells them apart."""
+    return x if len(x) == batch else x.repeat(batch // len(x), *[1] * (x.ndim - 1))
+
+
 def channels_first(x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
 
 def channels_last(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous()
+
+
+def _add_residual(y: Tensor, residual: Tensor | None) -> Tensor:
+    if residual is not None:
+        y.view(-1, *residual.shape).add_(residual)
+    return y
 
 
 def _add_bypass(y: Tensor, bypass: Bypass | None) -> Tensor:
