@@ -1,0 +1,72 @@
+"""The format of manifest.jsonl, which docs/batch.md describes."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from sdfast.batch.plan import Picture
+from sdfast.errors import SdfastError
+
+VERSION = 1
+_OPENING = b'{"version": '
+
+Record = dict[str, Any]
+
+
+def describe(picture: Picture, model: Mapping[str, str], **outcome: Any) -> Record:
+    """A picture's record. The outcome is `file`, `size`, `milliseconds` and `notices`, or `error`."""
+    row, request = picture.row, picture.request
+    record = {"version": VERSION, "source": row.source, "line": row.line, **outcome}
+    if request is None:
+        return record
+    settings = {"scribble": Path(row.fields["scribble"]).as_posix()}
+    settings |= request.model_dump(exclude={"scribble", "count"})
+    return record | {"id": picture.id, "seed": request.seed, "settings": settings, "model": dict(model)}
+
+
+def encode(record: Record) -> bytes:
+    return f"{json.dumps(record, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+
+
+def append(path: Path, record: Record) -> None:
+    """Add a record whole or not at all, and on a line of its own even if a kill tore the last one."""
+    with path.open("a+b", buffering=0) as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(max(end - 1, 0))
+        rest = (b"" if file.read(1) in (b"", b"\n") else b"\n") + encode(record)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            file.truncate(end)
+            raise
+
+
+def read(path: Path) -> Iterator[Record]:
+    """All whole records. A file that sdfast could not rewrite without loss is refused."""
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if _OPENING.startswith(line.strip(b"\0 \r\n")[: len(_OPENING)]):
+                    continue  # empty, or torn by a kill or a power cut
+                record = None
+            match record:
+                case {"version": int(version)} if version > VERSION:
+                    raise SdfastError(f"{path} was written by a newer sdfast: upgrade, or use another folder")
+                case {"version": int(), "source": str(), "error": str()} | {
+                    "version": int(),
+                    "source": str(),
+                    "id": str(),
+                    "file": str(),
+                }:
+                    yield record
+                case _:
+                    raise SdfastError(
+                        f"line {number} of {path} is not sdfast's: move it, or use another folder"
+                    )

@@ -1,0 +1,79 @@
+"""From rows to pictures, each named after all that decides its pixels.
+
+So a picture is done exactly when its file exists, a changed job gets a new file, and processes agree on every
+name and seed without talking to each other. Folders from earlier releases resume only while the digests here
+stay as they are.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sdfast.batch.rows import Row
+from sdfast.batch.spool import Spool
+from sdfast.errors import SdfastError
+from sdfast.inputs.request import Request
+from sdfast.inputs.scribble import output_size
+
+# A field that `Request` gains later counts only where it differs from its default, which keeps older names.
+_FIRST_FIELDS = {
+    *("prompt", "added_prompt", "negative_prompt", "seed", "size", "steps", "guidance", "strength"),
+    *("guess_mode", "eta", "sampler", "control_start", "control_end", "ink"),
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One image of a row. A bad row has one too, with no id and no request."""
+
+    row: Row
+    id: str = ""
+    request: Request | None = None  # for this image alone, with its own seed
+    turn: int = 0  # decides which process makes it
+    group: str = ""  # pictures in different groups cannot share a batch
+
+    @property
+    def file(self) -> str:
+        assert self.request
+        stem = re.sub(r"\W+", "-", self.row.path.stem)[:40].strip("-") or "picture"
+        return f"{stem}-{self.request.seed}-{self.id}.png"
+
+
+def plan_pictures(rows: Iterable[Row], defaults: Mapping[str, Any], weights: str) -> Spool[Picture]:
+    """The pictures that `rows` ask for, in their order, from a model with these defaults and fingerprint."""
+    pictures: Spool[Picture] = Spool()
+    repeats: Spool[int] = Spool()
+    for number, row in enumerate(rows):
+        try:
+            planned = [Picture(row)] if row.error else _expand(row, number, defaults, weights, repeats)
+            for picture in list(planned):
+                pictures.add(picture)
+        except SdfastError as error:  # the row does not go with the model's defaults
+            pictures.add(Picture(replace(row, error=str(error))))
+    return pictures
+
+
+def _expand(
+    row: Row, number: int, defaults: Mapping[str, Any], weights: str, repeats: Spool[int]
+) -> Iterator[Picture]:
+    request = row.request(defaults)
+    size = output_size(request.size, *row.pixels)
+    group = repr((size, request.sampler, request.steps, request.eta, request.guidance > 1))
+    settings = request.model_dump(exclude={"scribble", "count"}, exclude_defaults=True)
+    settings |= request.model_dump(include=_FIRST_FIELDS)
+    job = _digest(row.path.name, row.content, settings, weights)
+    repeat = (repeats.pop(job) or 0) + 1  # equal rows are separate jobs
+    repeats.add(repeat, job)
+    seed = request.seed
+    if seed == -1:
+        seed = int(_digest(row.path.name, request.prompt, repeat), 16) % 2**31
+    for index in range(request.count):
+        alone = request.replace(seed=seed + index, count=1)
+        yield Picture(row, _digest(job, repeat, index)[:12], alone, number + index, group)
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

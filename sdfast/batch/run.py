@@ -1,0 +1,70 @@
+"""A whole batch, from the jobs on disk to the pictures on disk."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sdfast.batch.output import Output
+from sdfast.batch.plan import Picture, plan_pictures
+from sdfast.batch.progress import Tally
+from sdfast.batch.rows import read_rows
+from sdfast.batch.shard import Shard
+from sdfast.batch.spool import Spool
+from sdfast.errors import SdfastError
+
+if TYPE_CHECKING:
+    from sdfast.engine import Engine
+
+
+def run_batch(
+    jobs: Path,
+    folder: Path,
+    flags: Mapping[str, Any],
+    load: Callable[[], "Engine"],
+    shard: Shard,
+    kernels: bool = True,
+    batch_size: int | None = None,
+) -> Tally:
+    """Makes the shard's missing pictures. `load` is slow, so it waits until every row has been checked."""
+    if jobs.resolve() == folder.resolve():
+        raise SdfastError("the next run would take the pictures for sketches: write them to another folder")
+    output, rows, tally = Output(folder), read_rows(jobs, flags), Tally(shard)
+    for row in rows:
+        if row.error:
+            tally.reject(row)
+    if tally.failed == len(rows):
+        output.tidy(map(Picture, rows), {})
+        return tally
+
+    from sdfast.batch.fingerprint import fingerprint  # these bring torch, which bad input need not wait for
+    from sdfast.batch.runner import Runner
+
+    engine = load()
+    pictures = plan_pictures(rows, engine.model.defaults, fingerprint(engine.model))
+    for picture in pictures:
+        if picture.row.error and picture.row.content:  # sound by itself, but not with the model's defaults
+            tally.reject(picture.row)
+    missing, present = _missing(pictures, output, shard)
+    try:
+        with tally.following(len(missing), present):
+            Runner(engine, output, tally.count, kernels, batch_size).run(missing)
+    except BaseException:
+        with suppress(SdfastError):  # on a full disk this fails too, and the first error says more
+            output.tidy(pictures, engine.model.labels)
+        raise
+    output.tidy(pictures, engine.model.labels)
+    return tally
+
+
+def _missing(pictures: Iterable[Picture], output: Output, shard: Shard) -> tuple[Spool[Picture], int]:
+    """What this process has to make, sorted by group, and how much of its share is there already."""
+    missing: Spool[Picture] = Spool()
+    present = 0
+    for picture in pictures:
+        if picture.request and shard.owns(picture.turn):
+            if output.has(picture.file):
+                present += 1
+            else:
+                missing.add(picture, place=picture.group)
+    return missing, present

@@ -1,0 +1,126 @@
+"""Keeps the GPU busy: while it makes one batch, threads read the next ones and write the last."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from sdfast.batch.manifest import Record, describe
+from sdfast.batch.output import Output
+from sdfast.batch.plan import Picture
+from sdfast.engine import Engine, Job, Result
+from sdfast.errors import SdfastError
+from sdfast.inputs.parameters import png_info, save_png
+
+_THREADS = min(4, os.cpu_count() or 1)  # for reading, and as many for writing
+_USUAL_BATCH = 8
+_MEMORY_FOR_WEIGHTS, _MEMORY_PER_PIXEL = 3.5 * 2**30, 0.75 * 2**30 / 512**2  # bytes, both generous
+
+Batch = list[tuple[Picture, Job]]
+
+
+class Runner:
+    """`report` hears of each picture once it is saved or has failed, from one thread at a time."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        output: Output,
+        report: Callable[[Picture, Record], None],
+        kernels: bool = True,
+        batch_size: int | None = None,
+    ) -> None:
+        self._engine, self._output, self._report = engine, output, report
+        self._kernels, self._batch_size = kernels, batch_size
+        self._labels, self._reporting = engine.model.labels, threading.Lock()
+        device = engine.pipe.device
+        on_gpu = device.type == "cuda" and not engine.model.low_memory
+        self._memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
+        self._pads = on_gpu and kernels
+        self._full_shape: Hashable = None
+
+    def batch_size(self, job: Job) -> int:
+        """By default a power of two that leaves memory to spare. A CPU batches only small pictures."""
+        pixels = max((self._memory - _MEMORY_FOR_WEIGHTS) / _MEMORY_PER_PIXEL, 512**2)
+        fitting = max(1, int(pixels / (job.control.width * job.control.height)))
+        return self._batch_size or min(_USUAL_BATCH, 1 << fitting.bit_length() - 1)
+
+    def run(self, pictures: Iterable[Picture]) -> None:
+        """A job's own fault fails that job. Any other ends the run, once finished pictures are saved."""
+        saving: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(_THREADS) as readers, ThreadPoolExecutor(_THREADS) as writers:
+            for batch in self._batches(self._prepared(pictures, readers)):
+                for picture, result, milliseconds in self._generate(batch):
+                    saving.append(writers.submit(self._save, picture, result, milliseconds))
+                while saving and (saving[0].done() or len(saving) > 2 * len(batch) + _THREADS):
+                    saving.popleft().result()
+            for future in saving:
+                future.result()
+
+    def _prepared(
+        self, pictures: Iterable[Picture], readers: ThreadPoolExecutor
+    ) -> Iterator[tuple[Picture, Job]]:
+        def prepare(picture: Picture) -> tuple[Picture, Job] | None:
+            assert picture.request
+            try:
+                return picture, self._engine.prepare(picture.request)
+            except SdfastError as error:
+                self._finish(picture, error=str(error))
+                return None
+
+        ahead: deque[Future[tuple[Picture, Job] | None]] = deque()
+        for picture in pictures:
+            ahead.append(readers.submit(prepare, picture))
+            if len(ahead) > 2 * (self._batch_size or _USUAL_BATCH) and (ready := ahead.popleft().result()):
+                yield ready
+        yield from filter(None, (future.result() for future in ahead))
+
+    def _batches(self, prepared: Iterable[tuple[Picture, Job]]) -> Iterator[Batch]:
+        """A group can still hold a few shapes: long prompts and rotated photos show only when prepared."""
+        for _, group in groupby(prepared, key=lambda item: item[0].group):
+            waiting: dict[Hashable, Batch] = {}
+            for picture, job in group:
+                waiting.setdefault(job.shape, []).append((picture, job))
+                if len(waiting[job.shape]) == self.batch_size(job):
+                    yield waiting.pop(job.shape)
+            yield from waiting.values()
+
+    def _generate(self, batch: Batch, pad: bool = True) -> Iterator[tuple[Picture, Result, float]]:
+        jobs = [job for _, job in batch]
+        spare = self.batch_size(jobs[0]) - len(jobs)
+        if not spare:
+            self._full_shape = jobs[0].shape
+        elif pad and self._pads and jobs[0].shape == self._full_shape:
+            jobs += jobs[-1:] * spare  # quicker than choosing kernels and capturing a graph for one more size
+        try:
+            results = self._engine.run(jobs, self._kernels)
+        except SdfastError as error:
+            fault = str(error)  # the error itself would keep the failed batch's tensors
+        else:
+            milliseconds = sum(results[0].timings.values()) / len(jobs)
+            for (picture, _), result in zip(batch, results, strict=False):
+                yield picture, result, milliseconds
+            return
+        if len(batch) == 1:
+            self._finish(batch[0][0], error=fault)
+        else:
+            for item in batch:  # alone, only the job at fault fails
+                yield from self._generate([item], pad=False)
+
+    def _save(self, picture: Picture, result: Result, milliseconds: float) -> None:
+        image, file = result.images[0], picture.file
+        save_png(image, self._output.folder / file, png_info(result.request, result.control, self._labels))
+        self._finish(
+            picture, file=file, size=image.size, milliseconds=round(milliseconds, 1), notices=result.notices
+        )
+
+    def _finish(self, picture: Picture, **outcome: Any) -> None:
+        record = describe(picture, self._labels, **outcome)
+        self._output.record(record)
+        with self._reporting:
+            self._report(picture, record)

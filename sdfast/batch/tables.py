@@ -1,0 +1,154 @@
+"""CSV and JSON Lines as people save them, read as `Request` fields that are still to be validated."""
+
+import csv
+import difflib
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from sdfast.errors import SdfastError
+from sdfast.inputs.request import Request
+
+Entry = tuple[int, dict[str, Any] | SdfastError]  # a row's first line, and its fields or its fault
+
+_SEPARATORS = ",;\t|"
+_HEADER_REACH = 50  # lines
+_FIELDS = Request.model_fields
+_FRACTIONS = {name for name, field in _FIELDS.items() if field.annotation is float}
+_WHOLE_NUMBERS = {name for name, field in _FIELDS.items() if field.annotation is int} | {"size"}
+
+
+def read_csv(lines: Iterator[str]) -> Iterator[Entry]:
+    """The rows below the header. Only a fault in the header is raised."""
+    top = list(islice(lines, _HEADER_REACH))
+    number, separator, header = _find_header(top)
+    try:
+        columns = _columns(header)
+    except SdfastError as error:
+        raise SdfastError(f"line {number}: {error}") from None
+    for line, cells in _split_rows(chain(top[number:], lines), number + 1, separator):
+        try:
+            if isinstance(cells, csv.Error):
+                raise SdfastError(
+                    f'a stray quote or a huge cell ({cells}): quote the cell, and double each "'
+                )
+            if list(map(_field_name, cells)) != columns and (
+                fields := _from_cells(columns, cells, separator)
+            ):
+                yield line, fields
+        except SdfastError as error:
+            yield line, error
+
+
+def read_json_lines(lines: Iterator[str]) -> Iterator[Entry]:
+    """One object a line. A file that holds one JSON document instead is refused."""
+    begun = False
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not begun and re.match(r"\[\s*({|$)|{$", line):
+            raise SdfastError("it is one JSON document: write each job as an object on a line of its own")
+        begun = begun or any(mark in line for mark in "{}")
+        if not (begun and line) or line.startswith(("#", "//")):  # a title, an empty line or a comment
+            continue
+        try:
+            if fields := _from_json(line):
+                yield number, fields
+        except SdfastError as error:
+            yield number, error
+
+
+def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
+    """The line and separator that give the most known columns, so that a title cannot pass for a header."""
+    best, most = None, 0
+    for number, line in enumerate(lines, 1):
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
+            known = _FIELDS.keys() & map(_field_name, cells)
+            if "scribble" in known and len(known) > most:
+                best, most = (number, separator, cells), len(known)
+    if best is None:
+        raise SdfastError("it has no header row with a column named scribble")
+    return best
+
+
+def _split_rows(
+    lines: Iterator[str], number: int, separator: str
+) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Each row's line number and cells. A stray quote costs its own line, not all that it would swallow."""
+    unread: deque[str] = deque()
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        while line := (unread.popleft() if unread else next(lines, "")):
+            taken.append(line)
+            yield line
+
+    while True:
+        taken.clear()
+        try:
+            yield number, next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield number, error
+            while len(taken) > 1:
+                unread.appendleft(taken.pop())
+        number += len(taken)
+
+
+def _field_name(heading: str) -> str:
+    return re.sub(r"[\s_-]+", "_", heading.strip().lower())
+
+
+def _columns(headings: list[str]) -> list[str]:
+    """Field names. An unknown one is refused, since ignoring a misspelling would give wrong pictures."""
+    names = list(map(_field_name, headings))
+    for heading, name in zip(headings, names, strict=True):
+        if not name or name.startswith("#"):
+            continue
+        if name not in _FIELDS:
+            close = difflib.get_close_matches(name, _FIELDS, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"the columns are {', '.join(_FIELDS)}."
+            raise SdfastError(f"unknown column {heading[:60]!r}: {advice} Start a name with # to skip it")
+        if names.count(name) > 1:
+            raise SdfastError(f"{name} is given twice")
+    return names
+
+
+def _from_cells(columns: list[str], cells: list[str], separator: str) -> dict[str, Any]:
+    first = next(index for index, name in enumerate(columns) if name)  # before it: a margin or row numbers
+    fields = {}
+    for index, cell in enumerate(map(str.strip, cells[first:]), first):
+        name = columns[index] if index < len(columns) else ""
+        if cell and not name:
+            raise SdfastError(f"{cell[:60]!r} is under no heading: quote any cell that holds {separator!r}")
+        if cell and name in _FIELDS:
+            fields[name] = _from_text(name, cell)
+    return fields
+
+
+def _from_json(line: str) -> dict[str, Any]:
+    try:
+        pairs = json.loads(line.removesuffix(","), object_pairs_hook=tuple)  # a dict would hide repeated keys
+    except json.JSONDecodeError as error:
+        raise SdfastError(f"not valid JSON at column {error.colno}: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise SdfastError("a value is too long or nested too deeply") from None
+    if not isinstance(pairs, tuple):
+        raise SdfastError('a job should be an object, as in {"scribble": "cat.png", "prompt": "a cat"}')
+    fields = {}
+    for name, (_, value) in zip(_columns([key for key, _ in pairs]), pairs, strict=True):
+        value = _from_text(name, value.strip()) if isinstance(value, str) else value
+        if name in _FIELDS and value is not None and (value != "" or _FIELDS[name].annotation is str):
+            fields[name] = value
+    return fields
+
+
+def _from_text(name: str, text: str) -> str:
+    if name in _WHOLE_NUMBERS and re.fullmatch(r"\d{1,3}([.,]\d{3})+", text):
+        raise SdfastError(f"{name} {text!r} is ambiguous: write it with no separator")
+    if name in _FRACTIONS | _WHOLE_NUMBERS and re.fullmatch(r"-?\d*,\d+", text):
+        return text.replace(",", ".")
+    return text.replace("\\", "/") if name == "scribble" else text
