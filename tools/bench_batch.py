@@ -31,6 +31,7 @@ from sdfast.inputs.request import Request
 from sdfast.models.random import random_pipeline
 
 TARGET = 0.9
+ENGINE_JOBS = 64  # the engine alone has a steady rate, so it needs fewer
 
 
 def write_jobs(folder: Path, count: int, side: int) -> Path:
@@ -52,7 +53,7 @@ def compare_rates(options: argparse.Namespace, scratch: Path) -> None:
     engine = Engine.load(options.model)
     flags = {name: value for name in ("size", "steps") if (value := getattr(options, name))}
     side = options.size or 512
-    rows = read_rows(write_jobs(scratch / "engine", options.jobs, side), flags)
+    rows = read_rows(write_jobs(scratch / "engine", min(options.jobs, ENGINE_JOBS), side), flags)
     jobs = [engine.prepare(row.request(engine.model.defaults)) for row in rows]
     size = options.batch_size or Runner(engine, Output(scratch / "out"), print).batch_size(jobs[0])
     size = min(size, len(jobs))
@@ -84,9 +85,7 @@ def compare_rates(options: argparse.Namespace, scratch: Path) -> None:
         )
         twin = Image.open(scratch / "out" / record["file"])
         gap = np.asarray(ImageChops.difference(engine.generate(request).images[0], twin))
-        print(
-            f"the last picture, made alone, differs by {gap.mean():.2f} of 255 on average, {gap.max()} at most"
-        )
+        print(f"made alone, the last differs by {gap.mean():.2f} of 255 on average, {gap.max()} at most")
 
 
 class IdleEngine(Engine):
