@@ -18,7 +18,7 @@ from sdfast.blocks.swap import install, is_installed, stock
 from sdfast.errors import SdfastError
 from sdfast.inputs.prompt import Tokens, tokenize
 from sdfast.inputs.request import Request
-from sdfast.inputs.scribble import control_map
+from sdfast.inputs.scribble import control_map, scribble_notices
 from sdfast.models import Model, load_model
 from sdfast.sampling.decode import decode_images
 from sdfast.sampling.shot import Progress, Shot
@@ -49,6 +49,10 @@ class Job:
         """Jobs of one shape can share a batch."""
         request = self.request
         return self.control.size, self.tokens.ids.shape, request.sampler, request.steps, request.eta
+
+    @property
+    def notices(self) -> list[str]:
+        return scribble_notices(self.request, self.control)
 
     def shot(self, index: int) -> Shot:
         r = self.request
@@ -126,9 +130,7 @@ class Engine:
             timings = {"inputs": sum(job.milliseconds for job in jobs)} | stopwatch.read()
             notices += self._accelerator.fallbacks if kernels else []
         return [
-            Result(
-                images, job.control, timings, job.request, list(dict.fromkeys(notices + _blank_notice(job)))
-            )
+            Result(images, job.control, timings, job.request, list(dict.fromkeys(notices + job.notices)))
             for job, images in zip(jobs, pictures, strict=True)
         ]
 
@@ -178,7 +180,3 @@ class Engine:
         images = decode_images(self.pipe, stages.decode, latents, notices)
         stopwatch.finish("decode")
         return images
-
-
-def _blank_notice(job: Job) -> list[str]:
-    return [] if job.control.getbbox() else ["The sketch is blank, so only the prompt shapes the picture."]

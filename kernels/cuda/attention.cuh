@@ -1,77 +1,124 @@
-// What the two flash attention kernels share: the problem, the tile layout, the online softmax and the output.
-// Defined by the host: HEAD (its size), QUERY_TILE, KEY_TILE, STAGES, and VALUES, the part of a head that one block
-// computes. It is less than HEAD only where a whole head's accumulators would not fit in registers.
+// What the two flash attention kernels share: the problem, loading tiles, the online softmax and the output.
+//
+// Defined by the host: HEAD (its size), QUERY_TILE, KEY_TILE, STAGES, and
+//   VALUES       the part of a head that one block computes; less than HEAD only if that would not fit in registers
+//   SUM_COLUMN   1 if the values get a column of ones, so that the tensor cores add up each row's weights
 
 #include "primitives.cuh"
 
 struct Arguments {
   const half* inputs[3];  // query, key and value, each [batch, tokens, heads * HEAD] with strides of its own
-  half* output;           // the query's shape, contiguous
+  half* output;           // [batch, queries, heads * HEAD]
   long long batch_strides[3];
   int token_strides[3];
+  int query_batch;  // the queries repeat if there are fewer of them than of keys
   int queries;
   int keys;
   int heads;
   float scale;  // of the logits, to base 2
 };
 
+enum Input { QUERY, KEY, VALUE };
+
+constexpr int DEPTH = ceil_div(HEAD, 16);  // products of 16 columns, the last one padded with zeros
+constexpr int SUMS = VALUES / 2 + 4 * SUM_COLUMN;
+
 // Tiles are stored as panels of 64 columns in the 128-byte swizzle, which both ldmatrix and wgmma read without
 // bank conflicts.
 __device__ constexpr int tile_bytes(int rows, int columns) { return ceil_div(columns, 64) * rows * 128; }
+
+constexpr int QUERY_BYTES = tile_bytes(QUERY_TILE, HEAD), KEY_BYTES = tile_bytes(KEY_TILE, HEAD);
+constexpr int STAGE_BYTES = KEY_BYTES + tile_bytes(KEY_TILE, VALUES);
 
 __device__ inline u32 place(int rows, int row, int vector) {
   return vector / 8 * rows * 128 + row * 128 + 16 * ((vector ^ row) & 7);
 }
 
-// The running softmax of a warp's 16 queries. Each thread sees a quarter of two rows.
-struct Softmax {
-  // The reference follows a row's maximum only when that has grown past this many powers of two. Weights then stay
-  // below 256, which fp16 holds as precisely as 1, and nearly every tile skips the shuffles and the rescaling.
-  static constexpr float SLACK = 8;
-  float reference[2] = {-INFINITY, -INFINITY}, total[2] = {}, fade[2];
+// Eight threads copy a row. Hopper does so too: its TMA is five times slower on rows that end inside a panel.
+template <Input INPUT, int THREADS>
+__device__ void load_tile(const Arguments& p, u32 tile, int first_token) {
+  constexpr int ROWS = INPUT == QUERY ? QUERY_TILE : KEY_TILE, COLUMNS = INPUT == VALUE ? VALUES : HEAD;
+  constexpr int VECTORS = INPUT == VALUE ? VALUES / 8 : 2 * DEPTH;
+  const int row = threadIdx.x % THREADS / 8, vector = threadIdx.x % 8;
+  const int batch = INPUT == QUERY ? blockIdx.z % p.query_batch : blockIdx.z;
+  const int first_column = blockIdx.y / (COLUMNS / VALUES) * COLUMNS, stride = p.token_strides[INPUT];
+  const int rows_left = (INPUT == QUERY ? p.queries : p.keys) - first_token - row;
+  const half* source = p.inputs[INPUT] + batch * p.batch_strides[INPUT] + first_column + 8 * vector;
+  source += (long long)(first_token + row) * stride;
+  UNROLL for (int r = 0; r < ROWS; r += THREADS / 8, source += THREADS / 8 * stride) {
+    UNROLL for (int v = 0; v < VECTORS; v += 8) {
+      if (v + vector < VECTORS)
+        copy_async(tile + place(ROWS, row + r % 8, vector) + (v / 8 * ROWS + r / 8 * 8) * 128, source + 8 * v,
+                   r < rows_left && 8 * (v + vector) < COLUMNS);
+    }
+  }
+}
 
-  // Turns logits into weights, in place. Returns whether earlier sums must now be faded.
-  __device__ bool weigh(float (&logits)[KEY_TILE / 2], float scale, int keys_left) {
+using Logits = float[KEY_TILE / 2];
+using Weights = u32[KEY_TILE / 16][4];  // an accumulator's layout is already that of a left operand
+
+// The running softmax of a warp's 16 queries. Each thread sees a quarter of two rows.
+//
+// Weights are relative to a reference that follows a row's maximum only when a weight would near the top of fp16.
+// So most tiles need no maximum, no shuffle and no rescaling, and those that do are weighed twice.
+struct Softmax {
+  static constexpr u32 LARGEST_WEIGHT = BFLOAT16 ? 0x4680 : 0x7400;  // 2^14
+  float reference[2] = {-INFINITY, -INFINITY}, total[2] = {};
+
+  __device__ void weigh(Weights& weights, Logits& logits, float (&sums)[SUMS], float scale, int keys_left, bool first) {
     if (keys_left < KEY_TILE) {
       const int limit = keys_left - 2 * (threadIdx.x % 4);
       UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) logits[i] = i / 4 * 8 + i % 2 < limit ? logits[i] : -INFINITY;
     }
-    float peaks[4] = {logits[0], logits[1], logits[2], logits[3]};
-    UNROLL for (int i = 4; i < KEY_TILE / 2; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], logits[i]);
-    float peak[2] = {fmaxf(peaks[0], peaks[1]) * scale, fmaxf(peaks[2], peaks[3]) * scale};
-
-    const bool grown = __any_sync(ALL_LANES, fmaxf(peak[0] - reference[0], peak[1] - reference[1]) > SLACK);
-    if (grown) {
-      UNROLL for (int h = 0; h < 2; ++h) {
-        peak[h] = fmaxf(peak[h], __shfl_xor_sync(ALL_LANES, peak[h], 1));
-        peak[h] = fmaxf(fmaxf(peak[h], __shfl_xor_sync(ALL_LANES, peak[h], 2)), reference[h]);
-        fade[h] = fast_exp2(reference[h] - peak[h]);
-        total[h] *= fade[h], reference[h] = peak[h];
+    float added[2];
+    if (!first) exponentiate(weights, added, logits, scale);
+    if (first || __any_sync(ALL_LANES, too_large(weights))) {
+      const float2 fade = follow_maximum(logits, scale);
+      if (!first) {
+        total[0] *= fade.x, total[1] *= fade.y;
+        UNROLL for (int i = 0; i < SUMS; ++i) sums[i] *= i / 2 % 2 ? fade.y : fade.x;
       }
+      exponentiate(weights, added, logits, scale);
     }
-    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) {
-      logits[i] = fast_exp2(logits[i] * scale - reference[i / 2 % 2]);
-      total[i / 2 % 2] += logits[i];
-    }
-    return grown;
+    total[0] += added[0], total[1] += added[1];
   }
 
-  __device__ void apply_fade(float (&sums)[VALUES / 2]) const {
-    UNROLL for (int i = 0; i < VALUES / 2; ++i) sums[i] *= fade[i / 2 % 2];
+  __device__ void exponentiate(Weights& weights, float (&added)[2], const Logits& logits, float scale) const {
+    UNROLL for (int i = 0; i < KEY_TILE / 4; ++i) {
+      const float low = fast_exp2(logits[2 * i] * scale - reference[i % 2]);
+      const float high = fast_exp2(logits[2 * i + 1] * scale - reference[i % 2]);
+      added[i % 2] = i < 2 ? low + high : added[i % 2] + low + high;
+      weights[i / 4][i % 4] = pack(low, high);
+    }
+  }
+
+  __device__ static bool too_large(const Weights& weights) {
+    u32 peak = weights[0][0];
+    UNROLL for (int i = 1; i < KEY_TILE / 4; ++i) peak = max_of_positive_pairs(peak, weights[i / 4][i % 4]);
+    return max_of_positive_pairs(peak, LARGEST_WEIGHT * 0x10001) != LARGEST_WEIGHT * 0x10001;
+  }
+
+  // Returns each row's factor for what it has summed so far.
+  __device__ float2 follow_maximum(const Logits& logits, float scale) {
+    float fade[2], peaks[4] = {logits[0], logits[1], logits[2], logits[3]};
+    UNROLL for (int i = 4; i < KEY_TILE / 2; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], logits[i]);
+    UNROLL for (int h = 0; h < 2; ++h) {
+      float peak = fmaxf(fmaxf(peaks[2 * h], peaks[2 * h + 1]) * scale, reference[h]);
+      peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
+      fade[h] = fast_exp2(reference[h] - peak);
+      reference[h] = peak;
+    }
+    return {fade[0], fade[1]};
   }
 };
 
-// An accumulator's layout is already that of the next product's left operand.
-__device__ inline void to_operand(u32 (&operand)[KEY_TILE / 16][4], const float (&weights)[KEY_TILE / 2]) {
-  UNROLL for (int i = 0; i < KEY_TILE / 4; ++i) operand[i / 4][i % 4] = pack(weights[2 * i], weights[2 * i + 1]);
-}
-
 // Normalises 16 rows and stores them in whole vectors, by way of the warp's own rows of the query tile.
-__device__ inline void store_rows(const Arguments& p, const Softmax& softmax, const float (&sums)[VALUES / 2],
-                                  char* query_tile, int tile_row, int first_column) {
+__device__ inline void store_rows(const Arguments& p, const Softmax& softmax, const float (&sums)[SUMS],
+                                  char* query_tile, int tile_row) {
   const int lane = threadIdx.x % 32;
   UNROLL for (int h = 0; h < 2; ++h) {
-    const float inverse = reciprocal(sum_over_lanes<4>(softmax.total[h]));
+    const float inverse = reciprocal(SUM_COLUMN ? sums[SUMS - 4 + 2 * h] : sum_over_lanes<4>(softmax.total[h]));
     UNROLL for (int j = 0; j < VALUES / 8; ++j) {
       char* target = query_tile + place(QUERY_TILE, tile_row + lane / 4 + 8 * h, j) + 4 * (lane % 4);
       *reinterpret_cast<u32*>(target) = pack(sums[4 * j + 2 * h] * inverse, sums[4 * j + 2 * h + 1] * inverse);
@@ -79,7 +126,7 @@ __device__ inline void store_rows(const Arguments& p, const Softmax& softmax, co
   }
   __syncwarp();
   const int width = p.heads * HEAD, first_query = blockIdx.x * QUERY_TILE;
-  half* output = p.output + (u64(blockIdx.z) * p.queries + first_query) * width + first_column;
+  half* output = p.output + (u64(blockIdx.z) * p.queries + first_query) * width + blockIdx.y * VALUES;
   UNROLL for (int pass = 0; pass < ceil_div(2 * VALUES, 32); ++pass) {
     const int i = 32 * pass + lane, row = tile_row + i / (VALUES / 8), vector = i % (VALUES / 8);
     if (i < 2 * VALUES && first_query + row < p.queries)

@@ -3,35 +3,22 @@
 #include "attention.cuh"
 
 constexpr int THREADS = 128, STRIPS = QUERY_TILE / 64;
-constexpr int DEPTH = ceil_div(HEAD, 16);  // products of 16 columns, the last one padded with zeros
-constexpr int QUERY_BYTES = tile_bytes(QUERY_TILE, HEAD), KEY_BYTES = tile_bytes(KEY_TILE, HEAD);
-static_assert(VALUES == HEAD && STAGES == 2);
-
-template <int ROWS>
-__device__ void load_tile(const Arguments& p, int input, u32 tile, int first_token, int tokens) {
-  const half* source = p.inputs[input] + blockIdx.z * p.batch_strides[input] + blockIdx.y * HEAD;
-  UNROLL for (int pass = 0; pass < ceil_div(ROWS * 2 * DEPTH, THREADS); ++pass) {
-    const int i = pass * THREADS + threadIdx.x, row = i / (2 * DEPTH), vector = i % (2 * DEPTH), token = first_token + row;
-    if (ROWS * 2 * DEPTH % THREADS == 0 || row < ROWS)
-      copy_async(tile + place(ROWS, row, vector), source + u64(token) * p.token_strides[input] + 8 * vector,
-                 token < tokens && 8 * vector < HEAD);
-  }
-}
+static_assert(VALUES == HEAD && STAGES == 2 && !SUM_COLUMN);
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_sm80(const __grid_constant__ Arguments p) {
   extern __shared__ __align__(128) char shared[];
   const u32 query_tile = shared_address(shared);
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * 16 * STRIPS;
 
-  const auto stage_of = [&](u32 key) { return query_tile + QUERY_BYTES + key / KEY_TILE % 2 * 2 * KEY_BYTES; };
+  const auto stage_of = [&](u32 key) { return query_tile + QUERY_BYTES + key / KEY_TILE % 2 * STAGE_BYTES; };
   const auto load_stage = [&](int key) {
-    load_tile<KEY_TILE>(p, 1, stage_of(key), key, p.keys);
-    load_tile<KEY_TILE>(p, 2, stage_of(key) + KEY_BYTES, key, p.keys);
+    load_tile<KEY, THREADS>(p, stage_of(key), key);
+    load_tile<VALUE, THREADS>(p, stage_of(key) + KEY_BYTES, key);
     commit_copies();
   };
 
   wait_for_predecessor();
-  load_tile<QUERY_TILE>(p, 0, query_tile, blockIdx.x * QUERY_TILE, p.queries);
+  load_tile<QUERY, THREADS>(p, query_tile, blockIdx.x * QUERY_TILE);
   commit_copies();
   load_stage(0);
   wait_for_copies<1>();
@@ -49,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_sm80(const __gri
     if (key + KEY_TILE < p.keys) load_stage(key + KEY_TILE);
     const u32 keys = stage_of(key), values = keys + KEY_BYTES;
 
-    float logits[STRIPS][KEY_TILE / 2] = {};
+    Logits logits[STRIPS] = {};
     UNROLL for (int k = 0; k < DEPTH; ++k) {
       UNROLL for (int n = 0; n < KEY_TILE; n += 16) {
         u32 b[4];
@@ -61,11 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_sm80(const __gri
       }
     }
 
-    u32 weights[STRIPS][KEY_TILE / 16][4];
-    UNROLL for (int s = 0; s < STRIPS; ++s) {
-      if (softmax[s].weigh(logits[s], p.scale, p.keys - key)) softmax[s].apply_fade(sums[s]);
-      to_operand(weights[s], logits[s]);
-    }
+    Weights weights[STRIPS];
+    UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].weigh(weights[s], logits[s], sums[s], p.scale, p.keys - key, key == 0);
 
     UNROLL for (int k = 0; k < KEY_TILE / 16; ++k) {
       UNROLL for (int n = 0; n < HEAD; n += 16) {
@@ -79,5 +63,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_sm80(const __gri
     }
   }
   start_successor();
-  UNROLL for (int s = 0; s < STRIPS; ++s) store_rows(p, softmax[s], sums[s], shared, warp_row + 16 * s, blockIdx.y * HEAD);
+  UNROLL for (int s = 0; s < STRIPS; ++s) store_rows(p, softmax[s], sums[s], shared, warp_row + 16 * s);
 }

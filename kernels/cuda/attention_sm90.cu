@@ -1,98 +1,109 @@
-// Flash attention on wgmma. One thread feeds a ring of stages by TMA, which also pads heads with zeros; each
-// warpgroup serves 64 queries. A stage holds one tile's keys and the previous tile's values, because a tile's
-// softmax runs while the previous tile's weights multiply their values.
+// Flash attention on wgmma. Each warpgroup serves 64 queries, and one more feeds a ring of stages. A stage holds
+// one tile's keys and the previous tile's values, whose products are issued together.
 // Defined by the host, besides those of attention.cuh: BLOCKS_PER_SM.
 
 #include "hopper.cuh"
 #include "attention.cuh"
 
-constexpr int WARPS = QUERY_TILE / 16;  // that multiply; one more loads
-constexpr int SLICES = HEAD / VALUES, PANEL_BYTES = KEY_TILE * 128;
-constexpr int QUERY_BYTES = tile_bytes(QUERY_TILE, HEAD), KEY_BYTES = tile_bytes(KEY_TILE, HEAD);
-constexpr int VALUE_BYTES = tile_bytes(KEY_TILE, VALUES), STAGE_BYTES = KEY_BYTES + VALUE_BYTES;
+constexpr int WARPS = QUERY_TILE / 16, LOADERS = 128;  // warps that multiply, and threads that load
+using Registers = RegisterShares<WARPS / 4, BLOCKS_PER_SM>;
+constexpr bool CRAMPED = Registers::EVEN < 168;
 
-struct Maps {
-  TensorMap query, key, value;  // each (column, token, head, batch)
-};
-
-__device__ void produce(const Maps& maps, int tiles, u32 query_tile, Pipeline<STAGES> ring) {
-  const int head = blockIdx.y / SLICES, first_value = blockIdx.y % SLICES * VALUES;
-  const auto load = [&](const TensorMap& map, u32 target, int rows, int token, int first_column, int columns) {
-    UNROLL for (int column = 0; column < columns; column += 64)
-      map.load(target + tile_bytes(rows, column), ring.full(), first_column + column, token, head, blockIdx.z);
-  };
-  maps.query.prefetch(), maps.key.prefetch(), maps.value.prefetch();
-  wait_for_predecessor();
-  for (int tile = 0; tile <= tiles; ++tile, ring.advance()) {
-    const u32 stage = query_tile + QUERY_BYTES + ring.stage * STAGE_BYTES;
+__device__ void produce(const Arguments& p, u32 stages, Pipeline<STAGES> ring) {
+  _Pragma("unroll 1") for (int key = 0; key < p.keys + KEY_TILE; key += KEY_TILE, ring.advance()) {
+    const u32 stage = stages + ring.stage * STAGE_BYTES;
     ring.wait_until_empty();
-    ring.full().arrive_expecting((tile < tiles ? KEY_BYTES : 0) + (tile > 0 ? VALUE_BYTES : QUERY_BYTES));
-    if (tile == 0) load(maps.query, query_tile, QUERY_TILE, blockIdx.x * QUERY_TILE, 0, HEAD);
-    if (tile < tiles) load(maps.key, stage, KEY_TILE, tile * KEY_TILE, 0, HEAD);
-    if (tile > 0) load(maps.value, stage + KEY_BYTES, KEY_TILE, (tile - 1) * KEY_TILE, first_value, VALUES);
+    if (key < p.keys) load_tile<KEY, LOADERS>(p, stage, key);
+    if (key > 0) load_tile<VALUE, LOADERS>(p, stage + KEY_BYTES, key - KEY_TILE);
+    ring.full().arrive_after_copies();
+  }
+  wait_for_all_copies();
+}
+
+// No copy ever overwrites these.
+__device__ void write_sum_columns(char* stages) {
+  constexpr u32 ONES = BFLOAT16 ? 0x3f803f80 : 0x3c003c00;
+  for (int i = threadIdx.x; i < STAGES * KEY_TILE; i += 32 * WARPS + LOADERS) {
+    char* values = stages + i / KEY_TILE * STAGE_BYTES + KEY_BYTES;
+    *reinterpret_cast<uint4*>(values + place(KEY_TILE, i % KEY_TILE, VALUES / 8)) = {ONES, ONES, ONES, ONES};
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, BLOCKS_PER_SM)
-    attention_sm90(const __grid_constant__ Arguments p, const __grid_constant__ Maps maps) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM)
+    attention_sm90(const __grid_constant__ Arguments p) {
   extern __shared__ __align__(1024) char shared[];
   const u32 query_tile = shared_address(shared), stages = query_tile + QUERY_BYTES;
   const int warp = warp_index();
+  if (SUM_COLUMN) write_sum_columns(shared + QUERY_BYTES);
   Pipeline<STAGES> ring{stages + STAGES * STAGE_BYTES};
-  ring.initialise(WARPS);
-
-  if (warp == WARPS) {
-    if (elect_one_lane()) produce(maps, ceil_div(p.keys, KEY_TILE), query_tile, ring);
-    return;
+  if (warp == WARPS && elect_one_lane()) ring.initialise(LOADERS, WARPS);
+  __syncthreads();
+  wait_for_predecessor();
+  if (warp >= WARPS) {
+    if constexpr (CRAMPED) Registers::give();
+    return produce(p, stages, ring);
   }
+  if constexpr (CRAMPED) Registers::take();
+
+  load_tile<QUERY, 32 * WARPS>(p, query_tile, blockIdx.x * QUERY_TILE);
+  wait_for_all_copies();
+  show_writes_to_tensor_cores();
+  meet(1, 32 * WARPS);
+
+  u32 held[DEPTH][4];
+  UNROLL for (int k = 0; HELD_QUERIES && k < DEPTH; ++k)
+    load_matrices(held[k], query_tile + place(QUERY_TILE, 16 * warp + threadIdx.x % 16, 2 * k + threadIdx.x / 16 % 2));
 
   Softmax softmax;
-  float logits[KEY_TILE / 2], sums[VALUES / 2] = {};
-  u32 weights[KEY_TILE / 16][4];
+  Logits logits;
+  Weights weights;
+  float sums[SUMS] = {};
 
+  const auto wait_for_stage = [&] {
+    ring.wait_until_full();
+    wgmma_begin();
+  };
   const auto multiply_keys = [&] {
     const u64 queries = tile_descriptor(query_tile + warp / 4 * 64 * 128);
     const u64 keys = tile_descriptor(stages + ring.stage * STAGE_BYTES);
-    wgmma_begin();
-    UNROLL for (int k = 0; k < ceil_div(HEAD, 16); ++k)
-      wgmma(logits, queries + k / 4 * QUERY_TILE * 8 + k % 4 * 2, keys + k / 4 * KEY_TILE * 8 + k % 4 * 2, k > 0);
-    wgmma_commit();
+    UNROLL for (int k = 0; k < DEPTH; ++k) {
+      const u64 b = keys + k / 4 * KEY_TILE * 8 + k % 4 * 2;
+      if constexpr (HELD_QUERIES) wgmma<false>(logits, held[k], b, k > 0);
+      else wgmma(logits, queries + k / 4 * QUERY_TILE * 8 + k % 4 * 2, b, k > 0);
+    }
   };
   const auto multiply_values = [&] {
-    const u64 values = tile_descriptor(stages + ring.stage * STAGE_BYTES + KEY_BYTES, PANEL_BYTES);
-    pin(sums);
-    wgmma_begin();
-    UNROLL for (int k = 0; k < KEY_TILE / 16; ++k) wgmma_transposed(sums, weights[k], values + k * 16 * 8);
-    wgmma_commit();
+    const u64 values = tile_descriptor(stages + ring.stage * STAGE_BYTES + KEY_BYTES, KEY_TILE * 128);
+    UNROLL for (int k = 0; k < KEY_TILE / 16; ++k) wgmma<true>(sums, weights[k], values + k * 16 * 8);
   };
 
-  ring.wait_until_full();
+  wait_for_stage();
   multiply_keys();
+  wgmma_commit();
   wgmma_wait<0>();
   pin(logits);
   ring.release(), ring.advance();
-  softmax.weigh(logits, p.scale, p.keys);
-  to_operand(weights, logits);
+  softmax.weigh(weights, logits, sums, p.scale, p.keys, true);
 
-  _Pragma("unroll 1") for (int keys_left = p.keys - KEY_TILE; keys_left > 0; keys_left -= KEY_TILE) {
-    ring.wait_until_full();
+  // The 80-key tile is for a prompt, which it holds whole. Leaving out the loop saves it 40 registers.
+  _Pragma("unroll 1") for (int keys_left = p.keys - KEY_TILE; KEY_TILE != 80 && keys_left > 0; keys_left -= KEY_TILE) {
+    pin(sums);
+    wait_for_stage();
     multiply_keys();
     multiply_values();
-    wgmma_wait<1>();
-    pin(logits);
-    const bool grown = softmax.weigh(logits, p.scale, keys_left);
-    pin(logits);
+    wgmma_commit();
     wgmma_wait<0>();
-    pin(sums), pin(logits);
+    pin(logits), pin(sums);
     ring.release(), ring.advance();
-    if (grown) softmax.apply_fade(sums);
-    to_operand(weights, logits);
+    softmax.weigh(weights, logits, sums, p.scale, keys_left, false);
   }
 
-  ring.wait_until_full();
+  pin(sums);
+  wait_for_stage();
   multiply_values();
+  wgmma_commit();
   start_successor();
   wgmma_wait<0>();
   pin(sums);
-  store_rows(p, softmax, sums, shared, 16 * warp, blockIdx.y * VALUES);
+  store_rows(p, softmax, sums, shared, 16 * warp);
 }

@@ -1,11 +1,13 @@
 // GroupNorm and SiLU on channels-last images, reading one image or two side by side.
 //
 // A block takes a chunk of an image's pixels and a slab of whole groups. Where one block, or on Hopper one cluster,
-// covers every pixel, group_norm does it all. Otherwise group_norm_measure and group_norm_apply run in turn.
+// covers every pixel, group_norm does it all. Otherwise group_norm_measure and group_norm_apply run in turn, unless
+// the GEMMs that wrote the images left their moments, which is all that group_norm_from_moments needs.
 // Sums are taken about a group's first value, so that a large mean costs no precision.
 //
-// Defined by the host: THREADS, GROUP (its channels), SLAB (a multiple of GROUP and of 8), and UNIT, the greatest
-// common divisor of GROUP and 8: a run of channels that never straddles two groups or two vectors.
+// Defined by the host: KERNELS (1, 2, or 0 with moments), THREADS, HELD (the vectors that a thread has in flight,
+// and keeps between measuring and applying), GROUP (its channels), SLAB (a multiple of GROUP and of 8), and UNIT,
+// the greatest common divisor of GROUP and 8: a run of channels that never straddles two groups or two vectors.
 
 #include "primitives.cuh"
 #if HOPPER
@@ -17,6 +19,7 @@ struct Arguments {
   const half* weight;
   const half* bias;
   half* output;
+  const float* moments[2];  // [images, pixels / 64, channels / 2, 2]: sums and sums of squares
   float* partials;  // [images, groups, chunks, 2], between the two kernels
   int first_channels;
   int channels;
@@ -27,7 +30,6 @@ struct Arguments {
 };
 
 constexpr int VECTORS = SLAB / 8, ROWS = THREADS / VECTORS, GROUPS = SLAB / GROUP, UNITS = 8 / UNIT;
-constexpr int HELD = 8;  // vectors that a thread has in flight, and keeps between measuring and applying
 constexpr int MAX_CLUSTER = 8;
 
 struct Block {
@@ -38,6 +40,7 @@ struct Block {
   const int rounds = ceil_div(p.chunk_pixels, ROWS * HELD);
   uint4 weight, bias, held[HELD];
   float pivots[UNITS];
+  float2 sums[UNITS] = {};
 
   __device__ int width_of(int c) const { return c < p.first_channels ? p.first_channels : p.channels - p.first_channels; }
 
@@ -64,12 +67,7 @@ struct Block {
       if (pixel(round, i) < end) held[i] = load_vector(source + u64(pixel(round, i)) * width_of(channel));
   }
 
-  // Calls publish(group, sums), in one whole warp, with each group's sum and sum of squares over this chunk.
-  template <typename Publish>
-  __device__ void measure(Publish publish) {
-    constexpr int PER_ROW = GROUP / UNIT;
-    __shared__ float2 shares[GROUPS][ROWS * PER_ROW];
-    float2 sums[UNITS] = {};
+  __device__ void measure() {
     for (int round = 0; round < rounds; ++round) {
       load(round);
       UNROLL for (int i = 0; i < HELD; ++i) {
@@ -81,6 +79,30 @@ struct Block {
         }
       }
     }
+  }
+
+  __device__ void read_moments() {
+    const int bands = p.pixels / 64, width = width_of(channel);
+    const float* source = channel < p.first_channels ? p.moments[0] + channel : p.moments[1] + (channel - p.first_channels);
+    source += blockIdx.z * bands * width;
+    for (int first = row; first < bands; first += 3 * ROWS) {
+      float4 pairs[3][2];
+      UNROLL for (int i = 0; i < 6; ++i)
+        pairs[i / 2][i % 2] = reinterpret_cast<const float4*>(source + min(first + i / 2 * ROWS, bands - 1) * width)[i % 2];
+      UNROLL for (int i = 0; i < 12; ++i) {
+        const float4 both = pairs[i / 4][i / 2 % 2];
+        const float sum = i % 2 ? both.z : both.x, squares = i % 2 ? both.w : both.y, pivot = pivots[i % 4 * 2 / UNIT];
+        const float offsets = fmaf(-128, pivot, sum), offset_squares = fmaf(-pivot, offsets, fmaf(-pivot, sum, squares));
+        if (first + i / 4 * ROWS < bands) sums[i % 4 * 2 / UNIT].x += offsets, sums[i % 4 * 2 / UNIT].y += offset_squares;
+      }
+    }
+  }
+
+  // Calls publish(group, sums), in one whole warp, with each group's sum and sum of squares over the block.
+  template <typename Publish>
+  __device__ void gather(Publish publish) {
+    constexpr int PER_ROW = GROUP / UNIT;
+    __shared__ float2 shares[GROUPS][ROWS * PER_ROW];
     UNROLL for (int u = 0; u < UNITS; ++u) {
       const int unit = slab_channel / UNIT + u;
       if (row < ROWS) shares[unit / PER_ROW][row * PER_ROW + unit % PER_ROW] = sums[u];
@@ -129,6 +151,7 @@ struct Block {
   }
 };
 
+#if KERNELS == 1
 extern "C" __global__ void __launch_bounds__(THREADS) group_norm(const __grid_constant__ Arguments p) {
   __shared__ float2 totals[MAX_CLUSTER][GROUPS];
   Block block{p};
@@ -136,7 +159,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_norm(const __grid_co
   if (gridDim.x > 1) cluster_arrive_relaxed();
   block.start();
   if (gridDim.x > 1) cluster_wait();  // a block must have started before its memory is written
-  block.measure([&](int group, float2 sums) {
+  block.measure();
+  block.gather([&](int group, float2 sums) {
     if (gridDim.x == 1 && block.lane == 0) totals[0][group] = sums;
     else if (block.lane < gridDim.x) store_to_peer(peer_address(&totals[blockIdx.x][group], block.lane), sums);
   });
@@ -144,18 +168,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_norm(const __grid_co
   else __syncthreads();
 #else
   block.start();
-  block.measure([&](int group, float2 sums) {
+  block.measure();
+  block.gather([&](int group, float2 sums) {
     if (block.lane == 0) totals[0][group] = sums;
   });
   __syncthreads();
 #endif
   block.apply(totals, gridDim.x);
 }
-
+#elif KERNELS == 2
 extern "C" __global__ void __launch_bounds__(THREADS) group_norm_measure(const __grid_constant__ Arguments p) {
   Block block{p};
   block.start();
-  block.measure([&](int group, float2 sums) {
+  block.measure();
+  block.gather([&](int group, float2 sums) {
     if (block.lane == 0) block.partials_of(group)[blockIdx.x] = sums;
   });
 }
@@ -172,3 +198,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_norm_apply(const __g
   __syncthreads();
   block.apply(totals, 1);
 }
+#else
+extern "C" __global__ void __launch_bounds__(THREADS) group_norm_from_moments(const __grid_constant__ Arguments p) {
+  __shared__ float2 totals[1][GROUPS];
+  Block block{p};
+  block.start();
+  block.load(block.rounds - 1);
+  block.read_moments();
+  block.gather([&](int group, float2 sums) {
+    if (block.lane == 0) totals[0][group] = sums;
+  });
+  __syncthreads();
+  block.apply(totals, 1);
+}
+#endif

@@ -19,9 +19,10 @@ __device__ inline void store_to_peer(u32 address, float2 v) {
   asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(v.x), "f"(v.y) : "memory");
 }
 
-__device__ inline void store_to_peer(u32 address, float4 v) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
-               : "memory");
+// The peer's barrier counts the bytes as they land.
+__device__ inline void send_to_peer(u32 address, float4 v, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(address), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier) : "memory");
 }
 
 // Barriers
@@ -36,13 +37,16 @@ struct Barrier {
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  __device__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   __device__ void wait(int parity) const {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                  ::"r"(address), "r"(parity) : "memory");
   }
 };
 
-// A ring of shared-memory stages that one producer thread fills and every consumer warp reads.
+// A ring of shared-memory stages that producer threads fill and every consumer warp reads.
 template <int STAGE_COUNT>
 struct Pipeline {
   u32 barriers;  // 16 bytes for each stage
@@ -59,16 +63,24 @@ struct Pipeline {
     if (threadIdx.x % 32 == 0) empty().arrive();
   }
 
-  // Every thread of the block calls this.
-  __device__ void initialise(int consumer_warps) const {
-    if (threadIdx.x < STAGE_COUNT) {
-      const Pipeline own{barriers, int(threadIdx.x)};
-      own.full().initialise(1);
-      own.empty().initialise(consumer_warps);
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  // One thread calls this, before a barrier of the block.
+  __device__ void initialise(int producer_threads, int consumer_warps) const {
+    UNROLL for (int i = 0; i < STAGE_COUNT; ++i) {
+      Pipeline{barriers, i}.full().initialise(producer_threads);
+      Pipeline{barriers, i}.empty().initialise(consumer_warps);
     }
-    __syncthreads();
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
+};
+
+// The loading warpgroup hands its registers to those that multiply. A scheduler has 512 for each lane.
+template <int CONSUMER_GROUPS, int BLOCKS>
+struct RegisterShares {
+  static constexpr int EVEN = 512 / (BLOCKS * (CONSUMER_GROUPS + 1)) / 8 * 8, PRODUCER = 32;
+  static constexpr int CONSUMER = (EVEN + (EVEN - PRODUCER) / CONSUMER_GROUPS) / 8 * 8;
+
+  __device__ static void give() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER)); }
+  __device__ static void take() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER)); }
 };
 
 // Through a shuffle, so that the compiler knows the value is uniform and keeps descriptors in uniform registers.
@@ -82,6 +94,10 @@ __device__ inline bool elect_one_lane() {
 
 // TMA. Each load writes rows of 64 halves in the 128-byte swizzle, with zeros for what is out of range.
 
+__device__ inline void fetch_into_l2(const char* first, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+}
+
 #define TMA_LOAD(rank) "cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 struct alignas(64) TensorMap {
@@ -91,10 +107,6 @@ struct alignas(64) TensorMap {
   __device__ void load(u32 target, Barrier done, int x, int y) const {
     asm volatile(TMA_LOAD(2) " [%0], [%1, {%3, %4}], [%2];"
                  ::"r"(target), "l"(this), "r"(done.address), "r"(x), "r"(y) : "memory");
-  }
-  __device__ void load(u32 target, Barrier done, int x, int y, int z, int w) const {
-    asm volatile(TMA_LOAD(4) " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-                 ::"r"(target), "l"(this), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
   }
   // From a five-dimensional map whose middle three dimensions only reorder the rows of a block.
   __device__ void load_reordered(u32 target, Barrier done, int x, int block) const {
@@ -118,6 +130,7 @@ __device__ inline u64 tile_descriptor(u32 address, u32 panel_bytes = 16) {
   return SWIZZLE_128 | EIGHT_ROWS | ((panel_bytes >> 4) << 16 | (address & 0x3ffff) >> 4);
 }
 
+__device__ inline void show_writes_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -133,15 +146,18 @@ __device__ inline void pin(float (&sums)[COUNT]) {
 }
 
 // Inline PTX cannot loop over its operands, so the prelude spells them out for each width N that a kernel uses:
-// SUMS is the accumulators' placeholders, P0 to P4 the ones after them, and the rest their constraints.
+// SUMS is the accumulators' placeholders, P0 to P6 the ones after them, and the rest their constraints.
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF "." HALF
-#define DEFINE_WGMMA(N, SUMS, P0, P1, P2, P3, P4, ...)                                                          \
+#define DEFINE_WGMMA(N, SUMS, P0, P1, P2, P3, P4, P5, P6, ...)                                                  \
   __device__ inline void wgmma(float (&sums)[N / 2], u64 a, u64 b, bool accumulate = true) {                    \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " P2 ", 0; " WGMMA(N) " {" SUMS "}, " P0 ", " P1 ", p, 1, 1, 0, 0; }" \
                  : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(accumulate)));                                         \
   }                                                                                                             \
-  __device__ inline void wgmma_transposed(float (&sums)[N / 2], const u32 (&a)[4], u64 b) {                     \
-    asm volatile(WGMMA(N) " {" SUMS "}, {" P0 ", " P1 ", " P2 ", " P3 "}, " P4 ", 1, 1, 1, 1;"                  \
-                 : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
+  template <bool TRANSPOSED>                                                                                    \
+  __device__ inline void wgmma(float (&sums)[N / 2], const u32 (&a)[4], u64 b, bool accumulate = true) {        \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " P5 ", 0; " WGMMA(N) " {" SUMS "}, "                          \
+                 "{" P0 ", " P1 ", " P2 ", " P3 "}, " P4 ", p, 1, 1, " P6 "; }"                                 \
+                 : __VA_ARGS__                                                                                  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)), "n"(int(TRANSPOSED))); \
   }
 WGMMA_DEFINITIONS

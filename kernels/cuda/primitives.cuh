@@ -18,6 +18,14 @@ constexpr u32 ALL_LANES = 0xffffffff;
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// Divides with one multiplication. A true division would cost a kernel's first load a hundred cycles.
+struct Divisor {
+  u32 value, multiplier, shift;
+};
+
+__device__ inline u32 operator/(u32 n, const Divisor& d) { return u64(n) * d.multiplier >> d.shift; }
+__device__ inline u32 operator%(u32 n, const Divisor& d) { return n - n / d * d.value; }
+
 // Conversions. Memory moves in vectors of 8 halves; arithmetic is in float.
 
 __device__ inline float to_float(half bits) {
@@ -52,12 +60,22 @@ struct Floats {
       at[2 * i] = values.x, at[2 * i + 1] = values.y;
     }
   }
-  __device__ void store(half* target) const {
-    *reinterpret_cast<uint4*>(target) = {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])};
-  }
+  __device__ uint4 packed() const { return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])}; }
+  __device__ void store(half* target) const { *reinterpret_cast<uint4*>(target) = packed(); }
 };
 
 __device__ inline uint4 load_vector(const half* source) { return *reinterpret_cast<const uint4*>(source); }
+
+// Predicated, because a branch would keep the compiler from interleaving the work for neighbouring stores.
+__device__ inline void store_if(bool wanted, half* target, uint4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               ::"r"(int(wanted)), "l"(target), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
+__device__ inline void store_if(bool wanted, half* target, uint2 v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }"
+               ::"r"(int(wanted)), "l"(target), "r"(v.x), "r"(v.y));
+}
 
 // Arithmetic
 
@@ -80,6 +98,16 @@ __device__ inline float gelu(float x) {
   float exponent = coefficients[0];
   UNROLL for (int i = 1; i < 6; ++i) exponent = exponent * t + coefficients[i];
   return (x < 0 ? 0 : x) - t * fast_exp2(exponent);
+}
+
+// Positive halves are ordered as their bits are, and Hopper compares three pairs of integers in one instruction.
+__device__ inline u32 max_of_positive_pairs(u32 a, u32 b) {
+#if HOPPER
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#else
+  asm("max." HALF "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#endif
+  return a;
 }
 
 template <int COUNT>
@@ -107,12 +135,18 @@ __device__ inline void start_successor() {
 
 __device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Barriers for some of a block's warps, which either wait there or only pass. Number 0 is that of __syncthreads.
+__device__ inline void pass(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+__device__ inline void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+
 // Copies 16 bytes, or writes zeros without reading.
 __device__ inline void copy_async(u32 target, const half* source, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0) : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+__device__ inline void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 template <int PENDING>
 __device__ inline void wait_for_copies() {

@@ -47,8 +47,9 @@ class Backend:
         silu: bool = False,
         scale: Tensor | None = None,
         residual: Tensor | None = None,
+        relu: bool = False,
     ) -> Tensor:
-        """`silu(conv(upsample(x)) + bias + bypass + shift) * scale + residual`.
+        """`relu(silu(conv(upsample(x)) + bias + bypass + shift) * scale + residual)`.
 
         `upsample` doubles each pixel, `shift` is [batch or 1, outputs] and `scale` is float32 [batch].
         """
@@ -63,7 +64,8 @@ class Backend:
             F.silu(y, inplace=True)
         if scale is not None:
             y *= scale[:, None, None, None]
-        return _add_residual(y, residual)
+        y = _add_residual(y, residual)
+        return y.relu_() if relu else y
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         """Inputs and output are [batch, tokens, heads * head size]; inputs may be slices of one tensor.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -20,6 +21,7 @@ _FLOPS: dict[Callable[..., Tensor], Callable[..., int]] = {
     Tensor.addmm_: lambda output, _, x, weight: 2 * output.numel() * x.shape[-1],
     F.scaled_dot_product_attention: lambda output, query, key, *_: 4 * query.numel() * key.shape[-2],
     F.group_norm: lambda *_: 0,
+    torch.group_norm: lambda *_: 0,
     F.layer_norm: lambda *_: 0,
 }
 

@@ -9,7 +9,7 @@ from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from torch import Tensor
 
 from sdfast.backends.weights import Bypass, Linear
-from sdfast.blocks.layers import Conditioning, repeat_batch
+from sdfast.blocks.layers import Conditioning
 from sdfast.blocks.packing import Packer, expect, require, stack
 
 # These differ only in how they compute the same softmax attention.
@@ -37,10 +37,10 @@ class SelfAttention:
         self.qkv = stack([packer.linear(layer) for layer in (attention.to_q, attention.to_k, attention.to_v)])
         self.out = packer.linear(attention.to_out[0])
 
-    def __call__(self, normalised: Tensor, residual: Tensor) -> Tensor:
-        query, key, value = self.ops.linear(normalised, self.qkv).flatten(1, 2).chunk(3, dim=-1)
-        x = self.ops.attention(query, key, value, self.heads).unflatten(1, residual.shape[1:3])
-        return self.ops.linear(x, self.out, residual=residual)
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        query, key, value = self.ops.linear(x, self.qkv).flatten(1, 2).chunk(3, dim=-1)
+        attended = self.ops.attention(query, key, value, self.heads).unflatten(1, x.shape[1:3])
+        return self.ops.linear(attended, self.out, residual=residual)
 
 
 class CrossAttention:
@@ -50,12 +50,11 @@ class CrossAttention:
         self.key = packer.text.add(packer.linear(attention.to_k))
         self.value = packer.text.add(packer.linear(attention.to_v))
 
-    def __call__(self, normalised: Tensor, residual: Tensor, keys_values: Tensor) -> Tensor:
-        batch = len(keys_values)
-        query = repeat_batch(self.ops.linear(normalised, self.query), batch).flatten(1, 2)
-        x = self.ops.attention(query, keys_values[..., self.key], keys_values[..., self.value], self.heads)
-        x = x.unflatten(1, residual.shape[1:3])
-        return self.ops.linear(x, self.out, residual=repeat_batch(residual, batch))
+    def __call__(self, x: Tensor, keys_values: Tensor) -> Tensor:
+        query = self.ops.linear(x, self.query).flatten(1, 2)
+        key, value = keys_values[..., self.key], keys_values[..., self.value]
+        attended = self.ops.attention(query, key, value, self.heads).unflatten(1, x.shape[1:3])
+        return self.ops.linear(attended, self.out, residual=x)
 
 
 class TransformerBlock:
@@ -68,17 +67,17 @@ class TransformerBlock:
         _expect_attention(block.attn1)
         _expect_attention(block.attn2)
         self.ops = packer.ops
-        self.norms = [packer.norm(norm) for norm in (block.norm1, block.norm2, block.norm3)]
         self.self_attention = SelfAttention(block.attn1, packer)
         self.cross_attention = CrossAttention(block.attn2, packer)
-        self.expand, self.contract = packer.linear(block.ff.net[0].proj), packer.linear(block.ff.net[2])
+        self.self_attention.qkv = self.self_attention.qkv.after(packer.norm(block.norm1))
+        self.cross_attention.query = self.cross_attention.query.after(packer.norm(block.norm2))
+        self.expand = packer.linear(block.ff.net[0].proj).after(packer.norm(block.norm3))
+        self.contract = packer.linear(block.ff.net[2])
 
     def __call__(self, conditioning: Conditioning, x: Tensor) -> tuple[Tensor, Tensor]:
         """Stops short of `contract`: returns its input, and the residual to add to its output."""
-        ops = self.ops
-        x = self.self_attention(ops.layer_norm(x, self.norms[0]), x)
-        x = self.cross_attention(ops.layer_norm(x, self.norms[1]), x, conditioning.keys_values)
-        return ops.linear(ops.layer_norm(x, self.norms[2]), self.expand, geglu=True), x
+        x = self.cross_attention(self.self_attention(x, x), conditioning.keys_values)
+        return self.ops.linear(x, self.expand, geglu=True), x
 
 
 class Transformer:
@@ -100,7 +99,7 @@ class Transformer:
         # out(contract(hidden) + x) is one product: the composed layer on `hidden`, and `out` on `x`.
         hidden, x = self.last(conditioning, x)
         bypass = Bypass((x,), self.project_out.weight)
-        return ops.linear(hidden, self.last.contract, bypass=bypass, residual=repeat_batch(image, len(x)))
+        return ops.linear(hidden, self.last.contract, bypass=bypass, residual=image)
 
 
 class ImageAttention:
@@ -108,6 +107,7 @@ class ImageAttention:
         _expect_attention(attention, standalone=True)
         self.ops, self.norm = packer.ops, packer.norm(attention.group_norm)
         self.attention = SelfAttention(attention, packer)
+        self.attention.out.feeds_norm = True
 
     def __call__(self, conditioning: Conditioning, x: Tensor) -> Tensor:
         return self.attention(self.ops.group_norm([x], self.norm), x)
@@ -116,6 +116,5 @@ class ImageAttention:
 def _compose(outer: Linear, inner: Linear) -> Linear:
     assert outer.bias is not None and inner.bias is not None
     weight, dtype = outer.weight.float(), outer.weight.dtype
-    return Linear(
-        (weight @ inner.weight.float()).to(dtype), (weight @ inner.bias.float() + outer.bias).to(dtype)
-    )
+    bias = weight @ inner.bias.float() + outer.bias
+    return Linear((weight @ inner.weight.float()).to(dtype), bias.to(dtype), feeds_norm=True)

@@ -14,7 +14,7 @@ from sdfast.backends import create_backend, why_no_kernels
 from sdfast.backends.graphs import GraphCache
 from sdfast.backends.reference import Backend, channels_first, channels_last
 from sdfast.blocks.layout import reorder, wide_conv_weights
-from sdfast.blocks.networks import ControlNet, Decoder, Network, UNet
+from sdfast.blocks.networks import ControlNet, Decoder, Network, TinyDecoder, UNet
 from sdfast.blocks.packing import Packer, Unsupported, require
 from sdfast.blocks.watch import Watch
 
@@ -70,7 +70,7 @@ class FusedForward:
         arguments = self.signature.bind(*args, **kwargs).arguments
         try:
             require(not torch.is_grad_enabled(), "gradients are enabled")
-            require(not (arguments["sample"].is_cuda and torch.is_autocast_enabled()), "autocast is on")
+            require(not (next(iter(arguments.values())).is_cuda and torch.is_autocast_enabled()), "autocast is on")
             return self.run(**{name: value for name, value in arguments.items() if value is not None})
         except Unsupported as reason:
             self.accelerator.report(f"{type(self.model).__name__} runs on stock code: {reason}")
@@ -197,10 +197,17 @@ class ControlNetForward(FusedForward):
 
 
 class DecoderForward(FusedForward):
-    network_type = Decoder
+    network_type: ClassVar[type[Network]] = Decoder
 
     def run(self, sample: Tensor, **others: Any) -> Tensor:
         network = self._network_for_call(None, others)
         # One image fills the GPU, and its activations are the pipeline's peak of memory.
         images = [self._replay(network, latents=latents) for latents in channels_last(sample).split(1)]
         return channels_first(torch.cat(images)).contiguous()
+
+
+class TinyDecoderForward(DecoderForward):
+    network_type = TinyDecoder
+
+    def run(self, x: Tensor, **others: Any) -> Tensor:
+        return super().run(x, **others)

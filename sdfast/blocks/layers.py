@@ -29,11 +29,6 @@ class Conditioning:
 Layer = Callable[..., Tensor]
 
 
-def repeat_batch(x: Tensor, batch: int) -> Tensor:
-    """Both guidance halves are one tensor until the prompt first tells them apart."""
-    return x if len(x) == batch else x.repeat(batch // len(x), *[1] * (x.ndim - 1))
-
-
 class ResNet:
     def __init__(self, block: Any, packer: Packer) -> None:
         expect(block, ResnetBlock2D)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 def wide_conv_weights(model: nn.Module) -> list[Tensor]:
     """The weights that are still in PyTorch's order and differ from their channels-last form."""
-    weights = (module.weight for module in model.modules() if isinstance(module, nn.Conv2d))
+    convs = {name: module for name, module in model.named_modules() if isinstance(module, nn.Conv2d)}
+    weights = (conv.weight for name, conv in convs.items() if ".lora_" not in name)  # peft views those
     return [
         w for w in weights if w.is_contiguous() and not w.is_contiguous(memory_format=torch.channels_last)
     ]

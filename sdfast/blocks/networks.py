@@ -1,15 +1,19 @@
-"""The UNet, the ControlNet and the VAE's decoder, as sequences of fused layers on channels-last images."""
+"""The UNet, the ControlNet and the VAEs' decoders, as sequences of fused layers on channels-last images."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from diffusers.models.controlnets.controlnet import ControlNetConditioningEmbedding
 from diffusers.models.unets import unet_2d_blocks as stages
 from torch import Tensor, nn
 
+from sdfast.backends.reference import repeat_batch
 from sdfast.blocks.attention import ImageAttention, Transformer
-from sdfast.blocks.layers import Conditioning, Downsample, Layer, ResNet, Upsample, repeat_batch
+from sdfast.blocks.layers import Conditioning, Downsample, Layer, ResNet, Upsample
 from sdfast.blocks.packing import Packer, expect, require
 from sdfast.blocks.stock import fused_or_stock
 
@@ -37,7 +41,6 @@ def _run(layers: Sequence[Layer], conditioning: Conditioning | None, *inputs: Te
 class Network:
     def __init__(self, model: Any, packer: Packer) -> None:
         self.model, self.ops, self.fallbacks = model, packer.ops, packer.fallbacks
-        self.conv_in = packer.conv(model.conv_in)
 
     @property
     def capturable(self) -> bool:
@@ -48,11 +51,8 @@ class Network:
 class OutputHead:
     def __init__(self, model: Any, packer: Packer) -> None:
         expect(model.conv_act, nn.SiLU)
-        self.ops, self.norm, self.conv = (
-            packer.ops,
-            packer.norm(model.conv_norm_out),
-            packer.conv(model.conv_out),
-        )
+        self.ops, self.norm = packer.ops, packer.norm(model.conv_norm_out)
+        self.conv = packer.conv(model.conv_out, feeds_norm=False)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.conv2d(self.ops.group_norm([x], self.norm, silu=True), self.conv)
@@ -63,6 +63,7 @@ class Encoder(Network):
 
     def __init__(self, model: Any, packer: Packer) -> None:
         super().__init__(model, packer)
+        self.conv_in = packer.conv(model.conv_in)
         self.down: list[list[Layer]] = []
         for stage in model.down_blocks:
             expect(stage, stages.CrossAttnDownBlock2D, stages.DownBlock2D)
@@ -93,7 +94,7 @@ class Encoder(Network):
         features = [self.ops.conv2d(latents, self.conv_in, residual=hint)]
         for unit in (*self.down, self.middle):
             features.append(_run(unit, conditioning, features[-1]))
-        return [repeat_batch(x, len(conditioning.text)) for x in features]
+        return features
 
 
 class UNet(Encoder):
@@ -130,8 +131,8 @@ class ControlNet(Encoder):
         require(not (extra_embedding or config.global_pool_conditions), "a ControlNet variant")
         embedding = model.controlnet_cond_embedding
         expect(embedding, ControlNetConditioningEmbedding)
-        self.hint_convs = [packer.conv(conv) for conv in (embedding.conv_in, *embedding.blocks)]
-        self.hint_out = packer.conv(embedding.conv_out)
+        self.hint_convs = [packer.conv(conv, feeds_norm=False) for conv in (embedding.conv_in, *embedding.blocks)]
+        self.hint_out = packer.conv(embedding.conv_out, feeds_norm=False)
         if config.controlnet_conditioning_channel_order == "bgr":
             self.hint_convs[0].weight = self.hint_convs[0].weight.flip(-1)
         self.outputs = [
@@ -148,21 +149,21 @@ class ControlNet(Encoder):
     ) -> list[Tensor]:
         """Adds the scaled residuals to the UNet's features. `scales` is [residuals, batch]."""
         return [
-            self.ops.conv2d(x, conv, scale=scale, residual=target)
+            self.ops.conv2d(repeat_batch(x, len(scale)), conv, scale=scale, residual=target)
             for x, conv, scale, target in zip(features, self.outputs, scales, targets, strict=True)
         ]
 
     def forward(
         self, latents: Tensor, time: Tensor, text: Tensor, control: Tensor, scales: Tensor
     ) -> list[Tensor]:
-        hint = repeat_batch(self.embed_hint(control), len(latents))
-        features = self.encode(self.condition(time, text), latents, hint)
+        features = self.encode(self.condition(time, text), latents, self.embed_hint(control))
         return self.steer(features, scales, [None] * len(features))
 
 
 class Decoder(Network):
     def __init__(self, model: Any, packer: Packer) -> None:
         super().__init__(model, packer)
+        self.conv_in = packer.conv(model.conv_in)
         expect(model.mid_block, stages.UNetMidBlock2D)
         first, *others = model.mid_block.resnets
         self.middle = [fused_or_stock(ResNet, first, packer)]
@@ -184,3 +185,36 @@ class Decoder(Network):
             if upsample:
                 x = upsample(x, (2 * x.shape[1], 2 * x.shape[2]))
         return self.head(x)
+
+
+class TinyDecoder(Network):
+    """TAESD: convolutions and ReLUs alone."""
+
+    def __init__(self, model: Any, packer: Packer) -> None:
+        super().__init__(model, packer)
+        first, activation, *others = model.layers
+        expect(activation, nn.ReLU)
+        self.layers: list[Layer] = [self._conv(first, packer, relu=True)]
+        for previous, module in pairwise([activation, *others]):
+            expect(module, stages.AutoencoderTinyBlock, nn.Upsample, nn.Conv2d)
+            if isinstance(module, nn.Upsample):
+                require((module.mode, module.scale_factor) == ("nearest", 2), "an upsampling variant")
+            elif isinstance(module, nn.Conv2d):
+                self.layers.append(self._conv(module, packer, upsample=isinstance(previous, nn.Upsample)))
+            else:
+                expect(module.skip, nn.Identity)
+                convs = [self._conv(conv, packer, relu=True) for conv in module.conv[::2]]
+                self.layers.append(partial(self._block, *convs))
+
+    def forward(self, latents: Tensor) -> Tensor:
+        x = torch.tanh(latents / 3) * 3
+        for layer in self.layers:
+            x = layer(x)
+        return x * 2 - 1
+
+    def _conv(self, module: Any, packer: Packer, **options: bool) -> Layer:
+        return partial(self.ops.conv2d, layer=packer.conv(module, feeds_norm=False), **options)
+
+    @staticmethod
+    def _block(first: Layer, second: Layer, third: Layer, x: Tensor) -> Tensor:
+        return third(second(first(x)), residual=x)

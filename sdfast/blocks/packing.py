@@ -71,12 +71,13 @@ class Packer:
         require(weight.shape[2:].numel() == 1, "a wide convolution in place of a projection")
         return Linear(weight.flatten(1).contiguous(), _detach(base.bias))
 
-    def conv(self, layer: Any) -> Conv:
+    def conv(self, layer: Any, feeds_norm: bool = True) -> Conv:
         base, weight = self._merge_lora(layer)
         expect(base, nn.Conv2d)
         plain = base.groups == 1 and base.dilation == (1, 1) and base.padding_mode == "zeros"
         require(plain and not isinstance(base.padding, str), "a grouped, dilated or wrapping convolution")
-        return Conv(weight.permute(0, 2, 3, 1).contiguous(), _detach(base.bias), base.stride, base.padding)
+        weight = weight.permute(0, 2, 3, 1).contiguous()
+        return Conv(weight, _detach(base.bias), base.stride, base.padding, feeds_norm)
 
     def norm(self, layer: Any) -> Norm:
         expect(layer, nn.GroupNorm, nn.LayerNorm)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdfast.backends.reference import channels_first, channels_last
+from sdfast.backends.reference import channels_first, channels_last, repeat_batch
 from sdfast.blocks.attention import ImageAttention, Transformer
-from sdfast.blocks.layers import Conditioning, Downsample, Layer, ResNet, Upsample, repeat_batch
+from sdfast.blocks.layers import Conditioning, Downsample, Layer, ResNet, Upsample
 from sdfast.blocks.packing import Packer, Unsupported
 
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from diffusers.models.autoencoders.vae import Decoder
+from diffusers.models.autoencoders.vae import Decoder, DecoderTiny
 from diffusers.models.controlnets.controlnet import ControlNetModel
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 
-from sdfast.blocks.forwards import Accelerator, ControlNetForward, DecoderForward, FusedForward, UNetForward
+from sdfast.blocks.forwards import Accelerator, ControlNetForward, DecoderForward, FusedForward, TinyDecoderForward, UNetForward
 from sdfast.blocks.layout import reorder
 from sdfast.errors import SdfastError
 
@@ -19,6 +19,7 @@ FORWARDS: dict[type, type[FusedForward]] = {
     UNet2DConditionModel: UNetForward,
     ControlNetModel: ControlNetForward,
     Decoder: DecoderForward,
+    DecoderTiny: TinyDecoderForward,
 }
 
 
@@ -49,9 +50,7 @@ def install(pipe: Any, accelerator: Accelerator) -> None:
         raise SdfastError(
             f"cannot accelerate {type(pipe).__name__}: it has no uncompiled UNet2DConditionModel"
         )
-    accelerator.backend_for(
-        next(unet.parameters())
-    )  # a wrong backend fails here, with the pipeline untouched
+    accelerator.backend_for(next(unet.parameters()))  # a wrong backend fails with the pipeline untouched
     restore(pipe)
     for model in _networks(pipe):
         if type(model) in FORWARDS and "forward" not in vars(model):
@@ -90,7 +89,8 @@ def stock(pipe: Any) -> Iterator[None]:
 
 def _networks(pipe: Any) -> list[Any]:
     controlnet = getattr(pipe, "controlnet", None)
-    decoder = getattr(getattr(pipe, "vae", None), "decoder", None)
+    vae = getattr(pipe, "vae", None)
+    decoder = vae if hasattr(vae, "_hf_hook") else getattr(vae, "decoder", None)  # offloading moves it whole
     candidates = [getattr(pipe, "unet", None), *getattr(controlnet, "nets", [controlnet]), decoder]
     return list(dict.fromkeys(model for model in candidates if model is not None))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sdfast.backends.graphs import GraphCache
 from sdfast.backends.reference import channels_first, channels_last
-from sdfast.blocks.networks import Decoder
+from sdfast.blocks.networks import Decoder, TinyDecoder
 from sdfast.errors import SdfastError
 
 Decode = Callable[[Tensor], Tensor]  # unscaled latents to pixels from -1 to 1, both channels-first
@@ -20,9 +20,9 @@ def stock_decode(vae: Any) -> Decode:
     return lambda latents: vae.decode(latents, return_dict=False)[0]
 
 
-def fused_decode(vae: Any, decoder: Decoder, graphs: GraphCache) -> Decode:
+def fused_decode(vae: Any, decoder: Decoder | TinyDecoder, graphs: GraphCache) -> Decode:
     def decode(latents: Tensor) -> Tensor:
-        if vae.post_quant_conv is not None:
+        if getattr(vae, "post_quant_conv", None) is not None:
             latents = vae.post_quant_conv(latents)
         parts = channels_last(latents).split(1)
         return channels_first(

@@ -38,20 +38,19 @@ class Denoiser:
         guidance = self._upload(torch.tensor([shot.guidance for shot in shots]))
         scales = self._upload(self._control_scales(shots, steps, guided=len(text) > len(shots)))
         latents = (terms[0] * weights[0, 0]).to(self.dtype)
+        capturable = self.unet.capturable and self.controlnet.capturable
         predict = self.graphs.bind(
             self._predict,
-            self.unet.capturable and self.controlnet.capturable,
+            capturable,
             latents=latents,
-            times=[rows[:1] for rows in times],
+            times=times[:1],
             scales=scales[0],
             hint=hint,
-            texts=[text, self.unet.project_text(text), self.controlnet.project_text(text)],
+            texts=[text, *self.graphs.bind(self._project_text, capturable, text=text)()],
         )
         pace = _Pace(self.device, steps, progress)
         for step in range(steps):
-            prediction = predict(
-                latents=latents, times=[rows[step, None] for rows in times], scales=scales[step]
-            )
+            prediction = predict(latents=latents, times=times[step, None], scales=scales[step])
             known = schedule.draws + step + 1
             latents = self.unet.ops.sampler_step(
                 prediction, guidance, terms[:known], weights[step + 1, :known]
@@ -60,11 +59,11 @@ class Denoiser:
         return channels_first(latents)
 
     def _predict(
-        self, latents: Tensor, times: list[Tensor], scales: Tensor, hint: Tensor, texts: list[Tensor]
+        self, latents: Tensor, times: Tensor, scales: Tensor, hint: Tensor, texts: list[Tensor]
     ) -> Tensor:
-        unet, controlnet = self.unet, self.controlnet
-        for_unet = Conditioning(times[0], times[1], texts[0], texts[1])
-        for_controlnet = Conditioning(times[2], times[3], texts[0], texts[2])
+        unet, controlnet, rows = self.unet, self.controlnet, times.split(self._time_widths, dim=1)
+        for_unet = Conditioning(rows[0], rows[1], texts[0], texts[1])
+        for_controlnet = Conditioning(rows[2], rows[3], texts[0], texts[2])
         features, control_features = side_by_side(
             self.device,
             lambda: unet.encode(for_unet, latents),
@@ -72,13 +71,17 @@ class Denoiser:
         )
         return unet.decode(for_unet, controlnet.steer(control_features, scales, features))
 
-    def _embed_times(self, schedule: Schedule) -> list[Tensor]:
-        """For each network, every step's time embedding and its projections."""
-        rows = []
+    def _project_text(self, text: Tensor) -> list[Tensor]:
+        return [self.unet.project_text(text), self.controlnet.project_text(text)]
+
+    def _embed_times(self, schedule: Schedule) -> Tensor:
+        """A row for each step: for each network, the time embedding and its projections."""
+        parts = []
         for network in (self.unet, self.controlnet):
             time = embed_time(network.model, schedule.timesteps)
-            rows += [time, network.project_time(time)]
-        return rows
+            parts += [time, network.project_time(time)]
+        self._time_widths = [part.shape[1] for part in parts]
+        return torch.cat(parts, dim=1)
 
     def _embed_controls(self, shots: Sequence[Shot]) -> Tensor:
         controls = {id(shot.control): shot.control for shot in shots}

@@ -2,6 +2,7 @@
 
 import torch
 
+from sdfast.backends.cuda import moments
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.norms import GroupNorm, LayerNorm
@@ -34,6 +35,12 @@ class Maker:
         return Bypass(inputs, self.weight(outputs, sum(channels))) if channels else None
 
 
+def exact_moments(image):
+    """What `moments.of` should give, if the bands are runs of pixels."""
+    pairs = image.double().view(len(image), -1, moments.BAND, image.shape[-1] // 2, 2)
+    return torch.stack([pairs.sum((2, 4)), pairs.square().sum((2, 4))], dim=-1)
+
+
 def linear(rows, inputs, outputs, *, bias=True, geglu=False, residual=False, bypass=(), **values):
     def make(new):
         width = outputs * (2 if geglu else 1)
@@ -48,11 +55,25 @@ def linear(rows, inputs, outputs, *, bias=True, geglu=False, residual=False, byp
     return make
 
 
+def normalised_linear(rows, inputs, outputs, *, geglu=False, **values):
+    def make(new):
+        width = outputs * (2 if geglu else 1)
+        layer = Linear(new.weight(width, inputs).to(new.rounding), new(width).to(new.rounding))
+        norm = new.norm(inputs)
+        layer = layer.after(Norm(norm.weight.to(new.rounding), norm.bias.to(new.rounding), norm.eps))
+        plain = Norm(layer.norm.weight.to(new.dtype), layer.norm.bias.to(new.dtype), norm.eps)
+        layer = Linear(layer.weight.to(new.dtype), layer.bias.to(new.dtype), plain)
+        return Gemm(new(rows, inputs, **values), layer, geglu=geglu)
+
+    return make
+
+
 def conv(image, outputs, taps=(3, 3), stride=(1, 1), padding=(1, 1), *, bypass=(), extras=""):
     def make(new):
         batch, height, width, inputs = image
-        layer = Conv(new.weight(outputs, *taps, inputs), new(outputs), stride, padding)
+        layer = Conv(new.weight(outputs, *taps, inputs), new(outputs), stride, padding, "moments" in extras)
         size = [side * (2 if "upsample" in extras else 1) for side in layer.output_size(height, width)]
+        residuals = batch // 2 if "shared" in extras else batch
         return Gemm(
             new(*image),
             layer,
@@ -61,26 +82,31 @@ def conv(image, outputs, taps=(3, 3), stride=(1, 1), padding=(1, 1), *, bypass=(
             shift=new(batch, 3 * outputs)[:, outputs : 2 * outputs] if "shift" in extras else None,
             silu="silu" in extras,
             scale=new.floats(batch) if "scale" in extras else None,
-            residual=new(batch, *size, outputs) if "residual" in extras else None,
+            residual=new(residuals, *size, outputs) if "residual" in extras else None,
+            relu="relu" in extras,
         )
 
     return make
 
 
-def attention(batch, heads, queries, keys, head, spread=1.5, rising=False):
+def attention(batch, heads, queries, keys, head, spread=1.5, rising=False, query_batch=None):
     def make(new):
         query, key, value = new(batch, max(queries, keys), 3 * heads * head, spread=spread).chunk(3, dim=-1)
         if rising:  # each doubling is exact, and makes later keys overtake the running maximum
             key = key * 2 ** (4 * torch.arange(key.shape[1], device=key.device) // keys)[:, None]
-        return Attention(query[:, :queries], key[:, :keys], value[:, :keys], heads)
+        return Attention(query[:query_batch, :queries], key[:, :keys], value[:, :keys], heads)
 
     return make
 
 
-def group_norm(image, channels, groups=32, silu=True, **values):
-    return lambda new: GroupNorm(
-        [new(*image, count, **values) for count in channels], new.norm(sum(channels), groups), silu
-    )
+def group_norm(image, channels, groups=32, silu=True, measured=False, **values):
+    def make(new):
+        parts = [new(*image, count, **values) for count in channels]
+        for part in parts if measured else ():
+            moments.attach(part).copy_(exact_moments(part))
+        return GroupNorm(parts, new.norm(sum(channels), groups), silu)
+
+    return make
 
 
 def layer_norm(rows, channels, **values):
@@ -107,12 +133,18 @@ CASES = {
     "linear-ragged": linear(131, 100, 70, residual=True),
     "linear-one-row": linear(1, 8, 8),
     "linear-large-values": linear(300, 640, 96, spread=2000),
-    "conv-64": conv((2, 64, 64, 320), 320, extras="shift"),
+    "linear-normalised": normalised_linear(8192, 320, 960),
+    "linear-normalised-geglu": normalised_linear(1617, 640, 2560, geglu=True),
+    "linear-normalised-large-mean": normalised_linear(117, 1280, 1280, mean=100),
+    "linear-normalised-large-squares": normalised_linear(333, 320, 320, spread=5000),
+    "conv-64": conv((2, 64, 64, 320), 320, extras="shift moments"),
+    "conv-32": conv((2, 32, 32, 640), 640, extras="shared residual moments"),
+    "conv-tiny": conv((1, 128, 200, 64), 64, extras="residual relu"),
     "conv-8": conv((2, 8, 8, 1280), 1280, extras="residual"),
     "conv-skip": conv((2, 16, 16, 640), 640, bypass=[1280, 320]),
     "conv-skip-ragged": conv((3, 9, 13, 40), 72, bypass=[24, 104], extras="shift"),
     "conv-down": conv((2, 65, 97, 320), 320, stride=(2, 2)),
-    "conv-up": conv((2, 16, 16, 640), 640, extras="upsample"),
+    "conv-up": conv((2, 16, 16, 640), 640, extras="upsample moments"),
     "conv-up-ragged": conv((3, 5, 7, 64), 40, extras="upsample residual"),
     "conv-in": conv((1, 65, 97, 4), 320, extras="residual"),
     "conv-out": conv((2, 33, 64, 320), 4),
@@ -130,6 +162,7 @@ CASES = {
     "attention-prompt-40": attention(2, 8, 1617, 77, 40),
     "attention-prompt-80": attention(2, 8, 425, 77, 80),
     "attention-prompt-160": attention(6, 8, 117, 77, 160),
+    "attention-shared-queries": attention(6, 8, 130, 77, 40, query_batch=3),
     "attention-long-prompt": attention(2, 8, 300, 231, 40),
     "attention-8": attention(2, 4, 35, 1, 8),
     "attention-16": attention(1, 3, 1, 129, 16),
@@ -138,6 +171,8 @@ CASES = {
     "attention-rising-logits-80": attention(1, 4, 130, 1100, 80, spread=2, rising=True),
     "group_norm-64": group_norm((2, 64, 64), [320]),
     "group_norm-skip": group_norm((2, 32, 32), [640, 320]),
+    "group_norm-measured": group_norm((2, 64, 64), [640, 320], measured=True),
+    "group_norm-measured-large-mean": group_norm((3, 40, 32), [320], measured=True, mean=100),
     "group_norm-8": group_norm((2, 8, 8), [1280, 1280]),
     "group_norm-vae": group_norm((1, 256, 200), [128]),
     "group_norm-ragged": group_norm((3, 9, 13), [1280, 640], silu=False),

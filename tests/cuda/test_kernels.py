@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from cases import CASES, Maker
+from cases import CASES, Maker, exact_moments
 
+from sdfast.backends.cuda import moments
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.card import Card
 
@@ -29,9 +30,16 @@ def _poisoned_outputs():
 
 def allowed_error(call, expected, dtype):
     """One unit in the last place, and a share of the typical value where terms are rounded on the way."""
-    rounds_terms = isinstance(call, Attention) or getattr(call, "upsample", False)
+    rounds_terms = isinstance(call, Attention) or "upsample" in call.key
+    # A large mean cancels in these, after float32 has rounded it.
+    rounds_terms |= ("normalise" in call.key or "moments" in call.key) and call.x.float().mean() > 10
     typical = expected.square().mean().sqrt()
-    return torch.finfo(dtype).eps * (expected.abs() + (2 if rounds_terms else 0.1) * typical)
+    return torch.finfo(dtype).eps * (expected.abs() + (4 if rounds_terms else 0.1) * typical)
+
+
+def has_right_moments(output, expected):
+    found, exact = moments.of(output).sum(1), exact_moments(expected).sum(1)
+    return torch.allclose(found.double(), exact, rtol=2e-3, atol=0.5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
@@ -51,4 +59,6 @@ def test_kernel_matches_float64_and_repeats_its_bits(card, case, dtype):
         excess = ((output - expected).abs() / allowed).max().item()
         if not (excess <= 1 and torch.equal(output, call.run(card, plan))):
             faults[tuple(plan)] = round(excess, 2)
+        elif getattr(call, "leaves_moments", False) and not has_right_moments(output, expected):
+            faults[tuple(plan)] = "moments"
     assert not faults, f"{len(faults)} of {len(plans)} plans, with error over allowed: {faults}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +29,10 @@ class CudaBackend(Backend):
         self._recorded: list[Call] | None = None
 
     def linear(self, x: Tensor, layer: Linear, **epilogue: Any) -> Tensor:
-        return self._serve(Gemm(x, layer, **epilogue))
+        call = Gemm(x, layer, **epilogue)
+        if layer.norm and self.plan_for(call) is None:  # the norm alone may still be ours
+            call = Gemm(self.layer_norm(x, layer.norm), replace(layer, norm=None), **epilogue)
+        return self._serve(call)
 
     def conv2d(self, x: Tensor, layer: Conv, **epilogue: Any) -> Tensor:
         return self._serve(Gemm(x, layer, **epilogue))

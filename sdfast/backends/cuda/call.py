@@ -73,8 +73,3 @@ def strided(x: Tensor) -> Tensor:
     """The same for a kernel that takes strides for all but the last dimension."""
     aligned = x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(s and s % 8 == 0 for s in x.stride()[:-1])
     return x if aligned else x.clone(memory_format=torch.contiguous_format)
-
-
-def hopper_blocks(shared_bytes: int, warps: int, registers: int) -> int:
-    """How many blocks fit on a multiprocessor, each of whose four schedulers has 512 registers a lane."""
-    return max(1, min(HOPPER_SHARED_BYTES // (shared_bytes + 1024), 4 * (512 // registers) // warps))

@@ -45,6 +45,10 @@ class Card:
         finally:
             checked(driver.cuCtxPopCurrent())
 
+    @property
+    def stream(self) -> int:
+        return torch.cuda.current_stream(self.device).cuda_stream
+
     def load(self, variants: Iterable[Variant]) -> None:
         """Compiles, in parallel, those that are not loaded yet."""
         missing = list(set(variants) - self._modules.keys())
@@ -56,10 +60,9 @@ class Card:
 
     def counters(self, count: int) -> Tensor:
         """Zeros that a kernel counts on and resets. Each stream has its own, as streams run at once."""
-        stream = torch.cuda.current_stream(self.device).cuda_stream
-        if stream not in self._counters:
-            self._counters[stream] = torch.zeros(1 << 16, dtype=torch.int32, device=self.device)
-        return self._counters[stream][:count]
+        if self.stream not in self._counters:
+            self._counters[self.stream] = torch.zeros(1 << 16, dtype=torch.int32, device=self.device)
+        return self._counters[self.stream][:count]
 
     def launch(
         self,
@@ -77,7 +80,7 @@ class Card:
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared_bytes
-        config.hStream = driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
+        config.hStream = driver.CUstream(self.stream)
         if self.hopper:
             attributes = [_early_start()] + ([_cluster_of(cluster)] if cluster > 1 else [])
             config.attrs, config.numAttrs = attributes, len(attributes)

@@ -12,7 +12,7 @@ from cuda.core.utils import FileStreamProgramCache
 from sdfast.resources import cache_folder, resource
 
 _CACHE_BYTES = 256 << 20
-_FIELD_TYPES: dict[str, Any] = {"int": ctypes.c_int, "long long": ctypes.c_longlong, "float": ctypes.c_float}
+_FIELD_TYPES: dict[str, Any] = {"int": ctypes.c_int, "long long": ctypes.c_longlong, "float": ctypes.c_float, "Divisor": ctypes.c_uint * 3}
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,12 @@ def arguments_type(name: str) -> type[ctypes.Structure]:
     return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
 
 
+def divisor(value: int) -> tuple[int, int, int]:
+    """A kernel's `Divisor`: the value, and the multiplier and shift that divide numbers below 2^31 by it."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift
+
+
 @cache
 def _source(name: str) -> str:
     """The file with its headers pasted in, once each, so that the cache's key covers them."""
@@ -71,6 +77,6 @@ def _source(name: str) -> str:
 def _define_wgmma(width: int) -> str:
     count = width // 2
     sums = ", ".join(f"%{i}" for i in range(count))
-    following = ", ".join(f'"%{count + i}"' for i in range(5))
+    following = ", ".join(f'"%{count + i}"' for i in range(7))
     constraints = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
     return f'DEFINE_WGMMA({width}, "{sums}", {following}, {constraints})'

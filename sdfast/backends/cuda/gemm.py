@@ -3,25 +3,18 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from sdfast.backends.cuda import tensor_maps
+from sdfast.backends.cuda import moments, tensor_maps
 from sdfast.backends.cuda.call import VENDOR, Call, ceil_div, dense, strided
 from sdfast.backends.cuda.card import Card
-from sdfast.backends.cuda.compiler import Variant
-from sdfast.backends.cuda.gemm_tiles import GemmPlan, depth, rank_plans
+from sdfast.backends.cuda.compiler import Variant, divisor
+from sdfast.backends.cuda.filters import Filters, pad, reordered
+from sdfast.backends.cuda.gemm_tiles import KNOBS, GemmPlan, Problem, depth, rank_plans
 from sdfast.backends.weights import Bypass, Conv, Linear
-
-
-class Filters(NamedTuple):
-    """A layer as the kernel reads it. For nearly every layer these are its own tensors."""
-
-    weight: Tensor  # [phases, outputs to a multiple of 32, taps y, taps x, inputs to a multiple of 8]
-    bias: Tensor | None
 
 
 @dataclass(eq=False)
@@ -35,6 +28,7 @@ class Gemm(Call):
     silu: bool = False
     scale: Tensor | None = None
     residual: Tensor | None = None
+    relu: bool = False
 
     @cached_property
     def conv(self) -> Conv:
@@ -43,11 +37,8 @@ class Gemm(Call):
 
     @cached_property
     def image_shape(self) -> tuple[int, ...]:
-        return (
-            tuple(self.x.shape)
-            if isinstance(self.layer, Conv)
-            else (1, 1, self.x.shape[:-1].numel(), self.x.shape[-1])
-        )
+        *leading, channels = self.x.shape
+        return (*leading, channels) if isinstance(self.layer, Conv) else (1, 1, math.prod(leading), channels)
 
     @cached_property
     def windows(self) -> tuple[int, int]:
@@ -70,6 +61,20 @@ class Gemm(Call):
         return [x.shape[-1] for x in self.bypass.inputs] if self.bypass else []
 
     @cached_property
+    def output_shape(self) -> tuple[int, ...]:
+        if isinstance(self.layer, Linear):
+            return (*self.x.shape[:-1], self.outputs)
+        return (len(self.x), *(side * (1 + self.upsample) for side in self.windows), self.outputs)
+
+    @property
+    def normalise(self) -> bool:
+        return isinstance(self.layer, Linear) and self.layer.norm is not None
+
+    @property
+    def leaves_moments(self) -> bool:
+        return self.layer.feeds_norm and not self.geglu and moments.pay_for(self.output_shape, self.phases)
+
+    @cached_property
     def key(self) -> str:
         outputs, taps_y, taps_x, inputs = self.conv.weight.shape
         words = [f"linear {self.rows}"]
@@ -80,9 +85,9 @@ class Gemm(Call):
                 self.conv.padding != (taps_y // 2, taps_x // 2)
             )
         words.append("+".join(map(str, [inputs, *self.bypass_channels])) + f">{outputs}")
-        words += [name for name in ("geglu", "upsample", "silu") if getattr(self, name)]
+        words += [name for name in ("normalise", "geglu", "upsample", "silu", "relu") if getattr(self, name)]
         words += [name for name in ("shift", "scale", "residual") if getattr(self, name) is not None]
-        return " ".join(words)
+        return " ".join(words + ["moments"] * self.leaves_moments)
 
     @property
     def flops(self) -> int:
@@ -107,7 +112,7 @@ class Gemm(Call):
         added: dict[str, Any] = {"bypass": self.bypass, "residual": self.residual}
         if isinstance(self.layer, Linear):
             return VENDOR.linear(self.x, self.layer, geglu=self.geglu, **added)
-        added |= {"shift": self.shift, "silu": self.silu, "scale": self.scale}
+        added |= {"shift": self.shift, "silu": self.silu, "scale": self.scale, "relu": self.relu}
         return VENDOR.conv2d(self.x, self.layer, upsample=self.upsample, **added)
 
     def plans(self, card: Card) -> list[GemmPlan]:
@@ -116,138 +121,150 @@ class Gemm(Call):
         if (
             (self.upsample and (self.bypass or not same_size_3x3))
             or (self.geglu and (self.outputs % 16 or self.bypass or self.residual is not None))
+            or (self.normalise and (self.bypass or self.x.shape[-1] % depth(card.hopper)))
+            or (self.shift is not None and (self.residual is not None or self.silu or self.scale is not None))
             or any(channels % 8 for channels in self.bypass_channels)
         ):
             return []
-        hopper = self._on_hopper(card)
-        columns = self._filters().weight.shape[1]
-        return rank_plans(self.rows, columns, self.phases, self._steps(hopper), hopper, card.multiprocessors)
+        return rank_plans(self.problem(card), card.multiprocessors)
+
+    def problem(self, card: Card) -> Problem:
+        conv = self.conv
+        _, columns, taps_y, taps_x, channels = self._filters.weight.shape
+        # TMA is slow on rows that fill half of its 64 channels or less.
+        hopper = card.hopper and channels > 32
+        hopper &= tensor_maps.covers_windows((taps_y, taps_x), conv.stride, conv.padding)
+        main, *others = (ceil_div(count, depth(hopper)) for count in (channels, *self.bypass_channels))
+        steps = taps_y * taps_x * main + sum(others)
+        return Problem(self.rows, columns, self.phases, steps, self.normalise, self.leaves_moments, hopper)
 
     def variant(self, card: Card, plan: GemmPlan) -> Variant:
-        hopper = self._on_hopper(card)
-        finish = (
-            "GEGLU" if self.geglu else "SILU_OR_SCALE" if self.silu or self.scale is not None else "PLAIN"
-        )
-        tile: dict[str, Any] = {"TILE_M": plan.rows, "TILE_N": plan.columns, "TILE_K": depth(hopper)}
-        tile |= {"STAGES": plan.stages, "FINISH": finish}
-        if hopper:
-            return self._variant(
-                "gemm_sm90", (plan.columns,), BLOCKS_PER_SM=plan.blocks_per_multiprocessor(True), **tile
-            )
-        return self._variant("gemm_sm80", WARPS_N=2 if plan.columns in (plan.rows, 128) else 1, **tile)
+        problem = self.problem(card)
+        activated = self.silu or self.relu or self.scale is not None
+        constants: dict[str, Any] = {
+            "TILE_M": plan.rows,
+            "TILE_N": plan.columns,
+            "TILE_K": depth(problem.hopper),
+            "STAGES": plan.stages(problem),
+            "SPLIT": plan.split,
+            "FINISH": "GEGLU" if self.geglu else "ACTIVATE_OR_SCALE" if activated else "PLAIN",
+            "ADDEND": int(self.shift is not None or self.residual is not None),
+            "NORMALISE": int(problem.normalise),
+            "MOMENTS": int(problem.moments),
+        }
+        if problem.hopper:
+            return self._variant("gemm_sm90", (plan.columns,), REGISTERS=plan.registers(problem), **constants)
+        return self._variant("gemm_sm80", WARPS_N=2 if plan.columns in (plan.rows, 128) else 1, **constants)
 
     def run(self, card: Card, plan: GemmPlan) -> Tensor:
-        hopper, conv, (weight, bias) = self._on_hopper(card), self.conv, self._filters()
-        _, columns, taps_y, taps_x, channels = weight.shape
-        batch, height, width, _ = self.image_shape
-        inputs = [dense(_pad(self.x, -1, 8)).view(batch, height, width, channels)]
-        weights = [weight.view(self.phases * columns, -1)]
+        problem, tiles = self.problem(card), plan.tiles(self.problem(card))
+        inputs = [dense(pad(self.x, -1, 8)).view(*self.image_shape[:3], -1)]
+        weights = [self._filters.weight.view(self.phases * problem.columns, -1)]
         if self.bypass:
             inputs += map(dense, self.bypass.inputs)
-            weights.append(dense(_pad(self.bypass.weight, 0, 32)))
-        size = [side * (2 if self.upsample else 1) for side in self.windows]
-        leading = (batch, *size) if isinstance(self.layer, Conv) else self.x.shape[:-1]
-        output = self.x.new_empty(*leading, 8 * ceil_div(self.outputs, 8))
-        shift = None if self.shift is None else strided(_pad(self.shift, -1, 8))
-        pointwise = (taps_y, taps_x, *conv.stride, *conv.padding) == (1, 1, 1, 1, 0, 0)
-        tiles = plan.tiles(self.rows, columns) * self.phases
+            weights.append(dense(pad(self.bypass.weight, 0, 32)))
+        output = self.x.new_empty(*self.output_shape[:-1], 8 * ceil_div(self.outputs, 8))
+        arguments = {"inputs": inputs, "weights": weights, "channels": [x.shape[-1] for x in inputs]}
+        arguments |= self._geometry(problem, plan) | self._epilogue(output)
 
-        arguments = {
-            "inputs": inputs,
-            "weights": weights,
-            "bias": bias,
-            "shift": shift,
-            "shift_stride": 0 if shift is None or len(shift) == 1 else shift.stride(0),
-            "residual": None if self.residual is None else dense(_pad(self.residual, -1, 8)),
-            "scale": None if self.scale is None else self.scale.contiguous(),
-            "silu": self.silu,
-            "output": output,
-            "channels": [channels, *self.bypass_channels],
-            "rows": self.rows,
-            "columns": columns,
-            "outputs": output.shape[-1],
-            "height": height,
-            "width": width,
-            "pointwise": pointwise,
-            "phases": self.phases,
-            "steps": self._steps(hopper),
-            "split": plan.split,
-        }
-        pairs = {
-            "windows": self.windows,
-            "taps": (taps_y, taps_x),
-            "stride": conv.stride,
-            "padding": conv.padding,
-        }
-        for name, (along_y, along_x) in pairs.items():
-            arguments |= {f"{name}_y": along_y, f"{name}_x": along_x}
-        if plan.split > 1 and not hopper:
-            arguments["partials"] = output.new_empty(
-                tiles * plan.split * plan.rows * plan.columns, dtype=torch.float32
-            )
-            arguments["arrivals"] = card.counters(4 * tiles)
+        upcoming = self._filters.take_turn(card.stream)
+        grid: tuple[int, ...] = (tiles, plan.split)
+        maps = b""
+        if problem.hopper:
+            run_length = plan.run_length(problem, card.multiprocessors)
+            row_tiles = ceil_div(self.rows, plan.rows)
+            grid = (plan.split, ceil_div(tiles, run_length), 1)
+            arguments |= {"run_length": run_length, "run_strides": (1, 0), "lead": plan.lead}
+            if plan.rows_first:
+                grid = (plan.split, row_tiles, tiles // row_tiles)
+                arguments["run_strides"] = (tiles // row_tiles, 1)
+            if upcoming is not None and upcoming.nbytes <= KNOBS["prefetch"]:
+                arguments |= {"upcoming": upcoming, "upcoming_bytes": upcoming.nbytes // math.prod(grid) & -128}
+            maps = self._maps(plan, inputs, weights)
+        elif plan.split > 1:
+            sums = tiles * plan.split * plan.rows * plan.columns
+            arguments["partials"] = output.new_empty(sums, dtype=torch.float32)
+            arguments["arrivals"] = card.counters(tiles)
         card.launch(
             self.variant(card, plan),
             arguments,
-            [tiles * plan.split],
-            plan.threads(hopper),
-            shared_bytes=plan.shared_bytes(hopper),
-            cluster=plan.split if hopper else 1,
-            maps=self._maps(plan, inputs, weights, pointwise) if hopper else b"",
+            grid,
+            plan.threads(problem),
+            shared_bytes=plan.shared_bytes(problem),
+            cluster=plan.split if problem.hopper else 1,
+            maps=maps,
         )
-        return output[..., : self.outputs].contiguous()
+        return output if self.outputs % 8 == 0 else output[..., : self.outputs].contiguous()
 
-    def _on_hopper(self, card: Card) -> bool:
-        conv = self.conv
-        return card.hopper and tensor_maps.covers_windows(conv.weight.shape[1:3], conv.stride, conv.padding)
-
-    def _steps(self, hopper: bool) -> int:
-        *_, taps_y, taps_x, channels = self._filters().weight.shape
-        main, *others = (ceil_div(count, depth(hopper)) for count in (channels, *self.bypass_channels))
-        return taps_y * taps_x * main + sum(others)
-
+    @property
     def _filters(self) -> Filters:
-        name, conv = f"cuda filters, {self.phases} phases", self.conv
+        name = f"cuda filters, {self.phases} phases"
         if name not in self.layer.derived:
-            weight = _pad(_pad(conv.weight, 0, 32), -1, 8)
-            weight = _fold_upsampling(weight) if self.upsample else weight[None]
-            bias = None if conv.bias is None else dense(_pad(conv.bias, 0, 32))
-            self.layer.derived[name] = Filters(dense(weight), bias)
+            self.layer.derived[name] = Filters.of(self.conv, self.upsample)
         return self.layer.derived[name]
 
-    def _maps(self, plan: GemmPlan, inputs: list[Tensor], weights: list[Tensor], pointwise: bool) -> bytes:
+    @property
+    def _pointwise(self) -> bool:
+        return (*self.conv.weight.shape[1:3], *self.conv.stride, *self.conv.padding) == (1, 1, 1, 1, 0, 0)
+
+    def _geometry(self, problem: Problem, plan: GemmPlan) -> dict[str, Any]:
+        *_, taps_y, taps_x, channels = self._filters.weight.shape
+        column_tiles = ceil_div(problem.columns, plan.columns)
+        return {
+            "rows": problem.rows,
+            "columns": problem.columns,
+            "phases": problem.phases,
+            "steps": problem.steps,
+            "tiles": plan.tiles(problem),
+            "column_tiles": divisor(column_tiles),
+            "band_tiles": divisor(column_tiles * problem.phases),
+            "pointwise": self._pointwise,
+            "height": self.image_shape[1],
+            "width": self.image_shape[2],
+            "windows_y": divisor(self.windows[0]),
+            "windows_x": divisor(self.windows[1]),
+            "taps_y": taps_y,
+            "taps_x": divisor(taps_x),
+            "tap_steps": divisor(ceil_div(channels, depth(problem.hopper))),
+            "stride_y": self.conv.stride[0],
+            "stride_x": self.conv.stride[1],
+            "padding_y": self.conv.padding[0],
+            "padding_x": self.conv.padding[1],
+        }
+
+    def _epilogue(self, output: Tensor) -> dict[str, Any]:
+        image_rows, outputs = output.shape[1:-1].numel(), output.shape[-1]
+        arguments = {
+            "output": output,
+            "outputs": outputs,
+            "image_rows": divisor(image_rows),
+            "bias": self._filters.bias,
+            "scale": None if self.scale is None else self.scale.contiguous(),
+            "silu": self.silu,
+            "relu": self.relu,
+            "moments": moments.attach(output) if self.leaves_moments else None,
+        }
+        if isinstance(self.layer, Linear) and self.layer.norm:
+            arguments["eps"] = self.layer.norm.eps
+        if self.shift is not None:
+            addend, rows_per_addend = strided(pad(self.shift, -1, 8)), image_rows
+        elif self.residual is not None:
+            addend, rows_per_addend = dense(pad(self.residual, -1, 8)).view(-1, outputs), 1
+        else:
+            return arguments
+        return arguments | {
+            "addend": addend,
+            "addend_stride": addend.stride(0),
+            "addend_rows": divisor(len(addend)),
+            "rows_per_addend": divisor(rows_per_addend),
+        }
+
+    def _maps(self, plan: GemmPlan, inputs: list[Tensor], weights: list[Tensor]) -> bytes:
         conv = self.conv
-        input_maps = [
-            tensor_maps.tiles(x.view(-1, x.shape[-1]), plan.rows) for x in inputs[0 if pointwise else 1 :]
-        ]
-        if not pointwise:
-            input_maps.insert(
-                0,
-                tensor_maps.windows(inputs[0], plan.rows, conv.weight.shape[1:3], conv.stride, conv.padding),
-            )
-        weight_maps = [
-            tensor_maps.tiles(self._reorder(weight), plan.columns // 32, 4, 4, 2) for weight in weights
-        ]
+        input_maps = [tensor_maps.tiles(x.view(-1, x.shape[-1]), plan.rows) for x in inputs]
+        if not self._pointwise:
+            taps = conv.weight.shape[1:3]
+            input_maps[0] = tensor_maps.windows(inputs[0], plan.rows, taps, conv.stride, conv.padding)
+        weight_maps = [tensor_maps.tiles(reordered(w, self.geglu), plan.columns // 32, 4, 4, 2) for w in weights]
         unused = [tensor_maps.UNUSED] * 2
         return b"".join((input_maps + unused)[:3] + (weight_maps + unused)[:2])
-
-    def _reorder(self, weight: Tensor) -> Tensor:
-        """A view with the rows in the order that `weight_row` in gemm.cuh describes."""
-        if self.geglu:
-            return weight.unflatten(0, (2, -1, 4, 4)).permute(1, 3, 2, 0, 4)
-        return weight.unflatten(0, (-1, 4, 4, 2)).transpose(1, 2)
-
-
-def _pad(x: Tensor, dimension: int, multiple: int) -> Tensor:
-    missing = -x.shape[dimension] % multiple
-    return F.pad(x, (0, 0) * (x.ndim - 1 - dimension % x.ndim) + (0, missing)) if missing else x
-
-
-def _fold_upsampling(weight: Tensor) -> Tensor:
-    """A 3x3 filter on doubled pixels is, for each pixel of a 2x2 cell, a 2x2 filter on the original ones."""
-
-    def fold(taps: Tensor, dimension: int) -> list[Tensor]:
-        before, centre, after = taps.unbind(dimension)
-        return [torch.stack(pair, dimension) for pair in ((before, centre + after), (before + centre, after))]
-
-    return torch.stack([cell.to(weight.dtype) for row in fold(weight.float(), 1) for cell in fold(row, 2)])

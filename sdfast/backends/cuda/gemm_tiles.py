@@ -1,53 +1,79 @@
 """The GEMM kernels' tiles, and a rule that ranks them for a shape."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from sdfast.backends.cuda.call import ceil_div, hopper_blocks
+from sdfast.backends.cuda.call import HOPPER_SHARED_BYTES, ceil_div
 
+# Rows, columns, and blocks on a multiprocessor.
 HOPPER_TILES = (
-    (128, 160, 6),
-    (128, 160, 4),
-    (128, 128, 3),
-    (128, 128, 6),
-    (128, 256, 4),
-    (256, 128, 4),
-    (128, 96, 7),
-    (128, 64, 4),
-    (128, 64, 8),
-    (128, 32, 5),
-    (64, 160, 3),
-    (64, 160, 7),
-    (64, 128, 4),
-    (64, 96, 5),
-    (64, 96, 10),
-    (64, 64, 6),
-    (64, 32, 8),
+    *((128, columns, 1) for columns in (256, 192, 160, 128, 96, 64)),
+    *((64, columns, 1) for columns in (160, 128, 96, 64, 32)),
+    (256, 128, 1),
+    (256, 64, 1),
+    *((128, columns, 2) for columns in (64, 32)),
+    *((64, columns, 2) for columns in (160, 128, 96, 64)),
 )
-AMPERE_TILES = ((128, 160, 4), (128, 128, 4), (128, 64, 4), (64, 128, 4), (64, 64, 4), (128, 32, 4))
+AMPERE_TILES = ((128, 160, 2), (128, 128, 2), (128, 64, 3), (64, 128, 3), (64, 64, 4), (128, 32, 4))
 SPLITS = (1, 2, 3, 4, 6, 8)
+MOST_STAGES = 8
+KNOBS = {"registers": 232, "prefetch": 12 << 20, "stages": 8}
+
+
+class Problem(NamedTuple):
+    rows: int
+    columns: int
+    phases: int
+    steps: int
+    normalise: bool
+    moments: bool
+    hopper: bool
 
 
 class GemmPlan(NamedTuple):
     rows: int
     columns: int
-    stages: int
+    blocks: int  # on a multiprocessor
     split: int  # blocks that share one tile's reduction
+    rows_first: int = 0
+    lead: int = 0
 
-    def shared_bytes(self, hopper: bool) -> int:
-        return self.stages * (2 * depth(hopper) * (self.rows + self.columns) + (16 if hopper else 0))
+    @property
+    def wide(self) -> bool:
+        """Whether, on Hopper, the warps that multiply borrow registers from a warpgroup that loads."""
+        return self.rows * self.columns > 128 * 160
 
-    def threads(self, hopper: bool) -> int:
-        return 2 * self.rows + 32 if hopper else 128
+    def tiles(self, problem: Problem) -> int:
+        return ceil_div(problem.rows, self.rows) * ceil_div(problem.columns, self.columns) * problem.phases
 
-    def blocks_per_multiprocessor(self, hopper: bool) -> int:
-        if not hopper:
-            return 2
-        return hopper_blocks(
-            self.shared_bytes(hopper), self.threads(hopper) // 32, max(self.columns // 2 + 32, 64)
-        )
+    def run_length(self, problem: Problem, multiprocessors: int) -> int:
+        """How many tiles a block computes in turn on Hopper."""
+        return 1 if self.split > 1 else ceil_div(self.tiles(problem), self.blocks * multiprocessors)
 
-    def tiles(self, rows: int, columns: int) -> int:
-        return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+    def threads(self, problem: Problem) -> int:
+        return 2 * self.rows + (128 if self.wide else 32) if problem.hopper else 128
+
+    def registers(self, problem: Problem) -> int:
+        """Each of a multiprocessor's four schedulers has 512 for a lane."""
+        most = 232 if self.wide else max(KNOBS["registers"], self.columns // 2 + 48)
+        return min(512 // ceil_div(self.blocks * self.threads(problem), 128) // 8 * 8, most)
+
+    def stages(self, problem: Problem) -> int:
+        if not problem.hopper:
+            return 4
+        room = HOPPER_SHARED_BYTES // self.blocks - 1024 - self._epilogue_bytes(problem)
+        return min(room // self._stage_bytes(problem), KNOBS["stages"])
+
+    def shared_bytes(self, problem: Problem) -> int:
+        return self.stages(problem) * self._stage_bytes(problem) + self._epilogue_bytes(problem)
+
+    def _stage_bytes(self, problem: Problem) -> int:
+        return 2 * depth(problem.hopper) * (self.rows + self.columns) + 16 * problem.hopper
+
+    def _epilogue_bytes(self, problem: Problem) -> int:
+        warps = self.rows // 16
+        rows_of_sums = 16 * ceil_div(warps, self.split) * (self.split - 1) + warps * problem.moments
+        return problem.hopper * (8 * warps + 4 * self.columns * rows_of_sums)
 
 
 def depth(hopper: bool) -> int:
@@ -55,25 +81,34 @@ def depth(hopper: bool) -> int:
     return 64 if hopper else 32
 
 
-def rank_plans(
-    rows: int, columns: int, phases: int, steps: int, hopper: bool, multiprocessors: int
-) -> list[GemmPlan]:
-    def fits(plan: GemmPlan) -> bool:
-        if plan.split == 1:
-            return True
-        # On Hopper the partial sums of 16-row strips meet in the stages' memory.
-        partial_bytes = ceil_div(plan.rows // 16, plan.split) * plan.split * 16 * plan.columns * 4
-        room = not hopper or partial_bytes <= plan.shared_bytes(hopper) - 16 * plan.stages
-        blocks = plan.tiles(rows, columns) * phases * plan.split
-        return room and steps >= 2 * plan.split and blocks <= 3 * multiprocessors
-
+def rank_plans(problem: Problem, multiprocessors: int) -> list[GemmPlan]:
     def cycles(plan: GemmPlan) -> float:
-        turns = ceil_div(plan.tiles(rows, columns) * phases * plan.split, multiprocessors)
+        turns = ceil_div(plan.tiles(problem) * plan.split, multiprocessors)
         area, edge = plan.rows * plan.columns, plan.rows + plan.columns
         step = max(area / 32, 2.8 * edge)  # the tensor cores' time, or the time to load from L2
-        waves = ceil_div(turns, plan.blocks_per_multiprocessor(hopper))
         gather = (plan.split > 1) * (1000 + area / 10)
-        return turns * (ceil_div(steps, plan.split) * step + area / 16 + gather) + 2500 * waves
+        return turns * (ceil_div(problem.steps, plan.split) * step + area / 16 / plan.blocks + gather)
 
-    tiles = HOPPER_TILES if hopper else AMPERE_TILES
-    return sorted(filter(fits, (GemmPlan(*tile, split) for tile in tiles for split in SPLITS)), key=cycles)
+    return sorted(_valid_plans(problem, multiprocessors), key=cycles)
+
+
+def _valid_plans(problem: Problem, multiprocessors: int) -> Iterator[GemmPlan]:
+    for tile in HOPPER_TILES if problem.hopper else AMPERE_TILES:
+        for split in SPLITS:
+            plan = GemmPlan(*tile, split)
+            # A row's spread needs the whole row in one block, and on Hopper a band's moments the whole band.
+            torn = problem.normalise or (problem.moments and problem.hopper and plan.rows // 64 % split)
+            crowded = plan.tiles(problem) * split > (plan.blocks if problem.hopper else 4) * multiprocessors
+            if split > 1 and (torn or crowded or problem.steps < 2 * split):
+                continue
+            needed = plan.columns // 2 + 28 + 12 * problem.normalise
+            if problem.hopper and (plan.stages(problem) < 3 or (plan.registers(problem) < needed and not plan.wide)):
+                continue
+            yield plan
+            if not problem.hopper:
+                continue
+            if plan.run_length(problem, multiprocessors) == 1:
+                if plan.rows < problem.rows and plan.columns < problem.columns * problem.phases:
+                    yield plan._replace(rows_first=1)
+            elif plan.rows > 64:
+                yield plan._replace(lead=min(plan.stages(problem) // 2, problem.steps))

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sdfast.backends.cuda import moments
 from sdfast.backends.cuda.call import VENDOR, Call, ceil_div, dense
 from sdfast.backends.cuda.card import Card
 from sdfast.backends.cuda.compiler import Variant
@@ -18,7 +20,7 @@ class GroupNormPlan(NamedTuple):
     threads: int
     slab: int  # channels in a block
     chunks: int  # blocks that share a slab's pixels
-    kernels: int  # 2 if measuring and applying are launched apart
+    kernels: int  # 2 if measuring and applying are launched apart, 0 if moments stand in for measuring
 
 
 @dataclass(eq=False)
@@ -32,12 +34,13 @@ class GroupNorm(Call):
         self.channels = len(self.norm.weight)
         self.group = self.channels // self.norm.groups
         self.pixels = self.x.shape[1] * self.x.shape[2]
+        self.moments = [moments.of(part) for part in self.parts]
+        self.measured = self.group % 2 == 0 and all(sums is not None for sums in self.moments)
 
     @property
     def key(self) -> str:
-        return (
-            f"group_norm {len(self.x)}x{self.pixels} {self.channels}/{self.norm.groups}" + " silu" * self.silu
-        )
+        shape = f"{len(self.x)}x{self.pixels} {self.channels}/{self.norm.groups}"
+        return f"group_norm {shape}" + " silu" * self.silu + " moments" * self.measured
 
     @property
     def bytes_moved(self) -> int:
@@ -53,39 +56,29 @@ class GroupNorm(Call):
         slabs = [narrowest << i for i in range(5) if self.channels % (narrowest << i) == 0]
         slabs = [slab for slab in slabs if slab >= 32][:2] or slabs[-1:]  # rows of at least two sectors
 
-        def blocks(plan: GroupNormPlan) -> int:
-            return len(self.x) * self.channels // plan.slab * plan.chunks
+        def strips(slab: int) -> int:
+            return len(self.x) * self.channels // slab
 
         def cycles(plan: GroupNormPlan) -> float:
             vectors = ceil_div(self.pixels, plan.chunks) * plan.slab / 8
             rounds = math.ceil(vectors / (8 * plan.threads))
-            turns = ceil_div(blocks(plan), card.multiprocessors)
-            together = 500 if plan.chunks > 1 else 0
-            return (
-                turns * vectors * 1.5
-                + 1500 * rounds
-                + (3000 if plan.kernels == 2 else together)
-                + plan.threads
-            )
+            turns = ceil_div(strips(plan.slab) * plan.chunks, card.multiprocessors)
+            joining = 3000 if plan.kernels == 2 else 500 * plan.chunks * (plan.kernels == 1)
+            return (turns * vectors + 1000 * rounds) * (1 + (plan.kernels > 0) / 2) + joining + plan.threads
 
         plans = set()
-        for threads in (256, 512):
-            for slab in slabs:
-                plans |= {
-                    GroupNormPlan(threads, slab, size, 1) for size in ((1, 2, 4, 8) if card.hopper else (1,))
-                }
-                for per_multiprocessor in (1, 2, 4):
-                    chunks = (
-                        per_multiprocessor
-                        * card.multiprocessors
-                        // blocks(GroupNormPlan(threads, slab, 1, 2))
-                    )
-                    plans.add(GroupNormPlan(threads, slab, max(chunks, 1), 2))
+        for threads, slab in product((256, 512), slabs):
+            plans |= {GroupNormPlan(threads, slab, size, 1) for size in (1, 2, 4, 8)[: 4 if card.hopper else 1]}
+            for blocks in (1, 2, 4):
+                chunks = max(blocks * card.multiprocessors // strips(slab), 1)
+                plans.add(GroupNormPlan(threads, slab, chunks, 0 if self.measured else 2))
         return sorted(sorted(plan for plan in plans if plan.chunks <= self.pixels), key=cycles)
 
     def variant(self, card: Card, plan: GroupNormPlan) -> Variant:
-        unit = math.gcd(self.group, 8)
-        return self._variant("group_norm", THREADS=plan.threads, GROUP=self.group, SLAB=plan.slab, UNIT=unit)
+        vectors = ceil_div(self.pixels, plan.chunks * (plan.threads // (plan.slab // 8)))
+        shape = {"GROUP": self.group, "SLAB": plan.slab, "UNIT": math.gcd(self.group, 8)}
+        held = next((count for count in (2, 4, 6) if count >= vectors), 8)
+        return self._variant("group_norm", (), KERNELS=plan.kernels, THREADS=plan.threads, HELD=held, **shape)
 
     def run(self, card: Card, plan: GroupNormPlan) -> Tensor:
         output = self.x.new_empty(*self.x.shape[:3], self.channels)
@@ -102,7 +95,10 @@ class GroupNorm(Call):
             "eps": self.norm.eps,
         }
         variant, grid = self.variant(card, plan), (plan.chunks, self.channels // plan.slab, len(self.x))
-        if plan.kernels == 1:
+        if plan.kernels == 0:
+            arguments["moments"] = self.moments
+            card.launch(variant, arguments, grid, plan.threads, entry="group_norm_from_moments")
+        elif plan.kernels == 1:
             card.launch(variant, arguments, grid, plan.threads, cluster=plan.chunks)
         else:
             arguments["partials"] = output.new_empty(
