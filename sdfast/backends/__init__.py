@@ -2,10 +2,11 @@
 
 import torch
 
+from sdfast.backends.opencl import opencl_backend
 from sdfast.backends.reference import Backend
 from sdfast.errors import SdfastError
 
-BACKENDS = ("cuda", "cuda-sm80", "torch")
+BACKENDS = ("cuda", "cuda-sm80", "opencl", "torch")
 
 
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -25,6 +26,12 @@ def create_backend(
     """The named backend, or the best one for the device. `force` uses our kernels even where they lose."""
     if name not in (None, *BACKENDS):
         raise SdfastError(f"unknown backend {name!r}: choose from {', '.join(BACKENDS)}")
+    if name == "opencl":
+        if dtype not in (torch.float32, torch.float16):
+            raise SdfastError(
+                f"the OpenCL kernels take fp32 or fp16, not {str(dtype).removeprefix('torch.')}"
+            )
+        return opencl_backend()
     obstacle = why_no_kernels(device, dtype)
     if name == "torch" or (obstacle and name is None and not force):
         return Backend()
