@@ -92,6 +92,7 @@ class Engine:
     def set_loras(self, loras: Sequence[str]) -> None:
         """Replaces the LoRAs, each `FILE` or `FILE:WEIGHT`, between two pictures."""
         with self._lock:
+            self._fused.expect_changes()
             self.model.set_loras(loras)
 
     def generate(self, request: Request, kernels: bool = True, progress: Progress | None = None) -> Result:
@@ -136,7 +137,8 @@ class Engine:
 
     @contextmanager
     def _stages(self, kernels: bool) -> Iterator[tuple[StockStages, Stopwatch]]:
-        device = self.pipe._execution_device
+        unet = self.pipe.unet  # `_execution_device` walks every layer, which only offloading calls for
+        device = self.pipe._execution_device if hasattr(unet, "_hf_hook") else next(unet.parameters()).device
         if not kernels:
             with stock(self.pipe):  # switching sides is no part of stock's time
                 yield StockStages(self.pipe), Stopwatch(device)
@@ -144,7 +146,7 @@ class Engine:
         stopwatch = Stopwatch(device)
         if not is_installed(self.pipe, self._accelerator):
             install(self.pipe, self._accelerator)
-        self._fused.refresh()
+        self._fused.begin()
         yield self._fused, stopwatch
 
     def _fit(self, stages: StockStages, batch: list[tuple[Job, int]], *context: Any) -> list[Image.Image]:
@@ -171,11 +173,16 @@ class Engine:
         notices: list[str],
         progress: Progress | None,
     ) -> list[Image.Image]:
-        embedded = {job: job.tokens.embed(stages.encode_text) for job in dict(batch)}
-        text = torch.stack([embedded[job] for job, _ in batch], dim=1).flatten(0, 1)
-        stopwatch.finish("prompt")
-        shots, request = [job.shot(index) for job, index in batch], batch[0][0].request
-        latents = stages.denoise(shots, text, request.sampler, request.steps, request.eta, progress)
+        def denoise() -> torch.Tensor:
+            embedded = {job: job.tokens.embed(stages.encode_text) for job in dict(batch)}
+            text = torch.stack([embedded[job] for job, _ in batch], dim=1).flatten(0, 1)
+            stopwatch.finish("prompt")
+            shots, request = [job.shot(index) for job, index in batch], batch[0][0].request
+            return stages.denoise(shots, text, request.sampler, request.steps, request.eta, progress)
+
+        latents = denoise()
+        if stages.catch_up():
+            latents = denoise()
         stopwatch.finish("denoise")
         images = decode_images(self.pipe, stages.decode, latents, notices)
         stopwatch.finish("decode")

@@ -11,7 +11,8 @@ constexpr int INPUT_BYTES = TILE_M * 128, STAGE_BYTES = (TILE_M + TILE_N) * 128;
 constexpr int EARLY_STEPS = 2;  // whose weights are requested before the previous kernel ends; more delay the inputs
 constexpr bool WIDE = TILE_M * TILE_N > 128 * 160;  // then a whole warpgroup stands by the loader, only to give up its registers
 using Registers = RegisterShares<WARPS / 4, 1>;
-constexpr bool EARLY_ADDENDS = TILE_N / 8 * (5 + 2 * ADDEND) + 28 + 16 * NORMALISE <= (WIDE ? Registers::CONSUMER : REGISTERS);
+constexpr int OTHER_REGISTERS = 28 + 16 * NORMALISE + 8 * (FINISH == ACTIVATE_OR_SCALE);
+constexpr bool EARLY_ADDENDS = TILE_N / 8 * (5 + 2 * ADDEND) + OTHER_REGISTERS <= (WIDE ? Registers::CONSUMER : REGISTERS);
 static_assert(TILE_K == 64);
 
 enum NamedBarrier { READY = 1, LEAD, FIRST_GROUP };

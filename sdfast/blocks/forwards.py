@@ -59,7 +59,7 @@ class FusedForward:
         self.stock_forward = type(model).forward.__get__(model)
         self.signature = inspect.signature(self.stock_forward)
         self.reordered: list[Tensor] = []
-        self._watch: Watch | None = None
+        self.watch: Watch | None = None
         self._lora_scale = 1.0
         self._packed: Network | str = ""  # or why the model cannot be packed
 
@@ -82,7 +82,7 @@ class FusedForward:
     def network(self, lora_scale: float = 1.0) -> Any:
         """The fused network, packed anew if the model has changed. Raises Unsupported if there is none."""
         require(not hasattr(self.model, "_hf_hook"), "its weights are offloaded")
-        if self._watch is None or lora_scale != self._lora_scale or self._watch.changed():
+        if self.watch is None or lora_scale != self._lora_scale or self.watch.changed():
             self._pack(lora_scale)
         if isinstance(self._packed, str):
             raise Unsupported(self._packed)
@@ -91,7 +91,7 @@ class FusedForward:
 
     def _pack(self, lora_scale: float) -> None:
         self.accelerator.graphs.clear()
-        self._watch, self._packed = None, ""
+        self.watch, self._packed = None, ""
         weights = wide_conv_weights(self.model)
         reorder(weights, torch.channels_last)
         self.reordered += weights
@@ -102,7 +102,7 @@ class FusedForward:
             self._packed = str(reason)
         for fallback in packer.fallbacks:
             self.accelerator.report(f"layers of {type(self.model).__name__} run on stock code: {fallback}")
-        self._watch, self._lora_scale = Watch(self.model), lora_scale
+        self.watch, self._lora_scale = Watch(self.model), lora_scale
 
     def _network_for_call(self, cross_attention_kwargs: dict[str, Any] | None, others: dict[str, Any]) -> Any:
         options = dict(cross_attention_kwargs or {})

@@ -20,6 +20,7 @@ class Watch:
     def __init__(self, model: nn.Module) -> None:
         self._modules = modules = list(model.modules())  # held, so that no id is reused
         self._parameters = list(model.parameters())
+        self._memory = [parameter.detach() for parameter in self._parameters]  # graphs may still read it
         self._versioned = [parameter for parameter in self._parameters if not parameter.is_inference()]
         self._tables = [module._modules for module in modules] + [module._parameters for module in modules]
         self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]

@@ -27,6 +27,10 @@ class Denoiser:
         self.device, self.dtype = unet.conv_in.weight.device, unet.conv_in.weight.dtype
         self._time_rows = lru_cache(maxsize=8)(self._embed_times)
 
+    @property
+    def in_graphs(self) -> bool:
+        return self.device.type == "cuda" and self.unet.capturable and self.controlnet.capturable
+
     def __call__(
         self, shots: Sequence[Shot], text: Tensor, schedule: Schedule, progress: Progress | None
     ) -> Tensor:
@@ -38,15 +42,14 @@ class Denoiser:
         guidance = self._upload(torch.tensor([shot.guidance for shot in shots]))
         scales = self._upload(self._control_scales(shots, steps, guided=len(text) > len(shots)))
         latents = (terms[0] * weights[0, 0]).to(self.dtype)
-        capturable = self.unet.capturable and self.controlnet.capturable
         predict = self.graphs.bind(
             self._predict,
-            capturable,
+            self.in_graphs,
             latents=latents,
             times=times[:1],
             scales=scales[0],
             hint=hint,
-            texts=[text, *self.graphs.bind(self._project_text, capturable, text=text)()],
+            texts=[text, *self.graphs.bind(self._project_text, self.in_graphs, text=text)()],
         )
         pace = _Pace(self.device, steps, progress)
         for step in range(steps):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfast.backends.graphs import named_stream
 from sdfast.blocks.forwards import Accelerator
 from sdfast.blocks.packing import Unsupported
 from sdfast.blocks.swap import fused_forward
@@ -23,6 +24,10 @@ class StockStages:
     def __init__(self, pipe: Any) -> None:
         self.pipe = pipe
         self.decode = stock_decode(pipe.vae)
+
+    def catch_up(self) -> bool:
+        """Whether what ran since `begin` used an outdated pipeline, and has to run again."""
+        return False
 
     def encode_text(self, ids: Tensor) -> Tensor:
         rows = ids.to(self.pipe._execution_device).split(1)
@@ -50,6 +55,30 @@ class FusedStages(StockStages):
         self._denoiser: Denoiser | None = None
         self._text_encoder: Any = None
         self._text_watch: Watch | None = None
+        self._outline: list[Any] = []
+        self._unchecked = False
+
+    def begin(self) -> None:
+        """Looking through every layer takes milliseconds, so on a GPU it waits until work is queued."""
+        denoiser = self._denoiser
+        self._unchecked = bool(denoiser and denoiser.in_graphs) and self._outline == self._read_outline()
+        if self._unchecked:
+            self._watch_stream.wait_stream(torch.cuda.current_stream(self._watch_stream.device))
+        else:
+            self.refresh()
+
+    def catch_up(self) -> bool:
+        unchecked, self._unchecked = self._unchecked, False
+        if not unchecked:
+            return False
+        with torch.cuda.stream(self._watch_stream):
+            outdated = any(watch.changed() for watch in self._watches())
+        if outdated:
+            self.refresh()
+        return outdated
+
+    def expect_changes(self) -> None:
+        self._outline = []
 
     def refresh(self) -> None:
         """Catches up with changes to the pipeline, such as a new LoRA."""
@@ -62,6 +91,7 @@ class FusedStages(StockStages):
             self.decode = fused_decode(vae, _network(vae.decoder), self.accelerator.graphs)
         except Unsupported:
             self.decode = stock_decode(vae)  # which reports whatever it cannot accelerate
+        self._outline = self._read_outline()
 
     def encode_text(self, ids: Tensor) -> Tensor:
         if self._text_watch is None:
@@ -81,6 +111,22 @@ class FusedStages(StockStages):
             return super().denoise(shots, text, sampler, steps, eta, progress)
         schedule = make_schedule(self.pipe.scheduler.config, sampler, steps, eta)
         return self._denoiser(shots, text, schedule, progress)
+
+    @property
+    def _watch_stream(self) -> torch.cuda.Stream:
+        assert self._denoiser is not None
+        return named_stream(self._denoiser.device, "watch")
+
+    def _watches(self) -> list[Watch]:
+        forwards = map(fused_forward, (self.pipe.unet, self.pipe.controlnet, self.pipe.vae.decoder))
+        return list(filter(None, [self._text_watch, *(forward and forward.watch for forward in forwards)]))
+
+    def _read_outline(self) -> list[Any]:
+        """The changes after which the old graphs should not run even once."""
+        pipe = self.pipe
+        parts = (pipe.unet, pipe.controlnet, pipe.vae, pipe.text_encoder)
+        places = [(part, hasattr(part, "_hf_hook"), next(part.parameters()).data_ptr()) for part in parts]
+        return [places, self._watches(), pipe.vae.use_tiling]
 
     def _encode_text(self, ids: Tensor) -> Tensor:
         return self._text_encoder(ids)[0]

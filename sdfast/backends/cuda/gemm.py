@@ -136,18 +136,18 @@ class Gemm(Call):
         hopper &= tensor_maps.covers_windows((taps_y, taps_x), conv.stride, conv.padding)
         main, *others = (ceil_div(count, depth(hopper)) for count in (channels, *self.bypass_channels))
         steps = taps_y * taps_x * main + sum(others)
-        return Problem(self.rows, columns, self.phases, steps, self.normalise, self.leaves_moments, hopper)
+        epilogue = self.silu or self.relu or self.scale is not None, self.normalise, self.leaves_moments
+        return Problem(self.rows, columns, self.phases, steps, *epilogue, hopper)
 
     def variant(self, card: Card, plan: GemmPlan) -> Variant:
         problem = self.problem(card)
-        activated = self.silu or self.relu or self.scale is not None
         constants: dict[str, Any] = {
             "TILE_M": plan.rows,
             "TILE_N": plan.columns,
             "TILE_K": depth(problem.hopper),
             "STAGES": plan.stages(problem),
             "SPLIT": plan.split,
-            "FINISH": "GEGLU" if self.geglu else "ACTIVATE_OR_SCALE" if activated else "PLAIN",
+            "FINISH": "GEGLU" if self.geglu else "ACTIVATE_OR_SCALE" if problem.activated else "PLAIN",
             "ADDEND": int(self.shift is not None or self.residual is not None),
             "NORMALISE": int(problem.normalise),
             "MOMENTS": int(problem.moments),

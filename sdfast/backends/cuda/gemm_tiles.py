@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     columns: int
     phases: int
     steps: int
+    activated: bool
     normalise: bool
     moments: bool
     hopper: bool
@@ -103,6 +104,12 @@ def _valid_plans(problem: Problem, multiprocessors: int) -> Iterator[GemmPlan]:
                 continue
             needed = plan.columns // 2 + 28 + 12 * problem.normalise
             if problem.hopper and (plan.stages(problem) < 3 or (plan.registers(problem) < needed and not plan.wide)):
+                continue
+            if plan[:2] == (256, 128) and (problem.activated or problem.normalise):
+                continue
+            if not problem.hopper and plan.columns == 160 and (split > 1 or problem.activated):
+                continue
+            if plan.columns >= 2 * max(problem.columns, 40):
                 continue
             yield plan
             if not problem.hopper:
