@@ -290,6 +290,11 @@ def test_users_text_stays_text(idle):
     assert f'src="{idle.records()[0]["file"]}"' in page and idle.records()[0]["file"].startswith("b-2e-")
 
 
+def test_skipped_columns_are_named_once(idle):
+    idle.write("0.png,a,7,x", "1.png,b,8,y", header="scribble,prompt,CFG,# mine")
+    assert idle.run().count("are skipped: cfg\n") == 1
+
+
 def test_a_notice_names_its_row(studio):
     Image.new("L", (32, 32), "white").save(studio.folder / "blank.png")
     studio.write("0.png,a", "blank.png,b")

@@ -56,11 +56,13 @@ VARIANTS = {
     "empty-columns.csv": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "short-rows.csv": CLEAN.replace(",,,\n", ""),
     "notes.csv": CLEAN.replace("guess_mode", "guess_mode,# notes").replace("true", "true,for Monday"),
+    "remarks.csv": CLEAN.replace("guess_mode", "guess_mode,Notes,Comment").replace("true", "true,a,b"),
     "joined.csv": CLEAN.replace("in/", CLEAN.splitlines()[0] + "\nin/"),
     "clean.jsonl": f"{CAT}\n{DOG}",
     "bom.JSONL": f"\ufeff{CAT}\r\n\r\n{{}}\r\n{DOG}\r\n",
     "title.ndjson": f"[draft] March's jobs\n{CAT},\n# later\n{DOG}\n",
     "text.jsonl": CAT.replace("7.5", '"7,5"').replace("guess_mode", "Guess-Mode") + f"\n{DOG}",
+    "remarks.jsonl": f'{CAT}\n{DOG[:-1]}, "id": 7, "tags": ["pet"]}}',
     "blanks.jsonl": f'{CAT}\n{DOG[:-1]}, "seed": null, "guidance": ""}}',
 }
 
@@ -73,6 +75,18 @@ def test_ordinary_variants_give_the_clean_files_pictures(read, name):
         ("a dog", 9, False),
     ]
     assert planned(read(VARIANTS[name], name)) == clean
+
+
+@pytest.mark.parametrize("mark", ",.' \u00a0\u202f")
+def test_a_seed_may_have_thousands_separators(read, mark):
+    rows = read(f"scribble;seed\ncat.png;4{mark}000{mark}000\ncat.png;1{mark}234\n")
+    assert [request.seed for _, request in planned(rows)] == [4_000_000, 1234]
+
+
+def test_the_spacing_of_a_prompt_does_not_change_its_seed(read):
+    texts = ("a wet cat", "a\u00a0wet  cat", "a dry cat")
+    seeds = [planned(read(f"scribble,prompt\ncat.png,{text}"))[0][1].seed for text in texts]
+    assert seeds[0] == seeds[1] != seeds[2]
 
 
 def test_any_prompt_survives_any_separator(read):
@@ -146,6 +160,7 @@ def test_a_bad_json_line_spares_the_others(read, line, cause):
             "Title\nscribble,promt\ncat.png,a\n",
             "line 2: unknown column 'promt': did you mean prompt",
         ),
+        ("jobs.csv", "scribble,Negative\n", "did you mean negative_prompt"),
         ("jobs.csv", "scribble,seed,Seed\n", "seed is given twice"),
         ("jobs.csv", CLEAN.encode("cp1252"), "CSV UTF-8"),
         ("jobs.json", f"[\n{CAT}\n]", "one JSON document"),

@@ -69,7 +69,8 @@ def _expand(
     repeats.add(repeat, job)
     seed = request.seed
     if seed == -1:
-        seed = int(_digest(row.path.name, request.prompt, repeat), 16) % 2**31
+        words = " ".join(request.prompt.split())  # as the tokenizer reads it
+        seed = int(_digest(row.path.name, words, repeat), 16) % 2**31
     for index in range(request.count):
         alone = request.replace(seed=seed + index, count=1)
         yield Picture(row, _digest(job, repeat, index)[:12], alone, number + index, group)

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -34,6 +34,16 @@ class Tally:
     def say(self, text: str) -> None:
         plain = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
         self._console.out(self._prefix + plain, highlight=False)
+
+    def review(self, rows: Iterable[Row]) -> None:
+        """Reports bad rows and skipped columns, while the user can still stop at no cost."""
+        skipped: set[str] = set()
+        for row in rows:
+            skipped.update(row.skipped)
+            if row.error:
+                self.reject(row)
+        if skipped and self._leads:
+            self.say(f"note: these columns are not settings, and are skipped: {', '.join(sorted(skipped))}")
 
     def reject(self, row: Row) -> None:
         """Every process finds the same bad rows, so only the first reports them."""

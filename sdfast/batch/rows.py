@@ -27,6 +27,7 @@ class Row:
     line: int | None
     fields: dict[str, Any] = field(default_factory=dict)  # with the scribble's path as the user wrote it
     error: str | None = None
+    skipped: tuple[str, ...] = ()  # columns that are no field of `Request`
     path: Path = Path()
     content: str = ""  # the scribble's SHA-256
     pixels: tuple[int, int] = (0, 0)
@@ -76,7 +77,8 @@ def _read_table(jobs: Path) -> Iterator[Row]:
                 if isinstance(found, SdfastError):
                     yield Row(jobs.name, line, error=str(found))
                 else:
-                    yield Row(jobs.name, line, found)
+                    fields = {name: found[name] for name in found if name in Request.model_fields}
+                    yield Row(jobs.name, line, fields, skipped=tuple(sorted(found.keys() - fields)))
     except UnicodeDecodeError:
         kinds = 'a folder of sketches, JSON Lines, or a table saved as "CSV UTF-8"'
         raise SdfastError(f"{jobs} is not UTF-8 text: give {kinds}") from None

@@ -30,9 +30,7 @@ def run_batch(
     if jobs.resolve() == folder.resolve():
         raise SdfastError("the next run would take the pictures for sketches: write them to another folder")
     output, rows, tally = Output(folder), read_rows(jobs, flags), Tally(shard)
-    for row in rows:
-        if row.error:
-            tally.reject(row)
+    tally.review(rows)
     if tally.failed == len(rows):
         output.tidy(map(Picture, rows), {})
         return tally

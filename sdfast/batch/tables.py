@@ -1,4 +1,4 @@
-"""CSV and JSON Lines as people save them, read as `Request` fields that are still to be validated."""
+"""CSV and JSON Lines as people save them, read as named values that are still to be validated."""
 
 import csv
 import difflib
@@ -16,7 +16,9 @@ Entry = tuple[int, dict[str, Any] | SdfastError]  # a row's first line, and its 
 
 _SEPARATORS = ",;\t|"
 _HEADER_REACH = 50  # lines
+_MISSPELLING = 0.68  # a likeness to a field that "negative" has, and "notes" and "comment" do not
 _FIELDS = Request.model_fields
+_TEXTS = {name for name, field in _FIELDS.items() if field.annotation is str}
 _FRACTIONS = {name for name, field in _FIELDS.items() if field.annotation is float}
 _WHOLE_NUMBERS = {name for name, field in _FIELDS.items() if field.annotation is int} | {"size"}
 
@@ -103,17 +105,18 @@ def _field_name(heading: str) -> str:
 
 
 def _columns(headings: list[str]) -> list[str]:
-    """Field names. An unknown one is refused, since ignoring a misspelling would give wrong pictures."""
+    """Field names. A misspelt one is refused, since skipping it would give wrong pictures."""
     names = list(map(_field_name, headings))
     for heading, name in zip(headings, names, strict=True):
-        if not name or name.startswith("#"):
-            continue
-        if name not in _FIELDS:
-            close = difflib.get_close_matches(name, _FIELDS, n=1)
-            advice = f"did you mean {close[0]}?" if close else f"the columns are {', '.join(_FIELDS)}."
-            raise SdfastError(f"unknown column {heading[:60]!r}: {advice} Start a name with # to skip it")
-        if names.count(name) > 1:
-            raise SdfastError(f"{name} is given twice")
+        if name in _FIELDS:
+            if names.count(name) > 1:
+                raise SdfastError(f"{name} is given twice")
+        elif not name.startswith("#") and (
+            close := difflib.get_close_matches(name, _FIELDS, n=1, cutoff=_MISSPELLING)
+        ):
+            raise SdfastError(
+                f"unknown column {heading[:60]!r}: did you mean {close[0]}? Start a name with # to skip it"
+            )
     return names
 
 
@@ -124,7 +127,7 @@ def _from_cells(columns: list[str], cells: list[str], separator: str) -> dict[st
         name = columns[index] if index < len(columns) else ""
         if cell and not name:
             raise SdfastError(f"{cell[:60]!r} is under no heading: quote any cell that holds {separator!r}")
-        if cell and name in _FIELDS:
+        if cell and not name.startswith("#"):
             fields[name] = _from_text(name, cell)
     return fields
 
@@ -141,14 +144,16 @@ def _from_json(line: str) -> dict[str, Any]:
     fields = {}
     for name, (_, value) in zip(_columns([key for key, _ in pairs]), pairs, strict=True):
         value = _from_text(name, value.strip()) if isinstance(value, str) else value
-        if name in _FIELDS and value is not None and (value != "" or _FIELDS[name].annotation is str):
+        if not name.startswith("#") and value is not None and (value != "" or name in _TEXTS):
             fields[name] = value
     return fields
 
 
 def _from_text(name: str, text: str) -> str:
-    if name in _WHOLE_NUMBERS and re.fullmatch(r"\d{1,3}([.,]\d{3})+", text):
-        raise SdfastError(f"{name} {text!r} is ambiguous: write it with no separator")
+    if name in _WHOLE_NUMBERS and re.fullmatch(r"[1-9]\d{0,2}([.,'\s])\d{3}(\1\d{3})*", text):
+        if re.fullmatch(r"\d+[.,]000", text):  # a whole number whether that marks thousands or decimals
+            raise SdfastError(f"{name} {text!r} is ambiguous: write it with no separator")
+        return re.sub(r"\D", "", text)
     if name in _FRACTIONS | _WHOLE_NUMBERS and re.fullmatch(r"-?\d*,\d+", text):
         return text.replace(",", ".")
     return text.replace("\\", "/") if name == "scribble" else text
