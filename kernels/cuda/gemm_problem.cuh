@@ -40,8 +40,6 @@ struct Arguments {
   Divisor rows_per_addend;  // a time embedding has a row for each image, a residual for each pixel
   Divisor addend_rows;      // after which they repeat
   int addend_stride;
-  int upcoming_bytes;  // Hopper: each block's share of the next layer's weights, to be fetched into L2
-  const char* upcoming;
   const half* inputs[3];
   const half* weights[2];
   const half* bias;

@@ -74,8 +74,6 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
   } while (++index < run.end);
 
   start_successor();
-  const int block = (blockIdx.z * gridDim.y + blockIdx.y) * SPLIT + run.rank;
-  if (p.upcoming_bytes) fetch_into_l2(p.upcoming + block * p.upcoming_bytes, p.upcoming_bytes);
 }
 
 // Split K: each strip has one owner in the cluster. The others send it their sums, which it adds in their order.

@@ -94,10 +94,6 @@ __device__ inline bool elect_one_lane() {
 
 // TMA. Each load writes rows of 64 halves in the 128-byte swizzle, with zeros for what is out of range.
 
-__device__ inline void fetch_into_l2(const char* first, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-}
-
 #define TMA_LOAD(rank) "cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 struct alignas(64) TensorMap {

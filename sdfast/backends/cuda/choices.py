@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sdfast.backends.cuda.call import Call, Plan
 from sdfast.backends.cuda.card import Card
@@ -29,15 +29,22 @@ def shipped_table(card: Card) -> Path:
     return resource("configs", "tiles", f"{card.architecture}-{card.multiprocessors}.jsonl")
 
 
-def measure(card: Card, call: Call, plans: list[Plan]) -> Choice:
+def time_plans(
+    card: Card, call: Call, plans: list[Plan], turn: AbstractContextManager[Any] | None = None
+) -> list[float]:
+    """Microseconds for each plan, and then for the vendor."""
     card.load(call.variant(card, plan) for plan in plans)
     runners: list[Callable[[Call], object]] = [
         partial(type(call).run, card=card, plan=plan) for plan in plans
     ]
     with card.current():
-        *ours, vendor = race(call, [*runners, type(call).run_vendor])
+        return [round(time, 2) for time in race(call, [*runners, type(call).run_vendor], turn)]
+
+
+def measure(card: Card, call: Call, plans: list[Plan]) -> Choice:
+    *ours, vendor = time_plans(card, call, plans)
     best, plan = min(zip(ours, plans, strict=True))
-    return Choice(call.key, list(plan), round(best, 2), round(vendor, 2))
+    return Choice(call.key, list(plan), best, vendor)
 
 
 def read_table(path: Path) -> dict[str, Choice]:

@@ -1,6 +1,5 @@
 """A layer's weights as the GEMM kernels read them."""
 
-import weakref
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +9,6 @@ from torch import Tensor
 from sdfast.backends.cuda.call import dense
 from sdfast.backends.weights import Conv
 
-_latest: "weakref.WeakValueDictionary[int, Filters]" = weakref.WeakValueDictionary()  # by stream
-
 
 @dataclass(eq=False)
 class Filters:
@@ -19,21 +16,12 @@ class Filters:
 
     weight: Tensor  # [phases, outputs to a multiple of 32, taps y, taps x, inputs to a multiple of 8]
     bias: Tensor
-    successor: "weakref.ref[Filters] | None" = None
 
     @classmethod
     def of(cls, conv: Conv, upsample: bool) -> "Filters":
         weight = pad(pad(conv.weight, 0, 32), -1, 8)
         bias = weight.new_zeros(len(weight)) if conv.bias is None else pad(conv.bias, 0, 32)
         return cls(dense(_fold_upsampling(weight) if upsample else weight[None]), dense(bias))
-
-    def take_turn(self, stream: int) -> Tensor | None:
-        """Notes that this layer runs now, and returns the weights of the one that followed it last time."""
-        if previous := _latest.get(stream):
-            previous.successor = weakref.ref(self)
-        _latest[stream] = self
-        successor = self.successor and self.successor()
-        return successor.weight if successor else None
 
 
 def pad(x: Tensor, dimension: int, multiple: int) -> Tensor:

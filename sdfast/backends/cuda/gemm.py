@@ -13,7 +13,7 @@ from sdfast.backends.cuda.call import VENDOR, Call, ceil_div, dense, strided
 from sdfast.backends.cuda.card import Card
 from sdfast.backends.cuda.compiler import Variant, divisor
 from sdfast.backends.cuda.filters import Filters, pad, reordered
-from sdfast.backends.cuda.gemm_tiles import KNOBS, GemmPlan, Problem, depth, rank_plans
+from sdfast.backends.cuda.gemm_tiles import GemmPlan, Problem, depth, rank_plans
 from sdfast.backends.weights import Bypass, Conv, Linear
 
 
@@ -167,7 +167,6 @@ class Gemm(Call):
         arguments = {"inputs": inputs, "weights": weights, "channels": [x.shape[-1] for x in inputs]}
         arguments |= self._geometry(problem, plan) | self._epilogue(output)
 
-        upcoming = self._filters.take_turn(card.stream)
         grid: tuple[int, ...] = (tiles, plan.split)
         maps = b""
         if problem.hopper:
@@ -178,8 +177,6 @@ class Gemm(Call):
             if plan.rows_first:
                 grid = (plan.split, row_tiles, tiles // row_tiles)
                 arguments["run_strides"] = (tiles // row_tiles, 1)
-            if upcoming is not None and upcoming.nbytes <= KNOBS["prefetch"]:
-                arguments |= {"upcoming": upcoming, "upcoming_bytes": upcoming.nbytes // math.prod(grid) & -128}
             maps = self._maps(plan, inputs, weights)
         elif plan.split > 1:
             sums = tiles * plan.split * plan.rows * plan.columns

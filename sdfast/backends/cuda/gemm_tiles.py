@@ -17,7 +17,7 @@ HOPPER_TILES = (
 AMPERE_TILES = ((128, 160, 2), (128, 128, 2), (128, 64, 3), (64, 128, 3), (64, 64, 4), (128, 32, 4))
 SPLITS = (1, 2, 3, 4, 6, 8)
 MOST_STAGES = 8
-KNOBS = {"registers": 232, "prefetch": 12 << 20, "stages": 8}
+MOST_REGISTERS = 232
 
 
 class Problem(NamedTuple):
@@ -56,14 +56,13 @@ class GemmPlan(NamedTuple):
 
     def registers(self, problem: Problem) -> int:
         """Each of a multiprocessor's four schedulers has 512 for a lane."""
-        most = 232 if self.wide else max(KNOBS["registers"], self.columns // 2 + 48)
-        return min(512 // ceil_div(self.blocks * self.threads(problem), 128) // 8 * 8, most)
+        return min(512 // ceil_div(self.blocks * self.threads(problem), 128) // 8 * 8, MOST_REGISTERS)
 
     def stages(self, problem: Problem) -> int:
         if not problem.hopper:
             return 4
         room = HOPPER_SHARED_BYTES // self.blocks - 1024 - self._epilogue_bytes(problem)
-        return min(room // self._stage_bytes(problem), KNOBS["stages"])
+        return min(room // self._stage_bytes(problem), MOST_STAGES)
 
     def shared_bytes(self, problem: Problem) -> int:
         return self.stages(problem) * self._stage_bytes(problem) + self._epilogue_bytes(problem)
