@@ -1,4 +1,4 @@
-"""Times every plan of every kernel on the standard jobs' shapes, and writes this card's tables in configs/.
+"""Times the kernels' plans on the standard jobs' shapes, and writes this card's tables in configs/.
 
 `python -m tools.tune`. Each job has a process, as recording graphs takes longer than timing them.
 """
@@ -34,21 +34,21 @@ class Sweep(NamedTuple):
     vendor: float
 
 
-def sweep(task: str, compiled: Barrier, turn: AbstractContextManager[Any]) -> list[Sweep]:
+def sweep(task: str, most_plans: int, compiled: Barrier, turn: AbstractContextManager[Any]) -> list[Sweep]:
     try:
         name, job = task.split(":")
         engine = Engine.load("sd15-random", backend=name, force=True, preset=JOBS[job].preset)
         assert isinstance(engine.backend, CudaBackend)
         card, shapes = engine.backend.card, _shapes(engine, job)
-        card.load(call.variant(card, plan) for call, _ in shapes for plan in call.plans(card))
+        card.load(call.variant(card, plan) for call, _ in shapes for plan in call.plans(card)[:most_plans])
     finally:
         compiled.wait()  # loading kernels would disturb the others' times
     sweeps = []
     for call, count in shapes:
-        if plans := call.plans(card):
+        if plans := call.plans(card)[:most_plans]:
             *ours, vendor = time_plans(card, call, plans, turn)
             ranked = sorted(zip(ours, map(list, plans), strict=True))
-            sweeps.append(Sweep(str(shipped_table(card)), task, call.key, count, ranked, vendor))
+            sweeps.append(Sweep(str(shipped_table(card)), task, call.table_key, count, ranked, vendor))
     return sweeps
 
 
@@ -56,8 +56,8 @@ def _shapes(engine: Engine, job: str) -> list[tuple[Call, int]]:
     shapes: dict[str, tuple[Call, int]] = {}
 
     def keep(call: Call) -> None:
-        first, count = shapes.get(call.key, (call, 0))
-        shapes[call.key] = first, count + 1
+        first, count = shapes.get(call.table_key, (call, 0))
+        shapes[call.table_key] = first, count + 1
 
     (request,) = fresh_requests(1, JOBS[job].settings | {"steps": 1}, engine.model.defaults)
     with counting(engine.backend, keep):
@@ -77,12 +77,13 @@ def save(sweeps: list[Sweep]) -> None:
 
 def tune(
     tasks: Annotated[list[str], typer.Argument(help="Each is BACKEND:JOB and takes up to 12 GB.")] = TASKS,
+    plans: Annotated[int, typer.Option(help="How many to time for a shape, in the rule's order.")] = 12,
     log: Annotated[Path | None, typer.Option(help="Save every plan's time here, as JSON.")] = None,
 ) -> None:
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool(len(tasks)) as pool:
         shared = manager.Barrier(len(tasks)), manager.Lock()
-        parts = pool.starmap(sweep, [(task, *shared) for task in tasks], chunksize=1)
+        parts = pool.starmap(sweep, [(task, plans, *shared) for task in tasks], chunksize=1)
     sweeps = [each for part in parts for each in part]
     save(sweeps)
     if log:

@@ -8,6 +8,7 @@
 constexpr int WARPS = QUERY_TILE / 16, LOADERS = 128;  // warps that multiply, and threads that load
 using Registers = RegisterShares<WARPS / 4, BLOCKS_PER_SM>;
 constexpr bool CRAMPED = Registers::EVEN < 168;
+constexpr bool HELD_QUERIES = SUM_COLUMN && BLOCKS_PER_SM == 1;  // in registers, which only a narrow head leaves
 
 __device__ void produce(const Arguments& p, u32 stages, Pipeline<STAGES> ring) {
   _Pragma("unroll 1") for (int key = 0; key < p.keys + KEY_TILE; key += KEY_TILE, ring.advance()) {

@@ -9,8 +9,7 @@
 
 // What the first load needs comes first, to lie in few lines of the constant cache.
 struct Arguments {
-  int run_strides[2];  // Hopper: a block computes a run of tiles, whose number its y and z give
-  int run_length;
+  int run_length;  // Hopper: the tiles that a block computes in turn
   int tiles;
   Divisor band_tiles;    // tiles with the same rows: column_tiles for each phase
   Divisor column_tiles;
@@ -28,7 +27,6 @@ struct Arguments {
   int padding_y;
   int padding_x;
   int phases;  // 4 when upsampling: each pixel of a 2x2 output cell has its own 2x2 filter
-  int lead;    // Hopper: the steps by which half of the warps start ahead
   int rows;
   int outputs;  // the output's width, a multiple of 8
   int height;

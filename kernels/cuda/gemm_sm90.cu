@@ -15,7 +15,7 @@ constexpr int OTHER_REGISTERS = 28 + 16 * NORMALISE + 8 * (FINISH == ACTIVATE_OR
 constexpr bool EARLY_ADDENDS = TILE_N / 8 * (5 + 2 * ADDEND) + OTHER_REGISTERS <= (WIDE ? Registers::CONSUMER : REGISTERS);
 static_assert(TILE_K == 64);
 
-enum NamedBarrier { READY = 1, LEAD, FIRST_GROUP };
+enum NamedBarrier { READY = 1, FIRST_GROUP };
 
 struct Maps {
   TensorMap inputs[3], weights[2];
@@ -36,7 +36,7 @@ struct Run {
   int first, end, rank = SPLIT > 1 ? blockIdx.x : 0;
 
   __device__ explicit Run(const Arguments& p) {
-    first = (blockIdx.y * p.run_strides[0] + blockIdx.z * p.run_strides[1]) * p.run_length;
+    first = blockIdx.y * p.run_length;
     end = SPLIT > 1 ? first + 1 : min(first + p.run_length, p.tiles);
   }
 };
@@ -112,11 +112,7 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
   const bool owns = SPLIT == 1 || run.rank == owner;
   RowSpreads spreads;
   int index = run.first, measured_row = -1;
-
-  // With a lead, one half's epilogue runs beside the other half's products, tile after tile.
-  int lead = warp < WARPS / 2 ? p.lead : 0;
   wait_for_predecessor();
-  if (p.lead && !lead) meet(LEAD, 32 * WARPS);
 
   _Pragma("unroll 1") do {
     const Tile tile(p, index);
@@ -138,7 +134,6 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
       wgmma_wait<1>();
       if (step > 0) previous.release();
       if (NORMALISE && tile.row != measured_row) measure_rows(shared.stages[ring.stage] + 16 * warp * 128, step == 0, spreads);
-      if (lead && --lead == 0) pass(LEAD, 32 * WARPS);
       previous = ring, ring.advance();
     } while (++step < share.steps);
     if (NORMALISE) spreads.conclude(p), measured_row = tile.row;

@@ -1,6 +1,7 @@
 """CUDA graphs and streams. On other devices the same calls simply run."""
 
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 First = TypeVar("First")
 Second = TypeVar("Second")
+
+paired = ContextVar("paired", default=False)  # whether what runs now shares the GPU with a second stream
 
 
 @cache
@@ -26,11 +29,14 @@ def side_by_side(
         return first(), second()
     main, side = torch.cuda.current_stream(device), named_stream(device, "side")
     side.wait_stream(main)
-    with torch.cuda.stream(side):
-        second_result = second()
-    first_result = first()
-    main.wait_stream(side)
-    return first_result, second_result
+    token = paired.set(True)
+    try:
+        with torch.cuda.stream(side):
+            second_result = second()
+        return first(), second_result
+    finally:
+        paired.reset(token)
+        main.wait_stream(side)
 
 
 class Graph:

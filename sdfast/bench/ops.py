@@ -105,7 +105,7 @@ def measure_shapes(engine: Engine, request: Request, match: str = "") -> Iterato
                     part=part,
                     key=key,
                     calls=count,
-                    served_by=routes[key],
+                    served_by=routes[call.table_key],
                     flops=call.flops,
                     bytes_moved=call.bytes_moved,
                 )
@@ -139,7 +139,7 @@ def _record(engine: Engine, request: Request) -> tuple[dict[tuple[str, str], Cal
 
 @torch.no_grad()
 def _time(shape: Shape, call: Call, forced: Any) -> None:
-    group = _group(shape.key)
+    group, call.paired = _group(shape.key), False
     with forced.card.current():
         if (plan := forced.plan_for(call)) is not None:
             (shape.ours_us,) = race(call, [lambda each: each.run(forced.card, plan)])

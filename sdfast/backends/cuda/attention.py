@@ -1,6 +1,7 @@
 """Flash attention."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ class AttentionPlan(NamedTuple):
     keys: int  # in a tile
     stages: int
     blocks: int = 1  # on a multiprocessor
-    held: int = 0
+    polynomial: int = 0
 
 
 @dataclass(eq=False)
@@ -54,32 +55,33 @@ class Attention(Call):
         return VENDOR.attention(self.x, self.keys, self.values, self.heads)
 
     def plans(self, card: Card) -> list[AttentionPlan]:
-        P = AttentionPlan
-        if card.hopper and self.head == 512:
-            return [P(64, 48, 2)]
+        limit = HOPPER_SHARED_BYTES if card.hopper else AMPERE_SHARED_BYTES + 1024
+        plans = [AttentionPlan(*tile) for tile in self._tiles(card.hopper)]
+        plans = [plan for plan in plans if plan.blocks * (self._shared_bytes(plan) + 1024) <= limit]
+        # Large blocks read the keys fewer times, but only enough of them keep the card busy.
+        enough = 0.9 * card.multiprocessors / (1 + self.paired)
+        return sorted(plans, key=lambda plan: max(enough - math.prod(self._grid(plan)), 0))
+
+    def _tiles(self, hopper: bool) -> Sequence[tuple[int, ...]]:
+        if hopper and self.head == 512:
+            return [(64, 48, 2)]
         if self.head % 8 or self.head > LARGEST_WHOLE_HEAD:
             return []
-        few_keys = 64 < self.keys.shape[1] <= 80  # a prompt's 77 fit one tile
-        if not card.hopper:
-            keys = 32 if self.head > 128 else 80 if few_keys else 64
-            plans = [P(queries, keys, 2) for queries in ((128, 64) if self.head <= 48 else (64,))]
-        elif few_keys:
-            plans = [P(128, 80, 2), P(64, 80, 2)] + [P(64, 80, 2, 2), P(128, 80, 2, 2)] * (self.head <= 80) + [P(256, 80, 2), P(64, 80, 2, 3)] * (self.head <= 48)
-        elif self.head <= 48:
-            plans = [P(256, 64, 4, 1, 0), P(256, 64, 4, 1, 1), P(128, 64, 4, 2), P(128, 64, 4, 1, 1), P(64, 64, 3, 2, 1)]
-        else:
-            tiles = (128, 128, 3), (128, 64, 3), (64, 128, 2), (64, 64, 4)
-            plans = [P(*tile, 1, h) for tile in tiles for h in (0, 1) if not h or tile[1] == 64 and self.head <= 80]
-        limit = HOPPER_SHARED_BYTES - 1024 if card.hopper else AMPERE_SHARED_BYTES
-        plans = [p for p in plans if p.blocks * (self._shared_bytes(p) + 1024) <= limit + 1024 and (p.queries < 256 or self.head <= 48)]
-        # Large blocks read the keys fewer times, but only enough of them keep the card busy.
-        return sorted(plans, key=lambda p: max(0.9 * card.multiprocessors - math.prod(self._grid(p)), 0))
+        narrow, prompt = self.head <= 48, 64 < self.keys.shape[1] <= 80  # a prompt's 77 keys fit one tile
+        if not hopper:
+            keys = 32 if self.head > 128 else 80 if prompt else 64
+            return [(queries, keys, 2) for queries in ((128, 64) if narrow else (64,))]
+        if prompt:
+            return [(128, 80, 2, 2 if self.head <= 80 else 1), *[(256, 80, 2)] * narrow, (64, 80, 2)]
+        if narrow:
+            return [(256, 64, 4), (256, 64, 4, 1, 4), (256, 64, 4, 1, 6), (256, 64, 4, 1, 8), (128, 64, 4, 2), (64, 64, 3, 2)]
+        return [(128, 128, 3), (128, 64, 3), (64, 128, 2), (64, 64, 4)]
 
     def variant(self, card: Card, plan: AttentionPlan) -> Variant:
         tile: dict[str, Any] = {"HEAD": self.head, "VALUES": self.value_slice, "STAGES": plan.stages}
         tile |= {"QUERY_TILE": plan.queries, "KEY_TILE": plan.keys}
         sum_column = int(card.hopper and self.head <= 48 and plan.keys != 80)
-        tile |= {"SUM_COLUMN": sum_column, "HELD_QUERIES": plan.held}
+        tile |= {"SUM_COLUMN": sum_column, "POLYNOMIAL": plan.polynomial}
         if not card.hopper:
             return self._variant("attention_sm80", **tile)
         sums = self.value_slice + 8 * sum_column

@@ -15,6 +15,7 @@ from sdfast.backends.cuda.choices import Choices
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.norms import GroupNorm, LayerNorm
 from sdfast.backends.cuda.sampler import SamplerStep
+from sdfast.backends.graphs import paired
 from sdfast.backends.reference import Backend
 from sdfast.backends.weights import Conv, Linear, Norm
 
@@ -30,6 +31,7 @@ class CudaBackend(Backend):
 
     def linear(self, x: Tensor, layer: Linear, **epilogue: Any) -> Tensor:
         call = Gemm(x, layer, **epilogue)
+        call.paired = paired.get()
         if layer.norm and self.plan_for(call) is None:  # the norm alone may still be ours
             call = Gemm(self.layer_norm(x, layer.norm), replace(layer, norm=None), **epilogue)
         return self._serve(call)
@@ -54,15 +56,14 @@ class CudaBackend(Backend):
 
     def plan_for(self, call: Call) -> Plan | None:
         """None if the vendor serves this call."""
-        if call.key not in self._plans:
-            plan = self._plans[call.key] = self._choices.plan_for(call)
+        key = call.table_key
+        if key not in self._plans:
+            plan = self._plans[key] = self._choices.plan_for(call)
             if plan is not None:
-                self._routes[call.key] = call.variant(self.card, plan).name
+                self._routes[key] = call.variant(self.card, plan).name
             else:
-                self._routes[call.key] = (
-                    "vendor (faster)" if call.plans(self.card) else "vendor (not covered)"
-                )
-        return self._plans[call.key]
+                self._routes[key] = "vendor (faster)" if call.plans(self.card) else "vendor (not covered)"
+        return self._plans[key]
 
     @contextmanager
     def recording(self) -> Iterator[list[Call]]:
@@ -74,6 +75,7 @@ class CudaBackend(Backend):
             self._recorded, self.capturable = None, True
 
     def _serve(self, call: Call) -> Tensor:
+        call.paired = paired.get()
         if self._recorded is not None:
             self._recorded.append(call)
         if (plan := self.plan_for(call)) is None:

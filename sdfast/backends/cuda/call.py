@@ -18,11 +18,16 @@ Plan = Any  # a named tuple of small integers: tile sizes, stages, splits
 
 class Call(ABC):
     x: Tensor
+    paired = False  # with a like call on another stream, which favours plans that leave it half of the GPU
 
     @property
     @abstractmethod
     def key(self) -> str:
         """The operation's name and then its shape: everything that its speed depends on."""
+
+    @property
+    def table_key(self) -> str:
+        return self.key + " paired" * self.paired
 
     @property
     def flops(self) -> int:

@@ -44,7 +44,7 @@ def time_plans(
 def measure(card: Card, call: Call, plans: list[Plan]) -> Choice:
     *ours, vendor = time_plans(card, call, plans)
     best, plan = min(zip(ours, plans, strict=True))
-    return Choice(call.key, list(plan), best, vendor)
+    return Choice(call.table_key, list(plan), best, vendor)
 
 
 def read_table(path: Path) -> dict[str, Choice]:
@@ -69,11 +69,11 @@ class Choices:
         plans = call.plans(self.card)
         if not plans:
             return None
-        choice = self._table.get(call.key)
+        choice = self._table.get(call.table_key)
         if choice is None or tuple(choice.plan) not in plans:
             if self.force:
                 return plans[0]
-            choice = self._table[call.key] = measure(self.card, call, plans[:RACED_PLANS])
+            choice = self._table[call.table_key] = measure(self.card, call, plans[:RACED_PLANS])
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a") as file:
                 file.write(json.dumps(choice) + "\n")

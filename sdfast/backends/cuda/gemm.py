@@ -126,7 +126,7 @@ class Gemm(Call):
             or any(channels % 8 for channels in self.bypass_channels)
         ):
             return []
-        return rank_plans(self.problem(card), card.multiprocessors)
+        return rank_plans(self.problem(card), card.multiprocessors, self.paired)
 
     def problem(self, card: Card) -> Problem:
         conv = self.conv
@@ -170,13 +170,8 @@ class Gemm(Call):
         grid: tuple[int, ...] = (tiles, plan.split)
         maps = b""
         if problem.hopper:
-            run_length = plan.run_length(problem, card.multiprocessors)
-            row_tiles = ceil_div(self.rows, plan.rows)
-            grid = (plan.split, ceil_div(tiles, run_length), 1)
-            arguments |= {"run_length": run_length, "run_strides": (1, 0), "lead": plan.lead}
-            if plan.rows_first:
-                grid = (plan.split, row_tiles, tiles // row_tiles)
-                arguments["run_strides"] = (tiles // row_tiles, 1)
+            arguments["run_length"] = plan.run_length(problem, card.multiprocessors)
+            grid = (plan.split, ceil_div(tiles, arguments["run_length"]))
             maps = self._maps(plan, inputs, weights)
         elif plan.split > 1:
             sums = tiles * plan.split * plan.rows * plan.columns

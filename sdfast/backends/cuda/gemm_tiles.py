@@ -1,6 +1,5 @@
 """The GEMM kernels' tiles, and a rule that ranks them for a shape."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from sdfast.backends.cuda.call import HOPPER_SHARED_BYTES, ceil_div
@@ -36,8 +35,6 @@ class GemmPlan(NamedTuple):
     columns: int
     blocks: int  # on a multiprocessor
     split: int  # blocks that share one tile's reduction
-    rows_first: int = 0
-    lead: int = 0
 
     @property
     def wide(self) -> bool:
@@ -81,40 +78,41 @@ def depth(hopper: bool) -> int:
     return 64 if hopper else 32
 
 
-def rank_plans(problem: Problem, multiprocessors: int) -> list[GemmPlan]:
+def rank_plans(problem: Problem, multiprocessors: int, paired: bool) -> list[GemmPlan]:
+    """The constants are fitted to the times that tools/tune.py logs."""
+    product, load, gather, store = (36, 1.6, 7, 13) if problem.hopper else (23, 2.1, 5.4, 3.7)
+
     def cycles(plan: GemmPlan) -> float:
-        turns = ceil_div(plan.tiles(problem) * plan.split, multiprocessors)
-        area, edge = plan.rows * plan.columns, plan.rows + plan.columns
-        step = max(area / 32, 2.8 * edge)  # the tensor cores' time, or the time to load from L2
-        gather = (plan.split > 1) * (1000 + area / 10)
-        return turns * (ceil_div(problem.steps, plan.split) * step + area / 16 / plan.blocks + gather)
+        turns = ceil_div(plan.tiles(problem) * plan.split, multiprocessors // (1 + paired))
+        area, overlapping = plan.rows * plan.columns, min(turns, plan.blocks)
+        latency = (100 + 140 * problem.normalise) / overlapping
+        step = max(area / product, load * (plan.rows + plan.columns), latency)
+        ending = area / store / overlapping + (plan.split > 1) * area / gather
+        return turns * (ceil_div(problem.steps, plan.split) * step + ending)
 
-    return sorted(_valid_plans(problem, multiprocessors), key=cycles)
+    tiles = HOPPER_TILES if problem.hopper else AMPERE_TILES
+    plans = (GemmPlan(*tile, split) for tile in tiles for split in SPLITS)
+    return sorted((p for p in plans if _fits(p, problem) and _suits(p, problem, multiprocessors)), key=cycles)
 
 
-def _valid_plans(problem: Problem, multiprocessors: int) -> Iterator[GemmPlan]:
-    for tile in HOPPER_TILES if problem.hopper else AMPERE_TILES:
-        for split in SPLITS:
-            plan = GemmPlan(*tile, split)
-            # A row's spread needs the whole row in one block, and on Hopper a band's moments the whole band.
-            torn = problem.normalise or (problem.moments and problem.hopper and plan.rows // 64 % split)
-            crowded = plan.tiles(problem) * split > (plan.blocks if problem.hopper else 4) * multiprocessors
-            if split > 1 and (torn or crowded or problem.steps < 2 * split):
-                continue
-            needed = plan.columns // 2 + 28 + 12 * problem.normalise
-            if problem.hopper and (plan.stages(problem) < 3 or (plan.registers(problem) < needed and not plan.wide)):
-                continue
-            if plan[:2] == (256, 128) and (problem.activated or problem.normalise):
-                continue
-            if not problem.hopper and plan.columns == 160 and (split > 1 or problem.activated):
-                continue
-            if plan.columns >= 2 * max(problem.columns, 40):
-                continue
-            yield plan
-            if not problem.hopper:
-                continue
-            if plan.run_length(problem, multiprocessors) == 1:
-                if plan.rows < problem.rows and plan.columns < problem.columns * problem.phases:
-                    yield plan._replace(rows_first=1)
-            elif plan.rows > 64:
-                yield plan._replace(lead=min(plan.stages(problem) // 2, problem.steps))
+def _fits(plan: GemmPlan, problem: Problem) -> bool:
+    """Whether the kernel has the registers and the shared memory for it."""
+    if not problem.hopper:
+        return plan.columns < 160 or (plan.split == 1 and not problem.activated)
+    if plan[:2] == (256, 128) and (problem.activated or problem.normalise):
+        return False
+    registers = plan.columns // 2 + 28 + 12 * problem.normalise
+    return plan.stages(problem) >= 3 and (plan.wide or plan.registers(problem) >= registers)
+
+
+def _suits(plan: GemmPlan, problem: Problem, multiprocessors: int) -> bool:
+    if plan.columns >= 2 * max(problem.columns, 40):
+        return False
+    if plan.split == 1:
+        return True
+    # A row's spread needs the whole row in one block, and on Hopper a band's moments the whole band.
+    torn = problem.normalise or (problem.moments and problem.hopper and plan.rows // 64 % plan.split)
+    room = 4 * multiprocessors
+    if problem.hopper:  # a cluster stays within one group of multiprocessors, so large ones leave some unused
+        room = plan.blocks * (multiprocessors if plan.split == 2 else multiprocessors * 7 // 8)
+    return not torn and problem.steps >= 2 * plan.split and plan.tiles(problem) * plan.split <= room

@@ -9,7 +9,7 @@ import torch
 from torch.cuda import CUDAGraph, Event
 
 from sdfast.backends.cuda.call import Call
-from sdfast.backends.graphs import named_stream
+from sdfast.backends.graphs import named_stream, side_by_side
 
 SomeCall = TypeVar("SomeCall", bound=Call)
 
@@ -25,14 +25,13 @@ def race(
     """Each runner's median time for one call, in microseconds. `turn` is held while the GPU is in use."""
     device, turn = call.x.device, turn or nullcontext()
     launches = 2 if call.flops > 1e11 or call.bytes_moved > 1e8 else 10
-    copies = min(launches, 1 + _CACHE_BYTES // max(call.weight_bytes, 1))
+    copies = min(launches, 2 + _CACHE_BYTES // max(call.weight_bytes, 1) // 2 * 2)
     torch.cuda.synchronize(device)
     with torch.cuda.device(device), torch.cuda.stream(named_stream(device, "race")):
         with turn:
             calls = [call, *(call.with_copied_weights() for _ in range(copies - 1))]
-            for index, runner in enumerate(runners):
-                for each in calls if index == 0 else calls[:1]:  # loads kernels and derives weights
-                    runner(each)
+            for index, runner in enumerate(runners):  # loads kernels and derives weights
+                _launch(runner, calls if index == 0 else calls[:2])
             torch.cuda.synchronize()
         graphs = _record(runners, [calls[launch % copies] for launch in range(launches)])
         with turn:
@@ -42,14 +41,24 @@ def race(
     return times
 
 
+def _launch(runner: Callable[[SomeCall], object], calls: list[SomeCall]) -> None:
+    def run(share: list[SomeCall]) -> None:
+        for call in share:
+            runner(call)
+
+    if calls[0].paired:
+        side_by_side(calls[0].x.device, lambda: run(calls[::2]), lambda: run(calls[1::2]))
+    else:
+        run(calls)
+
+
 def _record(runners: Sequence[Callable[[SomeCall], object]], calls: list[SomeCall]) -> list[CUDAGraph]:
     graphs: list[CUDAGraph] = []
     for runner in runners:
         graph = CUDAGraph()
         graph.capture_begin(graphs[0].pool() if graphs else None, capture_error_mode="thread_local")
         try:
-            for call in calls:
-                runner(call)
+            _launch(runner, calls)
         finally:
             graph.capture_end()
         graphs.append(graph)
