@@ -84,3 +84,15 @@ def scribble():
     draw.line((80, 270, 220, 120, 360, 270), fill="black", width=6)
     draw.ellipse((380, 50, 470, 140), outline="black", width=4)
     return image
+
+
+@pytest.fixture(scope="session")
+def opencl():
+    """The OpenCL device. Without one its tests are skipped, but not in CI, which installs PoCL."""
+    from sdfast.backends.opencl import opencl_backend
+    from sdfast.errors import SdfastError
+
+    try:
+        return opencl_backend().device
+    except SdfastError as absent:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(absent))

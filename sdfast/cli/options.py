@@ -56,6 +56,10 @@ class ModelFlags:
         bool, _flag("--force-kernels", "Use sdfast's kernels even where the vendor's are faster.")
     ] = False
 
+    def __post_init__(self) -> None:
+        if self.backend == "opencl" and self.device is None:  # its activations pass through the host anyway
+            object.__setattr__(self, "device", "cpu")
+
     def load(self) -> "Engine":
         """Load the model that the flags describe."""
         if self.low_memory and (self.force_kernels or self.backend not in (None, "torch")):

@@ -36,8 +36,11 @@ class OpenCLBackend(Backend):
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         self._note("attention", self.device.name, query, key)
-        inputs = [self.device.upload(x) for x in (query, key, value)]
-        return self.device.download(attention(self.device, *inputs, heads=heads)).to(query.device)
+        upload = self.device.upload
+        return self.attend_uploaded(upload(query), upload(key), upload(value), heads).to(query.device)
+
+    def attend_uploaded(self, query: Array, key: Array, value: Array, heads: int) -> Tensor:
+        return self.device.download(attention(self.device, query, key, value, heads))
 
     def group_norm(self, parts: Sequence[Tensor], norm: Norm, *, silu: bool = False) -> Tensor:
         self._note("group_norm", _ON_HOST, *parts)

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
 
 GPU_TILES = (Tile(128, 128, 16, 8), Tile(64, 64, 16, 4), Tile(32, 32, 32, 2), Tile(128, 8, 8, 1))
-CPU_TILE = Tile(64, 64, 64, 8, lanes=16, unroll=1)
+CPU_TILE = Tile(64, 64, 32, 8, lanes=16, unroll=1)
 _FILTER_PADDING = (64, 128)  # every tile's depth and outputs divide these
 
 

@@ -119,12 +119,6 @@ class Device:
             kernel.set_args(*values)
             return cl.enqueue_nd_range_kernel(self.queue, kernel, (groups[0] * items, *groups[1:]), local)
 
-    def evict(self, size: int) -> None:
-        """Pushes everything out of a cache of `size` bytes, for a benchmark."""
-        cl.enqueue_fill_buffer(
-            self.queue, self.empty([size // 4], torch.float32).buffer, np.float32(0), 0, size
-        )
-
     def _compile(self, files: Sequence[str], options: list[str]) -> cl.Kernel:
         source = "\n".join(resource("kernels", "opencl", f"{file}.cl").read_text() for file in files)
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some log every success
@@ -133,8 +127,8 @@ class Device:
 
     def _pin(self, size: int) -> np.ndarray:
         buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, size)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        return cl.enqueue_map_buffer(self.queue, buffer, access, 0, (size,), np.uint8)[0]
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        return cl.enqueue_map_buffer(self.queue, buffer, access, 0, (size,), np.dtype(np.uint8))[0]
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
