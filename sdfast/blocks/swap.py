@@ -8,9 +8,18 @@ import torch
 from diffusers.models.autoencoders.vae import Decoder, DecoderTiny
 from diffusers.models.controlnets.controlnet import ControlNetModel
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
+from transformers.models.vit.modeling_vit import ViTModel
 
-from sdfast.blocks.forwards import Accelerator, ControlNetForward, DecoderForward, FusedForward, TinyDecoderForward, UNetForward
+from sdfast.blocks.forwards import (
+    Accelerator,
+    ControlNetForward,
+    DecoderForward,
+    FusedForward,
+    TinyDecoderForward,
+    UNetForward,
+)
 from sdfast.blocks.layout import reorder
+from sdfast.blocks.vit import ViTForward, find_vit
 from sdfast.errors import SdfastError
 
 Pipeline = TypeVar("Pipeline")
@@ -20,11 +29,12 @@ FORWARDS: dict[type, type[FusedForward]] = {
     ControlNetModel: ControlNetForward,
     Decoder: DecoderForward,
     DecoderTiny: TinyDecoderForward,
+    ViTModel: ViTForward,
 }
 
 
 def accelerate(pipe: Pipeline, *, backend: str | None = None, force: bool = False) -> Pipeline:
-    """Makes a diffusers pipeline fast, in place. `pipe(...)` works as before.
+    """Makes a diffusers pipeline or a transformers ViT fast, in place. `pipe(...)` works as before.
 
     `backend` defaults to the best one for the pipeline's device. `force` uses our kernels even for the
     shapes where the vendor's are faster. Whatever stays on stock code is logged to the `sdfast` logger.
@@ -45,12 +55,12 @@ def restore(pipe: Pipeline) -> Pipeline:
 
 
 def install(pipe: Any, accelerator: Accelerator) -> None:
-    unet = getattr(pipe, "unet", None)
-    if not isinstance(unet, UNet2DConditionModel):
+    main = find_vit(pipe) or getattr(pipe, "unet", None)
+    if not isinstance(main, UNet2DConditionModel | ViTModel):
         raise SdfastError(
-            f"cannot accelerate {type(pipe).__name__}: it has no uncompiled UNet2DConditionModel"
+            f"cannot accelerate {type(pipe).__name__}: it has no uncompiled UNet2DConditionModel or ViTModel"
         )
-    accelerator.backend_for(next(unet.parameters()))  # a wrong backend fails with the pipeline untouched
+    accelerator.backend_for(next(main.parameters()))  # a wrong backend fails with the pipeline untouched
     restore(pipe)
     for model in _networks(pipe):
         if type(model) in FORWARDS and "forward" not in vars(model):
@@ -88,6 +98,8 @@ def stock(pipe: Any) -> Iterator[None]:
 
 
 def _networks(pipe: Any) -> list[Any]:
+    if vit := find_vit(pipe):
+        return [vit]
     controlnet = getattr(pipe, "controlnet", None)
     vae = getattr(pipe, "vae", None)
     decoder = vae if hasattr(vae, "_hf_hook") else getattr(vae, "decoder", None)  # offloading moves it whole
