@@ -150,6 +150,7 @@ def test_an_overflowing_vae_decodes_again_in_float32(make_pipe, base, kernels):
     pictures = []
     for dtype in (torch.float32, torch.float16):
         pipe = make_pipe(dtype=dtype)
+        pipe.vae.post_quant_conv.weight.data *= 100
         pipe.vae.decoder.conv_in.weight.data *= 1e5
         result = Engine(pipe).generate(base.replace(size=16, steps=1), kernels)
         pictures.append(result.images)

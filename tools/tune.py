@@ -3,6 +3,7 @@
 `python -m tools.tune`. Each job has a process, as recording graphs takes longer than timing them.
 """
 
+import copy
 import json
 import multiprocessing
 from contextlib import AbstractContextManager
@@ -58,6 +59,10 @@ def _shapes(engine: Engine, job: str) -> list[tuple[Call, int]]:
     def keep(call: Call) -> None:
         first, count = shapes.get(call.table_key, (call, 0))
         shapes[call.table_key] = first, count + 1
+        if call.paired:  # an accelerated pipeline runs the two networks in turn
+            alone = copy.copy(call)
+            alone.paired = False
+            shapes.setdefault(alone.table_key, (alone, 0))
 
     (request,) = fresh_requests(1, JOBS[job].settings | {"steps": 1}, engine.model.defaults)
     with counting(engine.backend, keep):

@@ -1,7 +1,6 @@
 """Telling ink from paper. Pixels are uint8, grey or RGB; strokes come back as 255 on 0."""
 
 import math
-from collections import Counter
 from functools import reduce
 
 import cv2
@@ -46,6 +45,8 @@ def trace(photo: np.ndarray) -> np.ndarray:
 
 
 def resize(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    if size == pixels.shape[1::-1]:
+        return pixels
     shrinking = size[0] < pixels.shape[1]
     return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
 
@@ -54,6 +55,13 @@ def resize_keeping_lines(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarra
     """Resize dark ink, first widening it to a pixel of the output so that averaging cannot fade it."""
     reach = round(pixels.shape[1] / size[0])
     return resize(cv2.erode(pixels, _square(reach)) if reach > 1 else pixels, size)
+
+
+def grey_if_colourless(pixels: np.ndarray) -> np.ndarray:
+    """Most drawings are, and one channel is a third of the work."""
+    grey = _grey(pixels)
+    colourless = pixels.ndim == 2 or not cv2.norm(pixels, cv2.cvtColor(grey, cv2.COLOR_GRAY2RGB), cv2.NORM_INF)
+    return grey if colourless else pixels
 
 
 def brightest_channel(pixels: np.ndarray) -> np.ndarray:
@@ -67,8 +75,9 @@ def quantile(grey: np.ndarray, share: float, mask: np.ndarray | None = None) -> 
 
 def _is_flat(grey: np.ndarray) -> bool:
     """Whether it is a few flat colours, as the ground of a digital drawing is. Shading has close levels."""
-    levels, counts = zip(*Counter(grey.tobytes()).most_common(8), strict=True)
-    return sum(counts) >= 0.97 * grey.size and sum(level + 1 in levels for level in levels) <= 3
+    counts = np.bincount(grey.ravel())
+    levels = [level for level in np.argsort(-counts, kind="stable")[:8].tolist() if counts[level]]
+    return counts[levels].sum() >= 0.97 * grey.size and sum(level + 1 in levels for level in levels) <= 3
 
 
 def _drawing_contrast(pixels: np.ndarray, rough: np.ndarray) -> np.ndarray:

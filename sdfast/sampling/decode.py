@@ -35,8 +35,9 @@ def fused_decode(vae: Any, decoder: Decoder | TinyDecoder, graphs: GraphCache) -
 def decode_images(pipe: Any, decode: Decode, latents: Tensor, notices: list[str]) -> list[Image.Image]:
     unscaled = latents.contiguous() / pipe.vae.config.scaling_factor
     pixels = decode(unscaled)
+    finite = pixels.isfinite().all()  # queued while the decoder still runs
     images = _to_images(pixels)
-    if not pixels.isfinite().all():
+    if not finite:
         if not latents.isfinite().all():
             raise SdfastError("denoising overflowed: lower the guidance or LoRA weights, or use bfloat16")
         notices.append("The VAE overflowed, so the picture was decoded again in float32.")

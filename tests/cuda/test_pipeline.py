@@ -1,0 +1,124 @@
+"""The full-size architecture on our kernels, against stock diffusers."""
+
+import copy
+import gc
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import sdfast
+from sdfast import Engine, Request
+from sdfast.backends.graphs import GraphCache
+from sdfast.bench.check import step_errors
+from sdfast.inputs.request import SAMPLERS
+from sdfast.models import load_model
+
+pytestmark = pytest.mark.gpu
+
+SETTINGS = {
+    "512x512": {},
+    "520x776": {"size": "520x776"},
+    "batch-3": {"count": 3},
+    "guess-mode": {"guess_mode": True},
+    "unguided": {"guidance": 1},
+}
+ROUTES = {"chosen": {}, "forced": {"force": True}, "sm80": {"backend": "cuda-sm80", "force": True}}
+
+
+@pytest.fixture(scope="module")
+def model():
+    yield load_model("sd15-random")
+    gc.collect()
+
+
+@pytest.fixture(scope="module", params=ROUTES)
+def engine(model, request):
+    yield Engine(model, **ROUTES[request.param])
+    sdfast.restore(model.pipe)
+
+
+@pytest.fixture
+def base(scribble):
+    return Request(scribble=scribble, prompt="a house", seed=1, steps=20, sampler="ddim")
+
+
+@pytest.fixture(scope="module")
+def references(model):
+    """Stock's pictures in float32 and in float16. They take seconds, so the routes share them."""
+    wide = Engine(copy.deepcopy(model.pipe).to(dtype=torch.float32), backend="torch")
+    draw, known = wide.pipe.prepare_latents, {}
+    # A generator gives other noise in another dtype.
+    wide.pipe.prepare_latents = lambda *args: draw(*args[:4], torch.float16, *args[5:]).float()
+
+    def pictures(name, engine, request):
+        if name not in known:
+            known[name] = [side.generate(request, kernels=False).images for side in (wide, engine)]
+        return known[name]
+
+    return pictures
+
+
+def error(images, references):
+    """The root mean square, in levels."""
+    return np.sqrt(np.square(np.array(images, float) - np.array(references, float)).mean())
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_step_and_picture_are_within_twice_the_error_of_stock(engine, references, base, name):
+    request = base.replace(**SETTINGS[name])
+    step, result = step_errors(engine, request), engine.generate(request)
+    exact, stock = references(name, engine, request)
+    ours, theirs = error(result.images, exact), error(stock, exact)
+    print(f"step {step.ours:.1e} against {step.stock:.1e}; picture {ours:.2f} against {theirs:.2f}")
+    assert result.notices == engine.model.notices
+    assert step.passed
+    assert ours <= 2 * theirs < 0.2 * np.std(exact)
+
+
+def test_no_setting_recompiles_or_recaptures_and_bits_repeat(engine, base):
+    expected = engine.generate(base).images
+    graphs, kernels = engine._accelerator.graphs, engine.backend.card._modules
+    before = graphs.captures, len(kernels)
+    changes = [{"sampler": sampler, "steps": 3 + index} for index, sampler in enumerate(SAMPLERS)]
+    changes += [{"prompt": "two (red:1.3) turtles"}, {"guidance": 3}, {"strength": 0.3}, {"eta": 1}]
+    changes += [{"guess_mode": True}, {"control_end": 0.5}, {"scribble": Image.new("L", (64, 64))}]
+    for change in changes:
+        assert error(engine.generate(base.replace(**change)).images, expected) > 1, change
+    assert (graphs.captures, len(kernels)) == before
+    assert engine.generate(base).images == expected
+
+
+def test_the_graph_cache_is_bounded(make_pipe, base, monkeypatch):
+    monkeypatch.setattr(GraphCache, "CAPACITY", 6)
+    engine = Engine(make_pipe("cuda", torch.float16), force=True)
+    expected = engine.generate(base.replace(size=64)).images
+    for size in (8, 72, 104):
+        engine.generate(base.replace(size=size))
+        assert 0 < len(engine._accelerator.graphs) <= 6
+    assert engine.generate(base.replace(size=64)).images == expected
+
+
+@pytest.mark.parametrize("part", ["unet", "controlnet", "text_encoder", "vae"])
+def test_weights_changed_behind_the_engine_take_effect(make_pipe, base, part):
+    engine, request = Engine(make_pipe("cuda", torch.float16), force=True), base.replace(size=64, steps=4)
+    before = [engine.generate(request).images for _ in range(2)][-1]
+    for weight in getattr(engine.pipe, part).parameters():
+        if weight.ndim == 2:
+            weight.data.mul_(0.5)  # as fusing a LoRA does: the address and the version stay
+    after, stock = engine.generate(request).images, engine.generate(request, kernels=False).images
+    assert error(after, stock) < 0.5 * error(before, stock)
+
+
+def test_an_accelerated_pipe_gives_the_stock_picture_and_restores_its_bits(model, base):
+    def picture(seed=1):
+        generator = torch.Generator().manual_seed(seed)
+        return model.pipe("a house", base.scribble, num_inference_steps=4, generator=generator).images
+
+    sdfast.restore(model.pipe)
+    stock, other = picture(), picture(seed=2)
+    sdfast.accelerate(model.pipe)
+    assert 0 < error(picture(), stock) < 0.05 * error(other, stock)
+    sdfast.restore(model.pipe)
+    assert picture() == stock
