@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from typer.testing import CliRunner
 
 import sdfast
@@ -38,12 +38,21 @@ def test_a_changed_weight_reaches_the_device(opencl, make_pipe, scribble):
     assert abs(after - stock).max() <= 1 and abs(after - before).max() > 10
 
 
-def test_generate_takes_the_backend(opencl, tiny_model, scribble, tmp_path):
-    scribble.save(tmp_path / "in.png")
-    command = ["generate", str(tmp_path / "in.png"), f"--model={tiny_model}", "--size=32", "--steps=1"]
-    run = CliRunner().invoke(app, [*command, "--backend=opencl", "-o", str(tmp_path / "out.png")])
-    assert run.exit_code == 0 and "the opencl backend" in run.output
-    assert Image.open(tmp_path / "out.png").size == (32, 32)
+def test_mini_draws_stocks_picture(opencl, tmp_path):
+    sketch = Image.new("L", (256, 256), "white")
+    ImageDraw.Draw(sketch).ellipse((50, 50, 206, 206), outline="black", width=4)
+    sketch.save(tmp_path / "sketch.png")
+
+    def generate(option):
+        flags = ["--model=mini", "--prompt=a red shape on a blue background", "--seed=1", "--steps=4", option]
+        command = ["generate", str(tmp_path / "sketch.png"), "-o", str(output := tmp_path / f"{option}.png")]
+        run = CliRunner().invoke(app, [*command, *flags, "--device=cpu"])
+        assert run.exit_code == 0, run.output
+        return run.output, levels(Image.open(output))
+
+    (printed, ours), (_, stock) = generate("--backend=opencl"), generate("--kernels=off")
+    assert "the opencl backend" in printed and abs(ours - stock).max() <= 1
+    assert (ours[128, 128].argmax(), ours[10, 10].argmax()) == (0, 2)  # red inside, blue outside
 
 
 def test_the_model_stays_on_the_host_unless_a_device_is_named():
