@@ -54,14 +54,6 @@ __device__ void load_tile(const Arguments& p, u32 tile, int first_token) {
   }
 }
 
-// 2^(64 u - 40) for u from 0 to 1, within 8e-5, on the units that ex2 leaves idle.
-__device__ inline float polynomial_exp2(float u) {
-  constexpr float ROUNDER = 12582912 - 40;  // 1.5 * 2^23 leaves the nearest integer in the lowest bits
-  const float whole = fmaf(u, 64, ROUNDER), fraction = fmaf(u, 64, ROUNDER - whole);
-  const float power = ((0.05517165f * fraction + 0.24261112f) * fraction + 0.69326099f) * fraction + 0.99992807f;
-  return __int_as_float(__float_as_int(power) + (__float_as_int(whole) << 23));
-}
-
 using Logits = float[KEY_TILE / 2];
 using Weights = u32[KEY_TILE / 16][4];  // an accumulator's layout is already that of a left operand
 
@@ -93,11 +85,8 @@ struct Softmax {
 
   __device__ void exponentiate(Weights& weights, float (&added)[2], const Logits& logits, float scale) const {
     UNROLL for (int i = 0; i < KEY_TILE / 4; ++i) {
-      const auto weight = [&](float logit) {
-        if (POLYNOMIAL && i % POLYNOMIAL == 1) return polynomial_exp2(__saturatef(logit * (scale / 64) + (40 - reference[i % 2]) / 64));
-        return fast_exp2(logit * scale - reference[i % 2]);
-      };
-      const float low = weight(logits[2 * i]), high = weight(logits[2 * i + 1]);
+      const float low = fast_exp2(logits[2 * i] * scale - reference[i % 2]);
+      const float high = fast_exp2(logits[2 * i + 1] * scale - reference[i % 2]);
       added[i % 2] = i < 2 ? low + high : added[i % 2] + low + high;
       weights[i / 4][i % 4] = pack(low, high);
     }

@@ -1,13 +1,12 @@
 """CUDA graphs and streams. On other devices the same calls simply run."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 First = TypeVar("First")
 Second = TypeVar("Second")
@@ -43,11 +42,11 @@ class Graph:
     """A function of tensors, recorded once. A call replaces the inputs that it names and keeps the rest."""
 
     def __init__(self, function: Callable[..., Any], inputs: dict[str, Any], pool: Any) -> None:
-        device = tree_leaves(inputs)[0].device
+        device = _tensors(inputs.values())[0].device
         stream = named_stream(device, "capture")
         self.graph = torch.cuda.CUDAGraph()
         with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device):
-            self.inputs = tree_map(Tensor.clone, inputs)
+            self.inputs = {name: _clone(value) for name, value in inputs.items()}
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 function(**self.inputs)  # compiles and chooses kernels, which a recording cannot do
@@ -55,15 +54,15 @@ class Graph:
                 self.outputs = function(**self.inputs)
 
     def load(self, inputs: dict[str, Any]) -> None:
-        for name, value in inputs.items():
-            for buffer, tensor in zip(tree_leaves(self.inputs[name]), tree_leaves(value), strict=True):
-                buffer.copy_(tensor)
+        buffers = _tensors(self.inputs[name] for name in inputs)
+        for buffer, tensor in zip(buffers, _tensors(inputs.values()), strict=True):
+            buffer.copy_(tensor)
 
     def __call__(self, **changed: Any) -> Any:
         self.load(changed)
         self.graph.replay()
         # Graphs share their working memory, so the next replay of any of them may overwrite the outputs.
-        return tree_map(Tensor.clone, self.outputs)
+        return _clone(self.outputs)
 
 
 class GraphCache:
@@ -79,7 +78,7 @@ class GraphCache:
         self, function: Callable[..., Any], capturable: bool = True, **inputs: Any
     ) -> Callable[..., Any]:
         """`function` with these inputs, each a tensor or a list of tensors, as its defaults."""
-        tensors = tree_leaves(inputs)
+        tensors = _tensors(inputs.values())
         if not (capturable and tensors[0].is_cuda):
             return lambda **changed: function(**inputs | changed)
         key = (function, *((tensor.shape, tensor.dtype) for tensor in tensors))
@@ -98,3 +97,11 @@ class GraphCache:
 
     def __len__(self) -> int:
         return len(self._graphs)
+
+
+def _tensors(values: Iterable[Tensor | list[Tensor]]) -> list[Tensor]:
+    return [tensor for value in values for tensor in ([value] if isinstance(value, Tensor) else value)]
+
+
+def _clone(value: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
+    return value.clone() if isinstance(value, Tensor) else [tensor.clone() for tensor in value]

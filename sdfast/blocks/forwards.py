@@ -70,7 +70,9 @@ class FusedForward:
         arguments = self.signature.bind(*args, **kwargs).arguments
         try:
             require(not torch.is_grad_enabled(), "gradients are enabled")
-            require(not (next(iter(arguments.values())).is_cuda and torch.is_autocast_enabled()), "autocast is on")
+            require(
+                not (next(iter(arguments.values())).is_cuda and torch.is_autocast_enabled()), "autocast is on"
+            )
             return self.run(**{name: value for name, value in arguments.items() if value is not None})
         except Unsupported as reason:
             self.accelerator.report(f"{type(self.model).__name__} runs on stock code: {reason}")

@@ -131,7 +131,9 @@ class ControlNet(Encoder):
         require(not (extra_embedding or config.global_pool_conditions), "a ControlNet variant")
         embedding = model.controlnet_cond_embedding
         expect(embedding, ControlNetConditioningEmbedding)
-        self.hint_convs = [packer.conv(conv, feeds_norm=False) for conv in (embedding.conv_in, *embedding.blocks)]
+        self.hint_convs = [
+            packer.conv(conv, feeds_norm=False) for conv in (embedding.conv_in, *embedding.blocks)
+        ]
         self.hint_out = packer.conv(embedding.conv_out, feeds_norm=False)
         if config.controlnet_conditioning_channel_order == "bgr":
             self.hint_convs[0].weight = self.hint_convs[0].weight.flip(-1)

@@ -51,6 +51,10 @@ def read_pixels(source: Path | Image.Image) -> tuple[np.ndarray, np.ndarray | No
         if image.has_transparency_data:
             pixels = np.asarray(image if image.mode == "RGBA" else image.convert("RGBA"))
             return cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), cv2.extractChannel(pixels, 3)
+        if image.mode == "RGB":  # most drawings have no colour, and one channel is a third of the work
+            red = image.tobytes("raw", "R")
+            if all(image.tobytes("raw", band) == red for band in "GB"):
+                return np.frombuffer(red, np.uint8).reshape(image.height, image.width), None
         mode = "L" if image.mode in ("1", "L") else "RGB"
         return np.asarray(image if image.mode == mode else image.convert(mode)), None
 

@@ -10,7 +10,6 @@ from sdfast.inputs.request import MAX_SIDE, MIN_SIDE, Request, format_size
 from sdfast.inputs.strokes import (
     brightest_channel,
     find_dark_strokes,
-    grey_if_colourless,
     has_light_ink,
     quantile,
     resize,
@@ -24,7 +23,6 @@ def control_map(request: Request) -> Image.Image:
     pixels, opacity = read_pixels(request.scribble)
     if opacity is not None:
         pixels = _put_on_paper(pixels, opacity, request.ink)
-    pixels = grey_if_colourless(pixels)
     height, width = pixels.shape[:2]
     canvas = output_size(request.size, width, height)
     size = canvas if isinstance(request.size, int) else _fit((width, height), canvas)

@@ -57,13 +57,6 @@ def resize_keeping_lines(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarra
     return resize(cv2.erode(pixels, _square(reach)) if reach > 1 else pixels, size)
 
 
-def grey_if_colourless(pixels: np.ndarray) -> np.ndarray:
-    """Most drawings are, and one channel is a third of the work."""
-    grey = _grey(pixels)
-    colourless = pixels.ndim == 2 or not cv2.norm(pixels, cv2.cvtColor(grey, cv2.COLOR_GRAY2RGB), cv2.NORM_INF)
-    return grey if colourless else pixels
-
-
 def brightest_channel(pixels: np.ndarray) -> np.ndarray:
     return reduce(cv2.max, cv2.split(pixels))
 
@@ -77,7 +70,7 @@ def _is_flat(grey: np.ndarray) -> bool:
     """Whether it is a few flat colours, as the ground of a digital drawing is. Shading has close levels."""
     counts = np.bincount(grey.ravel())
     levels = [level for level in np.argsort(-counts, kind="stable")[:8].tolist() if counts[level]]
-    return counts[levels].sum() >= 0.97 * grey.size and sum(level + 1 in levels for level in levels) <= 3
+    return int(counts[levels].sum()) >= 0.97 * grey.size and sum(level + 1 in levels for level in levels) <= 3
 
 
 def _drawing_contrast(pixels: np.ndarray, rough: np.ndarray) -> np.ndarray:
@@ -125,7 +118,8 @@ def _without_strokes(pixels: np.ndarray) -> np.ndarray:
 
 def _threshold(contrast: np.ndarray, certain: int) -> np.ndarray:
     """Cut each stroke at its edge, however faint the ink. One above `certain` counts beside any other."""
-    ink = quantile(contrast, 0.9, cv2.compare(contrast, _FAINTEST_INK, cv2.CMP_GT))
+    inked = contrast[contrast > _FAINTEST_INK]
+    ink = quantile(inked, 0.9) if inked.size else 0
     floor = max(_FAINTEST_INK, min(_STROKE_EDGE * ink, certain))
     edge = cv2.convertScaleAbs(cv2.dilate(contrast, _square(5)), alpha=_STROKE_EDGE)
     return cv2.compare(contrast, cv2.max(edge, floor), cv2.CMP_GT)

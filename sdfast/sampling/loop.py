@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sdfast.backends.graphs import GraphCache, side_by_side
-from sdfast.backends.reference import channels_first, channels_last
+from sdfast.backends.reference import channels_first
 from sdfast.blocks.forwards import embed_time, residual_fade
 from sdfast.blocks.layers import Conditioning
 from sdfast.blocks.networks import ControlNet, UNet
@@ -37,11 +37,12 @@ class Denoiser:
         """Latents [shots, channels, height, width]. With guidance, `text` has all negative prompts first."""
         steps, times = len(schedule.timesteps), self._time_rows(schedule)
         hint = self._embed_controls(shots)
-        terms = self._draw_noise(shots, schedule, hint.shape[1:3])
-        weights = self._upload(schedule.weights)
-        guidance = self._upload(torch.tensor([shot.guidance for shot in shots]))
+        generators = [shot.generator() for shot in shots]
+        shape = (len(shots), *hint.shape[1:3], self.unet.conv_in.weight.shape[-1])
+        terms = torch.zeros(schedule.weights.shape[1], *shape, device=self.device)
+        self._draw_noise(generators, terms[0])
         scales = self._upload(self._control_scales(shots, steps, guided=len(text) > len(shots)))
-        latents = (terms[0] * weights[0, 0]).to(self.dtype)
+        latents = (terms[0] * schedule.weights[0, 0]).to(self.dtype)
         predict = self.graphs.bind(
             self._predict,
             self.in_graphs,
@@ -51,9 +52,15 @@ class Denoiser:
             hint=hint,
             texts=[text, *self.graphs.bind(self._project_text, self.in_graphs, text=text)()],
         )
+        prediction = predict()  # the rest of the host's work hides behind the GPU's
+        weights = self._upload(schedule.weights)
+        guidance = self._upload(torch.tensor([shot.guidance for shot in shots]))
         pace = _Pace(self.device, steps, progress)
         for step in range(steps):
-            prediction = predict(latents=latents, times=times[step, None], scales=scales[step])
+            if step > 0:
+                prediction = predict(latents=latents, times=times[step, None], scales=scales[step])
+            if step + 1 < schedule.draws:
+                self._draw_noise(generators, terms[step + 1])
             known = schedule.draws + step + 1
             latents = self.unet.ops.sampler_step(
                 prediction, guidance, terms[:known], weights[step + 1, :known]
@@ -98,19 +105,11 @@ class Denoiser:
         grey = (pixels / 255).to(self.dtype)
         return self.controlnet.embed_hint(grey[None, :, :, None].repeat(1, 1, 1, 3))
 
-    def _draw_noise(self, shots: Sequence[Shot], schedule: Schedule, size: Sequence[int]) -> Tensor:
-        """The schedule's terms, with the noises filled in as the stock pipeline would draw them."""
-        shape = (1, self.unet.conv_in.weight.shape[-1], *size)
-        generators = [shot.generator() for shot in shots]
-        noise = [
-            torch.randn(shape, generator=g, dtype=self.dtype)
-            for _ in range(schedule.draws)
-            for g in generators
-        ]
-        drawn = channels_last(self._upload(torch.cat(noise))).unflatten(0, (-1, len(shots)))
-        terms = torch.empty(schedule.weights.shape[1], *drawn.shape[1:], device=self.device)
-        terms[: schedule.draws] = drawn
-        return terms
+    def _draw_noise(self, generators: Sequence[torch.Generator], term: Tensor) -> None:
+        """Fills a term with the noise that the stock pipeline would draw."""
+        target = channels_first(term)
+        noise = [torch.randn(target.shape[1:], generator=g, dtype=self.dtype) for g in generators]
+        target.copy_(self._upload(torch.stack(noise)))
 
     def _control_scales(self, shots: Sequence[Shot], steps: int, guided: bool) -> Tensor:
         """[steps, residuals, batch]. In guess mode the unconditional half gets no residuals."""

@@ -20,7 +20,6 @@ class AttentionPlan(NamedTuple):
     keys: int  # in a tile
     stages: int
     blocks: int = 1  # on a multiprocessor
-    polynomial: int = 0
 
 
 @dataclass(eq=False)
@@ -72,16 +71,16 @@ class Attention(Call):
             keys = 32 if self.head > 128 else 80 if prompt else 64
             return [(queries, keys, 2) for queries in ((128, 64) if narrow else (64,))]
         if prompt:
-            return [(128, 80, 2, 2 if self.head <= 80 else 1), *[(256, 80, 2)] * narrow, (64, 80, 2)]
+            return [(128, 80, 2, 2 if self.head <= 80 else 1), (64, 80, 2)]
         if narrow:
-            return [(256, 64, 4), (256, 64, 4, 1, 4), (256, 64, 4, 1, 6), (256, 64, 4, 1, 8), (128, 64, 4, 2), (64, 64, 3, 2)]
+            return [(256, 64, 4), (128, 64, 4, 2), (64, 64, 3, 2)]
         return [(128, 128, 3), (128, 64, 3), (64, 128, 2), (64, 64, 4)]
 
     def variant(self, card: Card, plan: AttentionPlan) -> Variant:
         tile: dict[str, Any] = {"HEAD": self.head, "VALUES": self.value_slice, "STAGES": plan.stages}
         tile |= {"QUERY_TILE": plan.queries, "KEY_TILE": plan.keys}
         sum_column = int(card.hopper and self.head <= 48 and plan.keys != 80)
-        tile |= {"SUM_COLUMN": sum_column, "POLYNOMIAL": plan.polynomial}
+        tile |= {"SUM_COLUMN": sum_column}
         if not card.hopper:
             return self._variant("attention_sm80", **tile)
         sums = self.value_slice + 8 * sum_column

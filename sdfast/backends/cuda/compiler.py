@@ -12,7 +12,12 @@ from cuda.core.utils import FileStreamProgramCache
 from sdfast.resources import cache_folder, resource
 
 _CACHE_BYTES = 256 << 20
-_FIELD_TYPES: dict[str, Any] = {"int": ctypes.c_int, "long long": ctypes.c_longlong, "float": ctypes.c_float, "Divisor": ctypes.c_uint * 3}
+_FIELD_TYPES: dict[str, Any] = {
+    "int": ctypes.c_int,
+    "long long": ctypes.c_longlong,
+    "float": ctypes.c_float,
+    "Divisor": ctypes.c_uint * 3,
+}
 
 
 @dataclass(frozen=True)

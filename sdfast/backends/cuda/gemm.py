@@ -257,6 +257,8 @@ class Gemm(Call):
         if not self._pointwise:
             taps = conv.weight.shape[1:3]
             input_maps[0] = tensor_maps.windows(inputs[0], plan.rows, taps, conv.stride, conv.padding)
-        weight_maps = [tensor_maps.tiles(reordered(w, self.geglu), plan.columns // 32, 4, 4, 2) for w in weights]
+        weight_maps = [
+            tensor_maps.tiles(reordered(w, self.geglu), plan.columns // 32, 4, 4, 2) for w in weights
+        ]
         unused = [tensor_maps.UNUSED] * 2
         return b"".join((input_maps + unused)[:3] + (weight_maps + unused)[:2])

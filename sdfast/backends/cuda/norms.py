@@ -68,7 +68,9 @@ class GroupNorm(Call):
 
         plans = set()
         for threads, slab in product((256, 512), slabs):
-            plans |= {GroupNormPlan(threads, slab, size, 1) for size in (1, 2, 4, 8)[: 4 if card.hopper else 1]}
+            plans |= {
+                GroupNormPlan(threads, slab, size, 1) for size in (1, 2, 4, 8)[: 4 if card.hopper else 1]
+            }
             for blocks in (1, 2, 4):
                 chunks = max(blocks * card.multiprocessors // strips(slab), 1)
                 plans.add(GroupNormPlan(threads, slab, chunks, 0 if self.measured else 2))
