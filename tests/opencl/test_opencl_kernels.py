@@ -1,5 +1,8 @@
 """The OpenCL kernels against float64, element by element."""
 
+from itertools import product
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -146,6 +149,14 @@ def test_convolutions_and_linears(device, case, precision):
 def test_each_tile_that_a_gpu_may_choose(device, case, tile, monkeypatch):
     monkeypatch.setattr(conv, "choose_tile", lambda *_: tile)
     check(device, CONVOLUTIONS[case], "mixed")
+
+
+@pytest.mark.parametrize("most_items", [64, 1024])
+def test_a_tile_fits_the_devices_work_groups_and_the_least_local_memory(most_items):
+    device = SimpleNamespace(is_cpu=False, most_items=most_items, compute_units=20)
+    tiles = {conv.choose_tile(device, *sizes) for sizes in product([4, 2000, 10**5], [4, 99], [8, 128])}
+    assert most_items == 64 or tiles == set(conv.GPU_TILES)
+    assert all(t.items <= most_items and 4 * t.depth * (t.pixels + 4 + t.outputs) < 2**15 for t in tiles)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -28,20 +28,31 @@ class Tile(NamedTuple):
         return math.ceil(pixels / self.pixels), math.ceil(columns / self.outputs)
 
 
-GPU_TILES = (Tile(128, 128, 16, 8), Tile(64, 64, 16, 4), Tile(32, 32, 32, 2), Tile(128, 8, 8, 1))
-CPU_TILE = Tile(64, 64, 32, 8, lanes=16, unroll=1)
-_FILTER_PADDING = (64, 128)  # every tile's depth and outputs divide these
+# The fastest of a sweep on an H200. The last two are for layers with few outputs.
+GPU_TILES = _LARGE, _MEDIUM, _SMALL, _THIN, _SHALLOW = (
+    Tile(128, 64, 16, 8),
+    Tile(64, 64, 16, 4),
+    Tile(32, 32, 32, 2),
+    Tile(128, 8, 16, 1),
+    Tile(128, 8, 8, 1),
+)
+_CPU_TILE = Tile(64, 64, 32, 8, lanes=16, unroll=1)
+_FILTER_PADDING = (32, 64)  # every tile's depth and outputs divide these
 
 
-def choose_tile(device: Device, pixels: int, columns: int) -> Tile:
+def choose_tile(device: Device, pixels: int, depth: int, columns: int) -> Tile:
+    """Larger tiles load less for their arithmetic, but must be many enough to keep every unit busy."""
     if device.is_cpu:
-        return CPU_TILE
-    if columns <= 16:
-        return GPU_TILES[-1]
-    for tile in GPU_TILES[:-2]:
-        if columns >= tile.outputs and math.prod(tile.groups(pixels, columns)) >= device.compute_units:
+        return _CPU_TILE
+    if device.most_items < _LARGE.items:
+        return _SMALL
+    if columns <= 2 * _THIN.outputs:
+        return _THIN if depth > _SHALLOW.depth else _SHALLOW
+    for tile, groups_per_unit in ((_LARGE, 4), (_MEDIUM, 1)):
+        enough = math.prod(tile.groups(pixels, columns)) >= groups_per_unit * device.compute_units
+        if enough and columns >= tile.outputs:
             return tile
-    return GPU_TILES[-2]
+    return _SMALL
 
 
 class Filter(NamedTuple):
@@ -112,7 +123,6 @@ def conv2d(
     scale: Array | None = None,
     residual: Array | None = None,
     relu: bool = False,
-    tile: Tile | None = None,
 ) -> Array:
     """`Backend.conv2d`, with the bypass already multiplied out."""
     geometry, columns = Geometry.of(image, filter.layer, upsample), len(filter.layer.weight)
@@ -123,7 +133,7 @@ def conv2d(
     shift_stride = outputs if shift and shift.shape[0] > 1 else 0
     residual_pixels = math.prod(residual.shape[:-1]) if residual else 1
     epilogue = (outputs, filter.weight.shape[1], shift_stride, residual_pixels, silu, relu)
-    tile = tile or choose_tile(device, geometry.pixels, columns)
+    tile = choose_tile(device, geometry.pixels, geometry.depth, columns)
     defines = {
         "ACTIVATION": image.dtype,
         "WEIGHT": filter.weight.dtype,

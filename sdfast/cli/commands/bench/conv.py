@@ -33,7 +33,7 @@ def conv(
     match: Annotated[
         str, typer.Option(metavar="TEXT", help="Only the shapes whose group or name has this text.")
     ] = "",
-    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs of each method.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs of each method.")] = 15,
 ) -> None:
     """Time direct convolution against im2col + GEMM and the vendor's convolution."""
     if json:
