@@ -14,7 +14,7 @@ from sdfast.web.cache import Cache
 
 async def require_login(request: Request) -> None:
     if not await request.app.is_authenticated(request):
-        raise HTTPException(401, "you are not logged in: reload the page")
+        raise HTTPException(401, "you are not logged in: log in from another tab, and this drawing stays")
 
 
 async def require_own_page(request: Request) -> None:

@@ -64,7 +64,7 @@ def page_routes(shelf: Shelf, worker: Worker, reader: Worker, guards: list[Any])
             about = {
                 "defaults": values_of(engine.model.defaults),
                 "hint": engine.model.hint,
-                "banner": shelf.banner if choice == shelf.first else None,
+                "banner": shelf.banner if choice.model == shelf.first.model else None,
                 "live": live,
             }
             return [choice._asdict() | about]

@@ -56,7 +56,7 @@ def serve(shelf: Shelf, access: Access) -> Iterator[Server]:
             "dependencies": guards,
             "middleware": [Middleware(RequestBodyLimitMiddleware, max_body_size=limits.UPLOAD_MB * 2**20)],
         }
-        opening = worker.submit(shelf.open_first).outcome
+        opening = worker.submit(shelf.open_first, for_all=True).outcome
         try:
             yield Server(_launch(blocks, access, app_options), opening)
         finally:

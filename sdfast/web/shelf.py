@@ -42,7 +42,8 @@ class Shelf:
     first: Choice  # what a page opens on
     fall_back: bool = False  # to the built-in model, if the first cannot be had
     room: int = 2  # models in memory at once
-    banner: str | None = field(default=None, init=False)
+    banner: str | None = field(default=None, init=False)  # why the built-in model stands in
+    _wanted: Choice | None = field(default=None, init=False)  # what it stands in for
     _loaded: dict[Choice, Loaded] = field(default_factory=dict, init=False)  # the least recently used first
 
     def choose(self, model: str | None, preset: str | None) -> Choice | None:
@@ -58,12 +59,12 @@ class Shelf:
         except SdfastError as error:
             if isinstance(error, Cancelled) or not self.fall_back:
                 raise
-            wanted, self.first = self.first, Choice(_BUILT_IN)
+            self._wanted, self.first = self.first, Choice(_BUILT_IN)
             cause = str(error).partition(f"--model {_BUILT_IN}")[0].rstrip(". ")  # that advice is being taken
             self.banner = (
-                f"This is {_BUILT_IN}, the small built-in model, because {wanted} could not be loaded: "
-                f"{cause}. To get Stable Diffusion 1.5, connect to huggingface.co and choose {wanted.model} "
-                "under Model, which downloads about 3 GB; or start sdfast with --model and your own copy."
+                f"{self._wanted} could not be loaded: {cause}. To get Stable Diffusion 1.5, put that right "
+                f"and choose {self._wanted.model} under Model (3 GB from huggingface.co), "
+                "or start sdfast with --model and your own copy."
             )
             self.open(self.first, task)
 
@@ -72,6 +73,8 @@ class Shelf:
         self._loaded[choice] = (
             self._loaded.pop(choice) if choice in self._loaded else self._fetch(choice, task)
         )
+        if self._wanted and choice.model == self._wanted.model:
+            self.first, self._wanted, self.banner = choice, None, None
         return self._loaded[choice]
 
     def keep(self, count: int) -> None:
@@ -95,11 +98,8 @@ def _warm_up(engine: Engine, task: Task) -> bool:
     deadline = float("inf")
 
     def progress(done: int, total: int) -> None:
-        task.status = {
-            "doing": "Warming up",
-            "done": done,
-            "total": total,
-        }  # a loaded model is worth finishing
+        # Not `report`, which can cancel: a loaded model is worth finishing.
+        task.status = {"doing": "Warming up", "done": done, "total": total}
         if time.perf_counter() > deadline:
             raise Cancelled
 

@@ -9,8 +9,8 @@ from PIL import ImageOps
 from sdfast.errors import SdfastError
 from sdfast.inputs.images import open_image
 from sdfast.inputs.parameters import read_parameters
-from sdfast.inputs.request import MAX_SIDE, Request
-from sdfast.inputs.scribble import control_map
+from sdfast.inputs.request import MAX_SIDE, Request, format_size
+from sdfast.inputs.scribble import control_map, output_size
 from sdfast.web.controls import values_of
 from sdfast.web.pictures import png_url
 
@@ -37,15 +37,18 @@ def _sketch(path: Path, size: tuple[int, int], ink: str) -> dict[str, Any]:
 
 
 def _earlier_picture(path: Path) -> dict[str, Any]:
-    fields, recorded = read_parameters(path, with_scribble=True)
+    fields, recorded = read_parameters(path)
     values = values_of(fields)
     restored = {
-        "settings": {name: values[name] for name in fields.keys() - {"scribble", "ink"}} | {"count": 1},
+        "settings": {name: values[name] for name in fields.keys() - {"ink"}},
         "model": recorded.get("Model"),
         "preset": recorded.get("Preset"),
     }
-    if scribble := fields.get("scribble"):  # kept at its own size, so that the same picture comes out again
+    if scribble := read_parameters(path, with_scribble=True)[0].get("scribble"):
+        # Kept at its own size, so that the same picture comes out again.
         restored |= _for_canvas(Request(scribble=scribble, size=scribble.size, ink="light"))
+        if output_size(Request(scribble=scribble, **fields).size, *scribble.size) != scribble.size:
+            restored["settings"]["size"] = format_size(scribble.size)
     return restored
 
 

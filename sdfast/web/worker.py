@@ -13,8 +13,9 @@ from sdfast.errors import Cancelled, SdfastError
 class Task:
     """A job's outcome, and what it is doing meanwhile."""
 
-    def __init__(self, work: Callable[["Task"], Any]) -> None:
+    def __init__(self, work: Callable[["Task"], Any], for_all: bool = False) -> None:
         self.work = work
+        self.for_all = for_all  # whoever waits behind it takes its status for their own
         self.outcome: Future[Any] = Future()  # fails with SdfastError alone
         self.status: dict[str, Any] = {"doing": "Starting"}
         self.cancelled = False
@@ -38,7 +39,7 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="sdfast-worker", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Callable[[Task], Any]) -> Task:
+    def submit(self, work: Callable[[Task], Any], for_all: bool = False) -> Task:
         with self._changed:
             if self._closed:
                 raise SdfastError("the server is stopping")
@@ -46,7 +47,7 @@ class Worker:
                 raise SdfastError(
                     f"the server is busy, with {self._room} jobs waiting: try again in a moment"
                 )
-            self._waiting.append(task := Task(work))
+            self._waiting.append(task := Task(work, for_all))
             self._changed.notify()
         return task
 
@@ -55,8 +56,10 @@ class Worker:
         with self._changed:
             if task not in self._waiting or not self._current:
                 return task.status
+            if self._current.for_all:
+                return self._current.status
             if (ahead := self._waiting.index(task)) == 0:
-                return self._current.status | {"doing": f"Next in line · {self._current.status['doing']}"}
+                return self._current.status | {"doing": "Next in line"}
             return {"doing": f"Waiting for {ahead + 1} other jobs"}
 
     def cancel(self, task: Task) -> None:

@@ -1,3 +1,5 @@
+import dataclasses
+import shutil
 import threading
 from importlib.util import find_spec
 
@@ -10,8 +12,13 @@ class Spy:
     """Records what the engines are asked and what they answer, and can hold a picture in mid-run."""
 
     def __init__(self):
+        self.engines, self.gate = [], threading.Event()
+        self.reset()
+
+    def reset(self):
         self.started, self.finished, self.cancelled = [], [], []
-        self.gate = threading.Event()
+        self.timings = None  # to report in place of the real ones
+        self.patient = False  # whether a held picture waits for the gate even to be cancelled
         self.gate.set()
 
     def watch(self, engine):
@@ -23,34 +30,34 @@ class Spy:
             def held(done, total):
                 progress(done, total)
                 while not self.gate.wait(0.01):
-                    progress(done, total)
+                    if not self.patient:
+                        progress(done, total)
 
             self.started.append((request, kernels))
             try:
-                self.finished.append(generate(request, kernels, progress and held))
+                result = generate(request, kernels, progress and held)
             except Cancelled:
                 self.cancelled.append(request)
                 raise
+            self.finished.append(dataclasses.replace(result, timings=self.timings or result.timings))
             return self.finished[-1]
 
         engine.generate = watched
+        self.engines.append(engine)
         return engine
 
 
 @pytest.fixture(scope="session")
-def web_config(tiny_model, tmp_path_factory):
-    """The tiny model in place of mini and under another name, and an sd15 that cannot be had."""
+def web_config(tmp_path_factory):
+    """mini under another name too, and an sd15 that cannot be had."""
     path = tmp_path_factory.mktemp("web") / "models.toml"
     path.write_text(f"""
         [models.sd15]
         base = '{path.parent / "absent"}'
-        [models.mini]
-        base = '{tiny_model}'
-        hint = "It knows <b>red</b> and blue."
-        defaults = {{ size = 64, steps = 2, guidance = 1.0 }}
         [models.other]
         extends = "mini"
-        hint = "Another one."
+        hint = "It knows <b>red</b> and blue."
+        defaults = {{ size = 64, steps = 2, guidance = 1.0 }}
         [presets.rough]
         defaults = {{ steps = 1, sampler = "euler" }}
     """)
@@ -62,7 +69,7 @@ def make_shelf(web_config):
     from sdfast.cli.commands.ui import shelf_for
     from sdfast.cli.options import ModelFlags
 
-    return lambda **flags: shelf_for(ModelFlags(config=web_config, device="cpu", **flags))
+    return lambda **flags: shelf_for(ModelFlags(**{"config": web_config, "device": "cpu"} | flags))
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +94,30 @@ def url(served):
 @pytest.fixture
 def spy(served):
     spy = served[1]
-    for record in (spy.started, spy.finished, spy.cancelled):
-        record.clear()
+    spy.reset()
     yield spy
     spy.gate.set()
+
+
+@pytest.fixture(scope="module")
+def context(served):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("needs chromium on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
+        flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+        with driver.chromium.launch(executable_path=chromium, args=flags) as browser:
+            yield browser.new_context(viewport={"width": 1280, "height": 900}, has_touch=True)
+
+
+@pytest.fixture
+def page(context, url, spy):
+    page, faults, fetched = context.new_page(), [], []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(url)
+    page.wait_for_selector("#studio[data-ready]")
+    yield page
+    page.close()
+    assert not faults
+    assert not [address for address in fetched if not address.startswith((url, "data:", "blob:"))]

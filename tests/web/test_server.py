@@ -45,7 +45,7 @@ def post(url, route, **options):
 
 
 def render(url, **order):
-    return post(url, "render", json={"sketch": sketch()} | order)
+    return post(url, "render", json={"sketch": sketch(), "model": "other"} | order)
 
 
 def until(condition):
@@ -137,6 +137,17 @@ def test_upload_limits(url):
     assert "pngs" in render(url, sketch=banner["sketch"])
 
 
+@pytest.mark.parametrize(("size", "restored"), [(64, "64"), ("72x40", "72x40"), (68, "104x72")])
+def test_restored_settings_give_the_same_size_again(url, size, restored):
+    made = render(url, sketch=sketch(size=(150, 100)), settings={"size": size})
+    found = post(url, "upload", content=base64.b64decode(made["pngs"][0].partition(",")[2]))
+    assert found["settings"]["size"] == restored
+    assert (
+        render(url, sketch=found["sketch"], settings=found["settings"])["details"]["size"]
+        == made["details"]["size"]
+    )
+
+
 def test_a_picture_from_automatic1111_gives_its_settings_and_leaves_the_drawing(url):
     info = PngInfo()
     text = "a fox\nNegative prompt: blur\nSteps: 12, Sampler: Euler a, CFG scale: 7, Seed: 5, Size: 640x512"
@@ -156,10 +167,10 @@ def client(served, tmp_path_factory):
 
 def test_the_api_gives_the_pictures_that_the_page_gives(url, client):
     paths, details = client.predict(
-        handle_file(TEAPOT), prompt="a pot", seed=3, count=2, api_name="/generate"
+        handle_file(TEAPOT), prompt="a pot", seed=3, count=2, model="other", api_name="/generate"
     )
     assert [read_parameters(Path(path))[0]["seed"] for path in paths] == ["3", "4"]
-    assert (details["model"], details["size"], details["backend"]) == ("mini", [64, 64], "torch")
+    assert (details["model"], details["size"], details["backend"]) == ("other", [64, 64], "torch")
     settings = {"prompt": "a pot", "seed": 3, "count": 2}
     page = render(url, sketch=png_url(Image.open(TEAPOT)), settings=settings)["pngs"][1]
     assert np.array_equal(Image.open(paths[1]), Image.open(io.BytesIO(base64.b64decode(page.split(",")[1]))))

@@ -52,7 +52,7 @@ def ui(
             webbrowser.open(server.url)
         server.opening.result()
         if shelf.banner:
-            print("note:", shelf.banner, file=sys.stderr)
+            print(f"note: opening on {shelf.first}.", shelf.banner, file=sys.stderr)
         print(f"{shelf.first} is ready. Ctrl+C stops the server.", flush=True)
         _wait_to_be_stopped()
 

@@ -5,11 +5,18 @@ import { complain, resolved, tell } from "./messages.js";
 import { address, ask } from "./server.js";
 
 export function connectExamples(examples, { sketch, form, models }) {
+  // Until the user edits it, a suggested prompt follows the model. One with prompts of its own needs one from the start.
+  let suggestions = { ...Object.values(examples)[0], default: "" };
+  let suggested = "";
+  const suggest = () => form.set({ prompt: (suggested = suggestions[models.current.model] ?? suggestions.default) });
+  models.addEventListener("open", () => form.values.prompt === suggested && suggest());
+
   for (const [name, prompts] of Object.entries(examples)) {
     const src = address(`examples/${name}.png`);
     const onclick = async () => {
       sketch.place(await loadImage(src));
-      form.set({ prompt: prompts[models.current.model] ?? prompts.default });
+      suggestions = prompts;
+      suggest();
     };
     $("examples").append(make("button", { onclick, title: name }, make("img", { src, alt: name, draggable: false })));
   }

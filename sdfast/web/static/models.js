@@ -1,22 +1,25 @@
 // Choosing a model and a preset, which brings its own defaults.
 
-import { $, setText } from "./dom.js";
+import { $ } from "./dom.js";
+import { showHint } from "./hint.js";
 import { complain, resolved } from "./messages.js";
 import { ask } from "./server.js";
 
-export class Models {
+export class Models extends EventTarget {
   current = {};
   #defaults;
   #liveIsChosen = false;
+  #bannerIsClosed = false;
 
   constructor({ models, presets }, { sketch, form, jobs, progress }) {
+    super();
     Object.assign(this, { offered: { models, presets }, sketch, form, jobs, progress });
     this.#defaults = form.values;
     $("model").append(...models.map((name) => new Option(name)));
     $("preset").append(new Option("none", ""), ...presets.map((name) => new Option(name)));
     $("model").onchange = () => this.open({ model: $("model").value });
     $("preset").onchange = () => this.open({ model: $("model").value, preset: $("preset").value });
-    $("close-banner").onclick = () => ($("banner").hidden = true);
+    $("close-banner").onclick = () => ($("banner").hidden = this.#bannerIsClosed = true);
     $("live").addEventListener("change", () => (this.#liveIsChosen = true));
   }
 
@@ -31,7 +34,7 @@ export class Models {
       this.progress.start("Loading");
       try {
         const model = await ask("open", choice, { onStatus: (status) => this.progress.update(status) });
-        await this.sketch.penLifted(); // a banner or a hint moves the canvas
+        await this.sketch.penLifted(); // a banner moves the canvas
         this.#adopt(model);
         resolved("model");
         return true;
@@ -49,13 +52,14 @@ export class Models {
 
   #adopt({ model, preset, defaults, hint, banner, live }) {
     this.current = { model, preset };
-    setText($("hint"), hint);
+    showHint(hint);
     $("banner-text").textContent = banner;
-    $("banner").hidden = !banner;
+    $("banner").hidden = !banner || this.#bannerIsClosed;
     if (!this.#liveIsChosen) $("live").checked = live;
     // A setting on which both models agree keeps what the user made of it.
     const differs = ([name, value]) => String(value) !== String(this.#defaults[name]);
     this.form.set(Object.fromEntries(Object.entries(defaults).filter(differs)));
     this.#defaults = defaults;
+    this.dispatchEvent(new CustomEvent("open", { detail: defaults }));
   }
 }

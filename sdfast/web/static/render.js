@@ -5,12 +5,15 @@ import { addField } from "./form.js";
 import { complain, resolved, tell } from "./messages.js";
 import { call } from "./server.js";
 
+const DRAFT_MS = 200; // a picture that comes later than this does not seem to follow the pen
+
 const randomSeed = () => Math.floor(Math.random() * 2 ** 31);
 
 export class Renderer {
   #seed = randomSeed(); // stands in for -1, so that live frames differ by the drawing alone
   #seedIsSpent = false;
   #generated = null; // the state of the page that Generate last rendered
+  #stepMs = 0; // of the last picture
 
   constructor({ sketch, form, models, jobs, viewer, progress }) {
     Object.assign(this, { sketch, form, models, jobs, viewer, progress });
@@ -19,6 +22,8 @@ export class Renderer {
       { name: "live_steps", label: "Live steps", help, kind: "slider", place: "advanced", min: 1, max: 100, step: 1, value: 8 },
       () => this.refresh(),
     );
+    // 8 of sd15's 20 steps show what is coming, and a preset of 4 has none to spare.
+    models.addEventListener("open", ({ detail }) => this.liveSteps.set(Math.max(4, Math.round(0.4 * detail.steps))));
     for (const source of [sketch, form, $("kernels"), $("live")]) source.addEventListener("change", () => this.refresh());
     $("generate").onclick = () => this.generate();
     $("reroll").onclick = () => this.#reroll();
@@ -45,18 +50,26 @@ export class Renderer {
     const order = this.order();
     if (this.#generated && this.#generated === JSON.stringify(order)) return; // never replace a picture by its draft
     this.#generated = null;
-    Object.assign(order.settings, { count: 1, steps: Math.min(order.settings.steps, this.liveSteps.get()) });
     const draft = this.sketch.penIsDown;
+    const { count, steps } = order.settings;
+    Object.assign(order.settings, { count: 1, steps: this.#frameSteps(steps, draft) });
     this.progress.startQuietly();
-    await this.#render({ ...order, draft }, true, signal, onStatus);
-    this.#seedIsSpent = false;
+    const rendered = await this.#render({ ...order, draft }, true, signal, onStatus);
+    this.#seedIsSpent = rendered && !draft && count === 1 && steps === order.settings.steps;
+  }
+
+  /** On a slow device, a draft gives up to half of its steps to keep up with the pen. */
+  #frameSteps(all, draft) {
+    const steps = Math.min(all, this.liveSteps.get());
+    const affordable = Math.max(2, Math.ceil(steps / 2), Math.floor(DRAFT_MS / this.#stepMs));
+    return draft ? Math.min(steps, affordable) : steps;
   }
 
   async generate() {
     const controller = new AbortController();
     $("generate").disabled = true;
     await this.jobs.run(async () => {
-      // After a live frame, Generate finishes that very picture; after itself, it makes another.
+      // Generate finishes the live picture. If there is nothing to finish, it makes another.
       if (this.#seedIsSpent) this.#seed = randomSeed();
       this.progress.start("Generating", () => controller.abort());
       const order = this.order();
@@ -86,6 +99,7 @@ export class Renderer {
         if (event.preview) await this.viewer.preview(event.preview, (details = event.details));
         else await this.viewer.keep(event.pngs, event.control, details, live);
       }
+      this.#stepMs = details.milliseconds / details.steps / order.settings.count;
       resolved("picture");
       return true;
     } catch (error) {

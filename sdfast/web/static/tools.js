@@ -12,7 +12,7 @@ export function connectTools(sketch) {
   $("undo").onclick = () => sketch.undo();
   $("redo").onclick = () => sketch.redo();
   $("clear").onclick = () => sketch.clear();
-  $("shape").onchange = () => sketch.reshape($("shape").value.split("x").map(Number));
+  $("shape").onchange = () => sketch.reshape(parseSize($("shape").value));
   $("brush").oninput = showCursor;
   document.addEventListener("keydown", press);
   new ResizeObserver(showCursor).observe($("sketch"));
@@ -21,13 +21,15 @@ export function connectTools(sketch) {
     $("undo").disabled = !sketch.canUndo;
     $("redo").disabled = !sketch.canRedo;
     $("invitation").hidden = !sketch.blank;
-    $("shape").value = sketch.size.join("x");
-    if ($("shape").selectedIndex < 0) $("shape").value = "";
+    const fits = ({ value }) => Math.abs(ratio(parseSize(value)) / ratio(sketch.size) - 1) < 0.02;
+    $("shape").value = [...$("shape").options].find(fits)?.value ?? "";
   };
   sketch.addEventListener("change", reflect);
   reflect();
 }
 
+const parseSize = (text) => text.split("x").map(Number);
+const ratio = ([width, height]) => width / height;
 const erasing = () => $("eraser").ariaPressed === "true";
 const brushWidth = (erases) => $("brush").valueAsNumber * (erases ? ERASER_WIDTH : 1);
 
@@ -67,8 +69,9 @@ function connectPointer(sketch, canvas) {
 }
 
 function press(event) {
-  if (event.target.matches("textarea, select, [type=text], [type=number]") || event.altKey) return;
-  const key = event.key?.toLowerCase();
+  if (event.target.matches("textarea, [type=text], [type=number]") || event.altKey || !event.key) return;
+  // On a keyboard of another alphabet, a shortcut is known by its place.
+  const key = (/^[ -~]+$/.test(event.key) ? event.key : event.code.replace("Key", "")).toLowerCase();
   if (event.ctrlKey || event.metaKey) {
     if (key !== "z" && key !== "y") return;
     event.preventDefault();

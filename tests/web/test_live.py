@@ -1,0 +1,140 @@
+"""Live frames and Generate, in Chromium."""
+
+import numpy as np
+import pytest
+from PIL import Image
+from visitor import (
+    ACROSS,
+    DOWN,
+    ON_DOWN,
+    at,
+    colour_at,
+    decode,
+    download,
+    draw,
+    expect,
+    generate,
+    ink,
+    marked,
+    square_around,
+    until,
+)
+
+
+def test_the_object_appears_where_it_is_drawn_before_the_pen_lifts(page, spy):
+    left, right = (0.27, 0.35), (0.73, 0.65)
+    page.fill("#seed", "1")
+    page.fill("#prompt", "a red shape on a blue background")
+    draw(page, square_around(left), lift=False)
+    until(page, lambda: [colour_at(page, point) for point in (left, right)] == ["red", "blue"])
+    page.mouse.up()
+    draw(page, square_around(right))
+    page.fill("#prompt", "a green shape on a blue background")
+    until(page, lambda: [colour_at(page, point) for point in (left, right)] == ["green", "green"])
+    page.click("#undo")
+    until(page, lambda: [colour_at(page, point) for point in (left, right)] == ["green", "blue"])
+
+
+@pytest.mark.parametrize(("milliseconds", "draft_steps"), [(20, 4), (2000, 2)])
+def test_drafts_take_fewer_steps_on_a_slow_device(page, spy, milliseconds, draft_steps):
+    spy.timings = {"denoise": milliseconds}
+    page.get_by_role("button", name="fish").click()
+    expect(page.locator("#download")).to_be_enabled()
+    draw(page, DOWN, lift=False)
+    expect(page.locator("#download")).to_be_disabled()
+    expect(page.locator("#facts")).to_contain_text(f"{draft_steps} steps")
+    page.mouse.up()
+    expect(page.locator("#download")).to_be_enabled()
+    expect(page.locator("#facts")).to_contain_text("4 steps")
+
+
+def test_the_picture_follows_the_pen_and_the_newest_drawing_wins(page, spy, tmp_path):
+    draw(page, ACROSS, lift=False)
+    expect(page.locator("#picture")).to_be_visible()  # while the pen is down
+    page.mouse.up()
+    expect(page.locator("#download")).to_be_enabled()
+
+    spy.gate.clear()
+    frames = len(spy.started)
+    draw(page, ((0.1, 0.1), (0.1, 0.2)), lift=False)
+    until(page, lambda: len(spy.started) > frames)
+    page.mouse.move(*at(page, DOWN[0]), steps=5)
+    page.mouse.move(*at(page, DOWN[1]), steps=5)
+    assert len(spy.started) == frames + 1  # nothing piles up behind a frame
+    page.mouse.up()
+    spy.gate.set()
+    expect(page.locator("#gallery button")).to_have_count(1)
+    until(page, lambda: marked(decode(page.get_attribute("#control", "src")), ON_DOWN))
+
+    assert len(spy.started) == frames + 2
+    assert len({result.request.seed for result in spy.finished}) == 1
+    saved = Image.open(download(page, tmp_path / "live.png"))
+    assert np.array_equal(saved, spy.finished[-1].images[0])
+    page.click("#show-control")
+    expect(page.locator("#control")).to_be_visible()
+
+
+def test_generate_finishes_the_live_picture_and_the_switch_acts_on_the_next(page, spy):
+    page.fill("#steps", "5")
+    page.fill("#count", "2")
+    page.get_by_role("button", name="teapot").click()
+    expect(page.locator("#gallery button")).to_have_count(1)
+    live = spy.finished[-1].request
+    assert (live.steps, live.count, live.prompt) == (4, 1, "a glossy blue shape on a yellow background")
+
+    page.press("#prompt", "Enter")
+    expect(page.locator("#gallery button")).to_have_count(3)
+    full = spy.finished[-1].request
+    assert (full.steps, full.count, full.seed) == (5, 2, live.seed)
+    expect(page.locator("#facts")).to_contain_text("torch")
+    expect(page.locator("#latency")).to_contain_text("s")
+
+    page.uncheck("#live")
+    page.fill("#steps", "1")
+    page.uncheck("#kernels")
+    generate(page)
+    assert spy.started[-1][1] is False and spy.finished[-1].request.seed != live.seed
+    expect(page.locator("#facts")).to_contain_text("stock")
+
+    page.get_by_role("button", name=f"Seed {live.seed + 1}").click()
+    page.click("#reuse-seed")
+    expect(page.locator("#seed")).to_have_value(str(live.seed + 1))
+
+
+def test_generate_does_not_repeat_a_live_picture_that_had_all_its_steps(page, spy):
+    page.fill("#steps", "2")
+    page.get_by_role("button", name="cat").click()
+    expect(page.locator("#download")).to_be_enabled()
+    live = spy.finished[-1].request
+    generate(page)
+    assert spy.finished[-1].request.seed != live.seed
+
+
+def test_cancel_stops_the_engine_and_errors_keep_the_drawing(page, spy):
+    page.uncheck("#live")
+    draw(page, ACROSS)
+    drawing = ink(page)
+    page.fill("#steps", "2")
+    spy.gate.clear()
+    page.click("#generate")
+    expect(page.locator("#progress")).to_contain_text("1 of 2")
+    page.get_by_role("button", name="Cancel").click()
+    until(page, lambda: spy.cancelled)
+    assert not spy.finished
+    spy.gate.set()
+
+    page.fill("#size", "huge")
+    generate(page)
+    expect(page.get_by_role("alert")).to_contain_text("Size should be the short side")
+    page.select_option("#model", "sd15")
+    expect(page.get_by_role("alert")).to_contain_text("no such file or folder")
+    expect(page.locator("#model")).to_have_value("mini")
+    page.fill("#size", "64")
+    page.route("**/studio/render", lambda route: route.abort(), times=1)
+    generate(page)
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+
+    generate(page)
+    expect(page.locator("#picture")).to_be_visible()
+    expect(page.get_by_role("alert")).to_be_hidden()
+    assert np.array_equal(ink(page), drawing)

@@ -1,0 +1,107 @@
+"""From the address to a page that is ready for the pen, in Chromium."""
+
+import json
+import re
+import threading
+
+import httpx
+from visitor import (
+    ACROSS,
+    ON_ACROSS,
+    draw,
+    expect,
+    marked,
+    ready,
+)
+
+from sdfast.inputs.request import Request, limits
+from sdfast.web.access import Access
+from sdfast.web.server import serve
+from tools.mini.subjects import COLOURS, MATERIALS
+
+
+def test_mini_opens_live_with_its_words_and_a_prompt_that_follows_the_model(page):
+    expect(page.locator("#model")).to_have_value("mini")
+    expect(page.locator("#live")).to_be_checked()
+    expect(page.locator("#size")).to_have_value("256")
+    assert {*COLOURS, *MATERIALS} <= set(page.locator("#hint li").all_inner_texts())
+    expect(page.locator("#prompt")).to_have_value("a glossy blue shape on a yellow background")
+
+    page.uncheck("#live")
+    page.click("#close-banner")
+    page.get_by_role("button", name="balloon").click()
+    page.select_option("#model", "other")
+    expect(page.locator("#hint")).to_have_text("It knows <b>red</b> and blue.")
+    expect(page.locator("#prompt")).to_have_value("a hot-air balloon over green hills at sunrise")
+    page.fill("#prompt", "my own words")
+    page.select_option("#model", "mini")
+    expect(page.locator("#size")).to_have_value("256")
+    expect(page.locator("#prompt")).to_have_value("my own words")
+    expect(page.locator("#banner")).to_be_hidden()
+
+
+def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(page):
+    page.set_viewport_size({"width": 1366, "height": 720})
+    for part in ("#banner", "#hint", "#sketch", "#examples"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+
+    expect(page.locator("#eta")).to_be_hidden()
+    page.get_by_text("Advanced").click()
+    for name in Request.model_fields.keys() - {"scribble"}:
+        control = page.locator("#" + name.replace("_", "-"))
+        assert control.is_visible(), name
+        if bounds := limits(name):
+            assert (float(control.get_attribute("min")), float(control.get_attribute("max"))) == bounds
+
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert page.evaluate("document.querySelector('#studio').scrollWidth") <= 360
+
+
+def test_the_banner_says_why_until_the_default_model_can_be_had(context, hub, make_shelf):
+    hub.refusal = (503, "Unavailable")
+    with serve(make_shelf(config=None), Access()) as server, context.new_page() as page:
+        page.goto(server.url)
+        expect(ready(page).locator("#model")).to_have_value("mini")
+        for words in (
+            "This is mini",
+            "answered with status 503",
+            "To get Stable Diffusion 1.5",
+            "choose sd15",
+        ):
+            expect(page.locator("#banner")).to_contain_text(words)
+
+        hub.refusal = None
+        page.select_option("#model", "sd15")
+        expect(page.locator("#steps")).to_have_value("20")
+        for part in ("#banner", "#hint"):
+            expect(page.locator(part)).to_be_hidden()
+        expect(page.locator("#prompt")).to_have_value("")
+        assert (
+            json.loads(httpx.post(f"{server.url}studio/open", json={}).text.splitlines()[-1])["model"]
+            == "sd15"
+        )
+
+
+def test_behind_a_login_the_pen_works_while_a_slow_model_loads_and_warms_up(context, make_shelf, spy):
+    shelf, loading = make_shelf(model="other"), threading.Event()
+    load = shelf.load
+    shelf.load = lambda choice: loading.wait(60) and spy.watch(load(choice))
+    spy.gate.clear()
+    with serve(shelf, Access(login=("artist", "secret"))) as server, context.new_page() as page:
+        page.goto(server.url)
+        page.locator("input[type=text]").fill("artist")
+        page.locator("input[type=password]").fill("secret")
+        page.get_by_role("button", name="Login").click()
+        expect(page.locator("#progress [role=status]")).to_have_text(re.compile("^Loading other"))
+        draw(page, ACROSS)
+
+        spy.patient = True
+        loading.set()
+        expect(page.locator("#progress")).to_contain_text("Warming up · 1 of 2")
+        page.wait_for_timeout(1000)
+        spy.gate.set()
+        expect(ready(page).locator("#live")).not_to_be_checked()
+        expect(page.locator("#banner")).to_be_hidden()
+        page.check("#live")
+        expect(page.locator("#download")).to_be_enabled()
+        assert marked(spy.finished[-1].control, ON_ACROSS)

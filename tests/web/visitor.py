@@ -1,0 +1,94 @@
+"""What a visitor does to the page, and what can be seen on it."""
+
+import base64
+import io
+import time
+
+import numpy as np
+import pytest
+from PIL import Image
+
+expect = pytest.importorskip("playwright.sync_api").expect
+expect.set_options(timeout=30_000)
+
+# Strokes and points, as shares of the canvas's sides.
+ACROSS, DOWN = ((0.2, 0.3), (0.8, 0.3)), ((0.5, 0.5), (0.5, 0.9))
+ON_ACROSS, ON_DOWN = (0.5, 0.3), (0.5, 0.7)
+
+
+def ready(page):
+    page.wait_for_selector("#studio[data-ready]")
+    return page
+
+
+def until(page, condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        page.wait_for_timeout(20)
+
+
+def at(page, point):
+    box = page.locator("#sketch").bounding_box()
+    return box["x"] + point[0] * box["width"], box["y"] + point[1] * box["height"]
+
+
+def draw(page, stroke, lift=True):
+    page.locator("#sketch").scroll_into_view_if_needed()
+    page.mouse.move(*at(page, stroke[0]))
+    page.mouse.down()
+    for point in stroke[1:]:
+        page.mouse.move(*at(page, point), steps=2)
+    if lift:
+        page.mouse.up()
+
+
+def square_around(point, reach=0.17):
+    corners = ((-1, -1), (1, -1), (1, 1), (-1, 1), (-1, -1))
+    return [(point[0] + x * reach, point[1] + y * reach) for x, y in corners]
+
+
+def decode(url):
+    return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+
+
+def ink(page):
+    return np.asarray(decode(page.evaluate("sketch.toDataURL()")).convert("L")) < 128
+
+
+def marked(mask, point):
+    mask = np.asarray(mask)
+    x, y = int(point[0] * mask.shape[1]), int(point[1] * mask.shape[0])
+    return bool(mask[y - 1 : y + 2, x - 1 : x + 2].any())
+
+
+def colour_at(page, point):
+    """Whether the picture on the screen is mostly red, green or blue there."""
+    picture = Image.open(io.BytesIO(page.locator("#picture").screenshot())).convert("RGB")
+    pixel = picture.getpixel((point[0] * picture.width, point[1] * picture.height))
+    return ("red", "green", "blue")[np.argmax(pixel)]
+
+
+def download(page, path, button="#download"):
+    with page.expect_download() as event:
+        page.click(button)
+    event.value.save_as(path)
+    return path
+
+
+def generate(page):
+    page.click("#generate")
+    expect(page.locator("#generate")).to_be_enabled()
+
+
+def hand_over(page, how, path):
+    """Drop or paste a file."""
+    page.evaluate(
+        """([how, name, bytes]) => {
+            const data = new DataTransfer();
+            data.items.add(new File([new Uint8Array(bytes)], name));
+            const options = { bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data };
+            sketch.dispatchEvent(new (how === "drop" ? DragEvent : ClipboardEvent)(how, options));
+        }""",
+        [how, path.name, list(path.read_bytes())],
+    )
