@@ -211,5 +211,6 @@ class DecoderForward(FusedForward):
 class TinyDecoderForward(DecoderForward):
     network_type = TinyDecoder
 
-    def run(self, x: Tensor, **others: Any) -> Tensor:
+    def run(self, x: Tensor, **others: Any) -> Tensor:  # type: ignore[override]
+        """Diffusers gives this decoder's argument another name."""
         return super().run(x, **others)

@@ -206,7 +206,7 @@ class TinyDecoder(Network):
             else:
                 expect(module.skip, nn.Identity)
                 convs = [self._conv(conv, packer, relu=True) for conv in module.conv[::2]]
-                self.layers.append(partial(self._block, *convs))
+                self.layers.append(partial(self._block, convs))
 
     def forward(self, latents: Tensor) -> Tensor:
         x = torch.tanh(latents / 3) * 3
@@ -214,9 +214,10 @@ class TinyDecoder(Network):
             x = layer(x)
         return x * 2 - 1
 
-    def _conv(self, module: Any, packer: Packer, **options: bool) -> Layer:
+    def _conv(self, module: Any, packer: Packer, **options: Any) -> Layer:
         return partial(self.ops.conv2d, layer=packer.conv(module, feeds_norm=False), **options)
 
     @staticmethod
-    def _block(first: Layer, second: Layer, third: Layer, x: Tensor) -> Tensor:
+    def _block(convs: Sequence[Layer], x: Tensor) -> Tensor:
+        first, second, third = convs
         return third(second(first(x)), residual=x)

@@ -22,7 +22,7 @@ class Watch:
         self._parameters = list(model.parameters())
         self._memory = [parameter.detach() for parameter in self._parameters]  # graphs may still read it
         self._versioned = [parameter for parameter in self._parameters if not parameter.is_inference()]
-        self._tables = [module._modules for module in modules] + [module._parameters for module in modules]
+        self._tables: list[Any] = [table for m in modules for table in (m._modules, m._parameters)]
         self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         self._attributes = [vars(module) for module in modules[1:]]
         self._attentions = [module for module in modules if isinstance(module, Attention)]

@@ -119,7 +119,7 @@ class FusedStages(StockStages):
 
     def _watches(self) -> list[Watch]:
         forwards = map(fused_forward, (self.pipe.unet, self.pipe.controlnet, self.pipe.vae.decoder))
-        return list(filter(None, [self._text_watch, *(forward and forward.watch for forward in forwards)]))
+        return list(filter(None, [self._text_watch, *(forward.watch for forward in forwards if forward)]))
 
     def _read_outline(self) -> list[Any]:
         """The changes after which the old graphs should not run even once."""

@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported card, within its registers and its shared memory. Needs no GPU."""
+"""Every kernel compiles for every supported card, within its registers and shared memory. Needs no GPU."""
 
 import io
 import os

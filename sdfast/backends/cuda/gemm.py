@@ -170,8 +170,8 @@ class Gemm(Call):
         grid: tuple[int, ...] = (tiles, plan.split)
         maps = b""
         if problem.hopper:
-            arguments["run_length"] = plan.run_length(problem, card.multiprocessors)
-            grid = (plan.split, ceil_div(tiles, arguments["run_length"]))
+            arguments["run_length"] = run_length = plan.run_length(problem, card.multiprocessors)
+            grid = (plan.split, ceil_div(tiles, run_length))
             maps = self._maps(plan, inputs, weights)
         elif plan.split > 1:
             sums = tiles * plan.split * plan.rows * plan.columns

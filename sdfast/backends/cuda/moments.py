@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 BAND = 64
-# Smaller images are measured from registers anyway, and in larger ones each block would add up too many bands.
+# Smaller images are measured from registers anyway, and in larger ones a block would add up too many bands.
 PIXELS = range(1024, 16384 + 1)
 
 

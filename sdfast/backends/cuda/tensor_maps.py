@@ -38,7 +38,7 @@ def windows(
         *_describe(image), lower, upper, _BOX_WIDTH, count, steps, *_LAYOUT
     )
     descriptor = bytearray(_bytes(encoded))
-    # Drivers up to 13.1 set a bit that is wrong for small tensors; CUTLASS clears it under the same conditions.
+    # Drivers up to 13.1 set a bit that is wrong for small tensors; CUTLASS clears it in the same cases.
     if image.nbytes < 128 << 10 and checked(driver.cuDriverGetVersion()) <= 13010:
         descriptor[10] &= ~(1 << 5)
     return bytes(descriptor)
