@@ -41,7 +41,7 @@ class ResNet:
         self.conv1, self.conv2 = packer.conv(block.conv1), packer.conv(block.conv2)
         self.shortcut = block.conv_shortcut and packer.linear(block.conv_shortcut)
         if self.shortcut and self.shortcut.bias is not None:
-            self.conv2.bias = self.shortcut.bias + self.conv2.bias
+            self.conv2.bias = self.shortcut.bias + (0 if self.conv2.bias is None else self.conv2.bias)
         self.shift = block.time_emb_proj and packer.time.add(packer.linear(block.time_emb_proj))
 
     def __call__(self, conditioning: Conditioning, *parts: Tensor) -> Tensor:
