@@ -83,8 +83,8 @@ def test_a_seed_may_have_thousands_separators(read, mark):
     assert [request.seed for _, request in planned(rows)] == [4_000_000, 1234]
 
 
-def test_the_spacing_of_a_prompt_does_not_change_its_seed(read):
-    texts = ("a wet cat", "a\u00a0wet  cat", "a dry cat")
+def test_how_spaces_and_accents_are_stored_does_not_change_a_seed(read):
+    texts = ("a wet café", "a\u00a0wet  cafe\u0301", "a dry café")
     seeds = [planned(read(f"scribble,prompt\ncat.png,{text}"))[0][1].seed for text in texts]
     assert seeds[0] == seeds[1] != seeds[2]
 

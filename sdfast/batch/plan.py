@@ -8,6 +8,7 @@ stay as they are.
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,7 +71,9 @@ def _expand(
     seed = request.seed
     if seed == -1:
         words = " ".join(request.prompt.split())  # as the tokenizer reads it
-        seed = int(_digest(row.path.name, words, repeat), 16) % 2**31
+        # macOS stores an accent apart from its letter, and a job should have one seed on every machine.
+        texts = (unicodedata.normalize("NFC", text) for text in (row.path.name, words))
+        seed = int(_digest(*texts, repeat), 16) % 2**31
     for index in range(request.count):
         alone = request.replace(seed=seed + index, count=1)
         yield Picture(row, _digest(job, repeat, index)[:12], alone, number + index, group)
