@@ -12,7 +12,8 @@ class Spy:
     """Records what the engines are asked and what they answer, and can hold a picture in mid-run."""
 
     def __init__(self):
-        self.engines, self.gate = [], threading.Event()
+        self.engine = None  # the one that was asked last
+        self.gate = threading.Event()
         self.reset()
 
     def reset(self):
@@ -33,6 +34,7 @@ class Spy:
                     if not self.patient:
                         progress(done, total)
 
+            self.engine = engine
             self.started.append((request, kernels))
             try:
                 result = generate(request, kernels, progress and held)
@@ -43,7 +45,6 @@ class Spy:
             return self.finished[-1]
 
         engine.generate = watched
-        self.engines.append(engine)
         return engine
 
 

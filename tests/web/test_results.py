@@ -33,7 +33,7 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     for control, value in typed.items():
         page.fill(control, value)
     page.check("#guess-mode")
-    page.select_option("#shape", "680x512")
+    page.select_option("#shape", "768x512")
     draw(page, ACROSS)
     generate(page)
     first = download(page, tmp_path / "first.png")
@@ -47,7 +47,7 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     chosen = {
         "#seed": fields["seed"],
         "#size": "64",
-        "#shape": "680x512",
+        "#shape": "768x512",
         "#model": "other",
         "#preset": "rough",
     }
@@ -94,7 +94,7 @@ def test_compare_can_be_cancelled_and_names_a_fallback(page, spy):
     expect(page.locator("#findings")).to_be_hidden()
     spy.gate.set()
 
-    block = spy.engines[0].pipe.unet.down_blocks[0].resnets[0]
+    block = spy.engine.pipe.unet.down_blocks[0].resnets[0]
     with block.register_forward_hook(lambda *_: None):
         page.click("#compare")
         expect(page.locator("#findings")).to_contain_text("hooked ResnetBlock2D")

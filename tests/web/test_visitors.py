@@ -6,7 +6,8 @@ from tools.mini.subjects import COLOURS
 
 
 def test_eight_pages_at_once_each_get_the_picture_that_they_get_alone(context, url, spy, tmp_path):
-    pages = [context.new_page() for _ in range(8)]
+    # A profile each: the tabs of one profile share six connections to a server.
+    pages = [context.browser.new_page() for _ in range(8)]
     for i, (page, colour) in enumerate(zip(pages, COLOURS, strict=False)):
         page.goto(url)
         ready(page).uncheck("#live")
