@@ -12,6 +12,7 @@ First = TypeVar("First")
 Second = TypeVar("Second")
 
 paired = ContextVar("paired", default=False)  # whether what runs now shares the GPU with a second stream
+rehearsing = ContextVar("rehearsing", default=False)  # whether it runs only to show which kernels it needs
 
 
 @cache
@@ -38,6 +39,15 @@ def side_by_side(
         main.wait_stream(side)
 
 
+def rehearse(function: Callable[..., Any], inputs: dict[str, Any]) -> None:
+    """Starts compiling all of a function's kernels at once. None is launched, so its result is rubbish."""
+    token = rehearsing.set(True)
+    try:
+        function(**inputs)
+    finally:
+        rehearsing.reset(token)
+
+
 class Graph:
     """A function of tensors, recorded once. A call replaces the inputs that it names and keeps the rest."""
 
@@ -49,7 +59,8 @@ class Graph:
             self.inputs = {name: _clone(value) for name, value in inputs.items()}
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                function(**self.inputs)  # compiles and chooses kernels, which a recording cannot do
+                rehearse(function, self.inputs)
+                function(**self.inputs)  # loads and chooses kernels, which a recording cannot do
             with torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"):
                 self.outputs = function(**self.inputs)
 

@@ -15,7 +15,7 @@ from sdfast.backends.cuda.choices import Choices
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.norms import GroupNorm, LayerNorm
 from sdfast.backends.cuda.sampler import SamplerStep
-from sdfast.backends.graphs import paired
+from sdfast.backends.graphs import paired, rehearsing
 from sdfast.backends.reference import Backend
 from sdfast.backends.weights import Conv, Linear, Norm
 
@@ -58,6 +58,8 @@ class CudaBackend(Backend):
         """None if the vendor serves this call."""
         key = call.table_key
         if key not in self._plans:
+            if rehearsing.get():
+                return self._choices.plan_for(call)  # a guess, if the shape has yet to be raced
             plan = self._plans[key] = self._choices.plan_for(call)
             if plan is not None:
                 self._routes[key] = call.variant(self.card, plan).name

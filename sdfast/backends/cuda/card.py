@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from sdfast.backends.cuda.compiler import Variant, arguments_type, compile_variant
+from sdfast.backends.graphs import rehearsing
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -32,6 +33,8 @@ class Card:
         self._context = checked(
             driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index or 0)))
         )
+        self._compilers = ThreadPoolExecutor(os.cpu_count())
+        self._cubins: dict[Variant, Future[bytes]] = {}
         self._modules: dict[Variant, Any] = {}
         self._functions: dict[tuple[Variant, str], Any] = {}
         self._counters: dict[int, Tensor] = {}
@@ -49,13 +52,18 @@ class Card:
     def stream(self) -> int:
         return torch.cuda.current_stream(self.device).cuda_stream
 
+    def order(self, variants: Iterable[Variant]) -> None:
+        """Starts compiling, in the background, those that are neither loaded nor ordered."""
+        for variant in set(variants) - self._modules.keys() - self._cubins.keys():
+            self._cubins[variant] = self._compilers.submit(compile_variant, variant, self.architecture)
+
     def load(self, variants: Iterable[Variant]) -> None:
-        """Compiles, in parallel, those that are not loaded yet."""
-        missing = list(set(variants) - self._modules.keys())
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            cubins = list(pool.map(lambda variant: compile_variant(variant, self.architecture), missing))
+        """Loads these and all that were ordered, so that no compiler disturbs a race."""
+        self.order(variants)
         with self.current():
-            for variant, cubin in zip(missing, cubins, strict=True):
+            while self._cubins:
+                variant, compiling = self._cubins.popitem()
+                cubin = compiling.result()
                 self._modules[variant] = checked(driver.cuModuleLoadData(cubin))
 
     def counters(self, count: int) -> Tensor:
@@ -76,6 +84,9 @@ class Card:
         maps: bytes = b"",
         entry: str | None = None,
     ) -> None:
+        if rehearsing.get():
+            self.order([variant])
+            return
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1

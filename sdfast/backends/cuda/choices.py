@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from sdfast.backends.cuda.call import Call, Plan
 from sdfast.backends.cuda.card import Card
 from sdfast.backends.cuda.race import race
+from sdfast.backends.graphs import rehearsing
 from sdfast.resources import cache_folder, resource
 
 RACED_PLANS = 3  # of the rule's ranking, for a shape that no table has
@@ -72,6 +73,9 @@ class Choices:
         choice = self._table.get(call.table_key)
         if choice is None or tuple(choice.plan) not in plans:
             if self.force:
+                return plans[0]
+            if rehearsing.get():  # a race needs real inputs, so it waits for the real run
+                self.card.order(call.variant(self.card, plan) for plan in plans[:RACED_PLANS])
                 return plans[0]
             choice = self._table[call.table_key] = measure(self.card, call, plans[:RACED_PLANS])
             self._path.parent.mkdir(parents=True, exist_ok=True)

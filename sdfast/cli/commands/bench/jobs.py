@@ -130,14 +130,14 @@ def _print_comparison(comparison: "Comparison", device: str) -> None:
             [
                 SIDES[m.side],
                 m.backend or "",
-                figure(m.share_on_our_kernels, ".1%"),
+                figure(m.share_on_our_kernels, ".2%"),
                 *(figure(m.stages_ms.get(stage)) for stage in stages),
             ]
             for m in measured
         ]
         print_table(["", "backend", "FLOPs on\nour kernels", *(f"{stage}\nms" for stage in stages)], rows, 2)
     for m in comparison.measurements:
-        left = [f"{len(m.vendor_shapes)} shapes run on the vendor's kernels"] if m.vendor_shapes else []
+        left = [f"shapes on the vendor's kernels: {len(m.vendor_shapes)}"] if m.vendor_shapes else []
         for remark in (*left, *m.fallbacks, *([f"FAILED: {m.error}"] if m.error else [])):
             print(f"{SIDES[m.side]}: {remark}", flush=True)
 
