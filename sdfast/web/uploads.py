@@ -39,7 +39,7 @@ def _sketch(path: Path, size: tuple[int, int], ink: str) -> dict[str, Any]:
 def _earlier_picture(path: Path) -> dict[str, Any]:
     fields, recorded = read_parameters(path)
     values = values_of(fields)
-    restored = {
+    restored: dict[str, Any] = {
         "settings": {name: values[name] for name in fields.keys() - {"ink"}},
         "model": recorded.get("Model"),
         "preset": recorded.get("Preset"),

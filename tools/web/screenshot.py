@@ -22,8 +22,11 @@ def main() -> None:
         page.mouse.move(0, 0)
         panel = page.locator("#comparison").bounding_box()
         assert panel
-        clip = {"x": 0, "y": 0, "width": 1440, "height": panel["y"] + panel["height"] + 20}
-        page.screenshot(path=ROOT / "assets" / "screenshot.png", clip=clip, animations="disabled")
+        page.screenshot(
+            path=ROOT / "assets" / "screenshot.png",
+            clip={"x": 0, "y": 0, "width": 1440, "height": panel["y"] + panel["height"] + 20},
+            animations="disabled",
+        )
 
 
 if __name__ == "__main__":
