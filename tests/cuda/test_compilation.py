@@ -5,11 +5,14 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from cases import CASES, Maker
 
+from sdfast import SdfastError
+from sdfast.backends.cuda import compiler
 from sdfast.backends.cuda.compiler import compile_variant
 
 # These cases are compiled in every plan, and the others in their first.
@@ -39,3 +42,9 @@ def test_kernels_compile_without_spills(architecture):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         found = dict(zip(chosen, pool.map(faults, chosen), strict=True))
     assert {variant: faults for variant, faults in found.items() if faults} == {}
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setattr(compiler, "Program", Mock(side_effect=compiler.DynamicLibNotFoundError))
+    with pytest.raises(SdfastError, match="pip install nvidia-cuda-nvrtc"):
+        compile_variant(next(variants(False, False)), "sm_86")

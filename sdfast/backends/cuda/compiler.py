@@ -8,7 +8,9 @@ from typing import Any, TextIO
 
 from cuda.core import Program, ProgramOptions
 from cuda.core.utils import FileStreamProgramCache
+from cuda.pathfinder import DynamicLibNotFoundError
 
+from sdfast.errors import SdfastError
 from sdfast.resources import cache_folder, resource
 
 _CACHE_BYTES = 256 << 20
@@ -42,9 +44,14 @@ def compile_variant(variant: Variant, architecture: str, log: TextIO | None = No
     ]
     prelude = "".join(f"#define {name} {value}\n" for name, value in constants)
     options = ProgramOptions(arch=architecture, std="c++17", ptxas_options="-v" if log else None)
-    program = Program(prelude + _source(variant.name), "c++", options)
     disk = None if log else FileStreamProgramCache(cache_folder() / "kernels", max_size_bytes=_CACHE_BYTES)
-    return bytes(program.compile("cubin", logs=log, cache=disk).code)
+    try:
+        program = Program(prelude + _source(variant.name), "c++", options)
+        return bytes(program.compile("cubin", logs=log, cache=disk).code)
+    except DynamicLibNotFoundError:
+        raise SdfastError(
+            "the CUDA kernels need NVRTC: pip install nvidia-cuda-nvrtc, or choose the backend torch"
+        ) from None
 
 
 @cache
