@@ -46,7 +46,8 @@ def test_the_compiled_peer_is_a_fused_copy_with_marked_steps(bench, tmp_path, mo
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: marks.append(1))
     run = bench("--sides", "stock", "--compile", "--device", "cpu", "--json", tmp_path / "out.json")
     assert run.exit_code == 0, run.output
-    assert Report.read(tmp_path / "out.json").comparisons[0].get("compile").largest_difference <= 1
+    # PyTorch's channels-last GroupNorm is less exact on a CPU.
+    assert Report.read(tmp_path / "out.json").comparisons[0].get("compile").largest_difference <= 4
     assert len(marks) == (3 + 2) * 2  # each step of each warm-up and round
     networks = [function.__self__ for function in compiled]
     assert {type(n).__name__ for n in networks} == {

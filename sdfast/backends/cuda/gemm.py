@@ -136,7 +136,8 @@ class Gemm(Call):
         hopper &= tensor_maps.covers_windows((taps_y, taps_x), conv.stride, conv.padding)
         main, *others = (ceil_div(count, depth(hopper)) for count in (channels, *self.bypass_channels))
         steps = taps_y * taps_x * main + sum(others)
-        epilogue = self.silu or self.relu or self.scale is not None, self.normalise, self.leaves_moments
+        activated = self.silu or self.relu or self.scale is not None
+        epilogue = activated, self.geglu, self.normalise, self.leaves_moments
         return Problem(self.rows, columns, self.phases, steps, *epilogue, hopper)
 
     def variant(self, card: Card, plan: GemmPlan) -> Variant:

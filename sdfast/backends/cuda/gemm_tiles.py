@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     phases: int
     steps: int
     activated: bool
+    geglu: bool
     normalise: bool
     moments: bool
     hopper: bool
@@ -99,7 +100,7 @@ def _fits(plan: GemmPlan, problem: Problem) -> bool:
     """Whether the kernel has the registers and the shared memory for it."""
     if not problem.hopper:
         return plan.columns < 160 or (plan.split == 1 and not problem.activated)
-    if plan[:2] == (256, 128) and (problem.activated or problem.normalise):
+    if plan[:2] == (256, 128) and (problem.activated or problem.geglu or problem.normalise):
         return False
     registers = plan.columns // 2 + 28 + 12 * problem.normalise
     return plan.stages(problem) >= 3 and (plan.wide or plan.registers(problem) >= registers)
