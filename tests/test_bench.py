@@ -44,10 +44,12 @@ def test_the_compiled_peer_is_a_fused_copy_with_marked_steps(bench, tmp_path, mo
     compiled, marks = [], []
     monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(function) or function)
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: marks.append(1))
+    # PyTorch's channels-last GroupNorm is less exact on a CPU, which would hide a fault of the peer's own.
+    group_norm = torch.group_norm
+    monkeypatch.setattr(torch, "group_norm", lambda x, *others: group_norm(x.contiguous(), *others))
     run = bench("--sides", "stock", "--compile", "--device", "cpu", "--json", tmp_path / "out.json")
     assert run.exit_code == 0, run.output
-    # PyTorch's channels-last GroupNorm is less exact on a CPU.
-    assert Report.read(tmp_path / "out.json").comparisons[0].get("compile").largest_difference <= 4
+    assert Report.read(tmp_path / "out.json").comparisons[0].get("compile").largest_difference <= 1
     assert len(marks) == (3 + 2) * 2  # each step of each warm-up and round
     networks = [function.__self__ for function in compiled]
     assert {type(n).__name__ for n in networks} == {
