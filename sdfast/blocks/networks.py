@@ -1,5 +1,6 @@
 """The UNet, the ControlNet and the VAEs' decoders, as sequences of fused layers on channels-last images."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -134,6 +135,7 @@ class ControlNet(Encoder):
         self.hint_convs = [
             packer.conv(conv, feeds_norm=False) for conv in (embedding.conv_in, *embedding.blocks)
         ]
+        self.reduction = math.prod(conv.stride[0] for conv in self.hint_convs)  # pixels along one latent
         self.hint_out = packer.conv(embedding.conv_out, feeds_norm=False)
         if config.controlnet_conditioning_channel_order == "bgr":
             self.hint_convs[0].weight = self.hint_convs[0].weight.flip(-1)

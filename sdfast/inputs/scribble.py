@@ -34,11 +34,11 @@ def control_map(request: Request) -> Image.Image:
             pixels = cv2.bitwise_not(pixels)
         strokes = find_dark_strokes(resize_keeping_lines(pixels, size))
 
-    top, left = (canvas[1] - size[1]) // 2, (canvas[0] - size[0]) // 2
-    bottom, right = canvas[1] - size[1] - top, canvas[0] - size[0] - left
-    return Image.fromarray(
-        cv2.copyMakeBorder(strokes, top, bottom, left, right, cv2.BORDER_CONSTANT, value=0)
-    )
+    if size != canvas:
+        top, left = (canvas[1] - size[1]) // 2, (canvas[0] - size[0]) // 2
+        bottom, right = canvas[1] - size[1] - top, canvas[0] - size[0] - left
+        strokes = cv2.copyMakeBorder(strokes, top, bottom, left, right, cv2.BORDER_CONSTANT, value=0)
+    return Image.fromarray(strokes)
 
 
 def scribble_notices(request: Request, control: Image.Image) -> list[str]:

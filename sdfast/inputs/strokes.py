@@ -1,6 +1,7 @@
 """Telling ink from paper. Pixels are uint8, grey or RGB; strokes come back as 255 on 0."""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 
 import cv2
@@ -58,7 +59,7 @@ def resize_keeping_lines(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarra
 
 
 def brightest_channel(pixels: np.ndarray) -> np.ndarray:
-    return reduce(cv2.max, cv2.split(pixels))
+    return reduce(cv2.max, _channels(pixels))
 
 
 def quantile(grey: np.ndarray, share: float, mask: np.ndarray | None = None) -> int:
@@ -79,14 +80,14 @@ def _drawing_contrast(pixels: np.ndarray, rough: np.ndarray) -> np.ndarray:
     lit = cv2.compare(brightest_channel(rough), _DEEPEST_SHADOW * white, cv2.CMP_GE)
     colour, spread = cv2.meanStdDev(rough, mask=lit)
     if spread.max() <= 2:
-        channels = zip(colour.flat, cv2.split(pixels), strict=True)  # OpenCV is slow with three at once
+        channels = zip(colour.flat, _channels(pixels), strict=True)  # OpenCV is slow with three at once
         darkness = reduce(cv2.max, (cv2.subtract(round(level), channel) for level, channel in channels))
     else:
         paper = _without_strokes(pixels)
         outlines = cv2.morphologyEx(paper, cv2.MORPH_GRADIENT, _square(3))
         darkness = brightest_channel(cv2.max(cv2.subtract(paper, pixels), outlines))
         darkness[brightest_channel(paper) < _DEEPEST_SHADOW * white] = white
-    return cv2.convertScaleAbs(darkness, alpha=255 / white)
+    return cv2.convertScaleAbs(darkness, darkness, alpha=255 / white)
 
 
 def _photo_contrast(pixels: np.ndarray) -> np.ndarray:
@@ -121,14 +122,19 @@ def _threshold(contrast: np.ndarray, certain: int) -> np.ndarray:
     inked = contrast[contrast > _FAINTEST_INK]
     ink = quantile(inked, 0.9) if inked.size else 0
     floor = max(_FAINTEST_INK, min(_STROKE_EDGE * ink, certain))
-    edge = cv2.convertScaleAbs(cv2.dilate(contrast, _square(5)), alpha=_STROKE_EDGE)
-    return cv2.compare(contrast, cv2.max(edge, floor), cv2.CMP_GT)
+    edge = cv2.dilate(contrast, _square(5))  # then in place: fresh memory costs more than these passes
+    cv2.max(cv2.convertScaleAbs(edge, edge, alpha=_STROKE_EDGE), floor, edge)
+    return cv2.compare(contrast, edge, cv2.CMP_GT, edge)
 
 
 def _remove_specks(strokes: np.ndarray, smallest: float) -> np.ndarray:
     _, labels, stats, _ = cv2.connectedComponentsWithStats(strokes)
     strokes[(stats[:, cv2.CC_STAT_AREA] < smallest)[labels]] = 0
     return strokes
+
+
+def _channels(pixels: np.ndarray) -> Sequence[np.ndarray]:
+    return cv2.split(pixels) if pixels.ndim == 3 else [pixels]
 
 
 def _grey(pixels: np.ndarray) -> np.ndarray:

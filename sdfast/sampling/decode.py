@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -47,9 +48,13 @@ def decode_images(pipe: Any, decode: Decode, latents: Tensor, notices: list[str]
 
 
 def _to_images(pixels: Tensor) -> list[Image.Image]:
-    """Rounds as diffusers does, but on the device, so that a quarter of the bytes travel."""
+    """Rounds as diffusers does, but on the device, and in Pillow's own layout of four bytes to a pixel."""
     levels = (pixels * 0.5 + 0.5).clamp(0, 1).float().mul(255).round().to(torch.uint8)
-    return [Image.fromarray(image) for image in channels_last(levels).cpu().numpy()]
+    padded = F.pad(channels_last(levels), (0, 1))
+    arrived = torch.empty(padded.shape, dtype=torch.uint8, pin_memory=padded.is_cuda).copy_(padded)
+    return [
+        Image.frombytes("RGB", image.shape[1::-1], image.data, "raw", "RGBX") for image in arrived.numpy()
+    ]
 
 
 def _in_float32(vae: Any) -> Any:

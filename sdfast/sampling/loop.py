@@ -1,6 +1,7 @@
 """The fused denoising loop: what does not change between steps is computed once, and a step is a graph."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
@@ -13,6 +14,7 @@ from sdfast.blocks.forwards import embed_time, residual_fade
 from sdfast.blocks.layers import Conditioning
 from sdfast.blocks.networks import ControlNet, UNet
 from sdfast.blocks.packing import require
+from sdfast.sampling.noise import Noise
 from sdfast.sampling.schedule import Schedule
 from sdfast.sampling.shot import Progress, Shot
 
@@ -26,6 +28,7 @@ class Denoiser:
         self.unet, self.controlnet, self.graphs = unet, controlnet, graphs
         self.device, self.dtype = unet.conv_in.weight.device, unet.conv_in.weight.dtype
         self._time_rows = lru_cache(maxsize=8)(self._embed_times)
+        self._threads = ThreadPoolExecutor(4)
 
     @property
     def in_graphs(self) -> bool:
@@ -36,12 +39,16 @@ class Denoiser:
     ) -> Tensor:
         """Latents [shots, channels, height, width]. With guidance, `text` has all negative prompts first."""
         steps, times = len(schedule.timesteps), self._time_rows(schedule)
+        width, height = (side // self.controlnet.reduction for side in shots[0].control.size)
+        channels = self.unet.conv_in.weight.shape[-1]
+        noise = Noise(shots, (channels, height, width), self.dtype, schedule.draws, self._threads)
         hint = self._embed_controls(shots)
-        generators = [shot.generator() for shot in shots]
-        shape = (len(shots), *hint.shape[1:3], self.unet.conv_in.weight.shape[-1])
-        terms = torch.zeros(schedule.weights.shape[1], *shape, device=self.device)
-        self._draw_noise(generators, terms[0])
+        texts = [text, *self.graphs.bind(self._project_text, self.in_graphs, text=text)()]
         scales = self._upload(self._control_scales(shots, steps, guided=len(text) > len(shots)))
+        terms = torch.zeros(
+            schedule.weights.shape[1], len(shots), height, width, channels, device=self.device
+        )
+        channels_first(terms[0]).copy_(self._upload(noise.take()))
         latents = (terms[0] * schedule.weights[0, 0]).to(self.dtype)
         predict = self.graphs.bind(
             self._predict,
@@ -50,7 +57,7 @@ class Denoiser:
             times=times[:1],
             scales=scales[0],
             hint=hint,
-            texts=[text, *self.graphs.bind(self._project_text, self.in_graphs, text=text)()],
+            texts=texts,
         )
         prediction = predict()  # the rest of the host's work hides behind the GPU's
         weights = self._upload(schedule.weights)
@@ -60,7 +67,7 @@ class Denoiser:
             if step > 0:
                 prediction = predict(latents=latents, times=times[step, None], scales=scales[step])
             if step + 1 < schedule.draws:
-                self._draw_noise(generators, terms[step + 1])
+                channels_first(terms[step + 1]).copy_(self._upload(noise.take()))
             known = schedule.draws + step + 1
             latents = self.unet.ops.sampler_step(
                 prediction, guidance, terms[:known], weights[step + 1, :known]
@@ -104,12 +111,6 @@ class Denoiser:
     def _embed_control(self, pixels: Tensor) -> Tensor:
         grey = (pixels / 255).to(self.dtype)
         return self.controlnet.embed_hint(grey[None, :, :, None].repeat(1, 1, 1, 3))
-
-    def _draw_noise(self, generators: Sequence[torch.Generator], term: Tensor) -> None:
-        """Fills a term with the noise that the stock pipeline would draw."""
-        target = channels_first(term)
-        noise = [torch.randn(target.shape[1:], generator=g, dtype=self.dtype) for g in generators]
-        target.copy_(self._upload(torch.stack(noise)))
 
     def _control_scales(self, shots: Sequence[Shot], steps: int, guided: bool) -> Tensor:
         """[steps, residuals, batch]. In guess mode the unconditional half gets no residuals."""
