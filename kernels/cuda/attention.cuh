@@ -36,22 +36,36 @@ __device__ inline u32 place(int rows, int row, int vector) {
 
 // Eight threads copy a row. Hopper does so too: its TMA is five times slower on rows that end inside a panel.
 template <Input INPUT, int THREADS>
-__device__ void load_tile(const Arguments& p, u32 tile, int first_token) {
-  constexpr int ROWS = INPUT == QUERY ? QUERY_TILE : KEY_TILE, COLUMNS = INPUT == VALUE ? VALUES : HEAD;
-  constexpr int VECTORS = INPUT == VALUE ? VALUES / 8 : 2 * DEPTH;
+struct TileLoader {
+  static constexpr int ROWS = INPUT == QUERY ? QUERY_TILE : KEY_TILE, COLUMNS = INPUT == VALUE ? VALUES : HEAD;
+  static constexpr int VECTORS = INPUT == VALUE ? VALUES / 8 : 2 * DEPTH;
   const int row = threadIdx.x % THREADS / 8, vector = threadIdx.x % 8;
-  const int batch = INPUT == QUERY ? blockIdx.z % p.query_batch : blockIdx.z;
-  const int first_column = blockIdx.y / (COLUMNS / VALUES) * COLUMNS, stride = p.token_strides[INPUT];
-  const int rows_left = (INPUT == QUERY ? p.queries : p.keys) - first_token - row;
-  const half* source = p.inputs[INPUT] + batch * p.batch_strides[INPUT] + first_column + 8 * vector;
-  source += (long long)(first_token + row) * stride;
-  UNROLL for (int r = 0; r < ROWS; r += THREADS / 8, source += THREADS / 8 * stride) {
-    UNROLL for (int v = 0; v < VECTORS; v += 8) {
-      if (v + vector < VECTORS)
-        copy_async(tile + place(ROWS, row + r % 8, vector) + (v / 8 * ROWS + r / 8 * 8) * 128, source + 8 * v,
-                   r < rows_left && 8 * (v + vector) < COLUMNS);
-    }
+  const half* source;
+
+  __device__ explicit TileLoader(const Arguments& p, int first_token = 0) {
+    const int batch = INPUT == QUERY ? blockIdx.z % p.query_batch : blockIdx.z;
+    source = p.inputs[INPUT] + batch * p.batch_strides[INPUT] + blockIdx.y / (COLUMNS / VALUES) * COLUMNS + 8 * vector;
+    source += (long long)(first_token + row) * p.token_strides[INPUT];
   }
+
+  // Copies the next tile, in few instructions: each is taken from the softmax.
+  __device__ void load(const Arguments& p, u32 tile, int tokens_left) {
+    const int rows_left = tokens_left - row, stride = p.token_strides[INPUT];
+    UNROLL for (int v = 0; v < VECTORS; v += 8) {
+      if (v + 8 > VECTORS && v + vector >= VECTORS) break;
+      const int rows_to_read = 8 * (v + vector) < COLUMNS ? rows_left : 0;
+      UNROLL for (int r = 0; r < ROWS; r += THREADS / 8)
+        copy_async(tile + place(ROWS, row + r % 8, vector) + (v / 8 * ROWS + r / 8 * 8) * 128,
+                   source + (long long)r * stride + 8 * v, r < rows_to_read);
+    }
+    source += (long long)ROWS * stride;
+  }
+};
+
+template <int THREADS>
+__device__ void load_queries(const Arguments& p, u32 tile) {
+  const int first = blockIdx.x * QUERY_TILE;
+  TileLoader<QUERY, THREADS>(p, first).load(p, tile, p.queries - first);
 }
 
 using Logits = float[KEY_TILE / 2];

@@ -12,13 +12,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_sm80(const __gri
 
   const auto stage_of = [&](u32 key) { return query_tile + QUERY_BYTES + key / KEY_TILE % 2 * STAGE_BYTES; };
   const auto load_stage = [&](int key) {
-    load_tile<KEY, THREADS>(p, stage_of(key), key);
-    load_tile<VALUE, THREADS>(p, stage_of(key) + KEY_BYTES, key);
+    TileLoader<KEY, THREADS>(p, key).load(p, stage_of(key), p.keys - key);
+    TileLoader<VALUE, THREADS>(p, key).load(p, stage_of(key) + KEY_BYTES, p.keys - key);
     commit_copies();
   };
 
   wait_for_predecessor();
-  load_tile<QUERY, THREADS>(p, query_tile, blockIdx.x * QUERY_TILE);
+  load_queries<THREADS>(p, query_tile);
   commit_copies();
   load_stage(0);
   wait_for_copies<1>();

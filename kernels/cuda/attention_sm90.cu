@@ -11,11 +11,13 @@ constexpr bool CRAMPED = Registers::EVEN < 168;
 constexpr bool HELD_QUERIES = SUM_COLUMN && BLOCKS_PER_SM == 1;  // in registers, which only a narrow head leaves
 
 __device__ void produce(const Arguments& p, u32 stages, Pipeline<STAGES> ring) {
-  _Pragma("unroll 1") for (int key = 0; key < p.keys + KEY_TILE; key += KEY_TILE, ring.advance()) {
+  TileLoader<KEY, LOADERS> keys(p);
+  TileLoader<VALUE, LOADERS> values(p);
+  _Pragma("unroll 1") for (int left = p.keys; left > -KEY_TILE; left -= KEY_TILE, ring.advance()) {
     const u32 stage = stages + ring.stage * STAGE_BYTES;
     ring.wait_until_empty();
-    if (key < p.keys) load_tile<KEY, LOADERS>(p, stage, key);
-    if (key > 0) load_tile<VALUE, LOADERS>(p, stage + KEY_BYTES, key - KEY_TILE);
+    if (left > 0) keys.load(p, stage, left);
+    if (left < p.keys) values.load(p, stage + KEY_BYTES, left + KEY_TILE);
     ring.full().arrive_after_copies();
   }
   wait_for_all_copies();
@@ -46,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
   }
   if constexpr (CRAMPED) Registers::take();
 
-  load_tile<QUERY, 32 * WARPS>(p, query_tile, blockIdx.x * QUERY_TILE);
+  load_queries<32 * WARPS>(p, query_tile);
   wait_for_all_copies();
   show_writes_to_tensor_cores();
   meet(1, 32 * WARPS);
@@ -60,13 +62,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
   Weights weights;
   float sums[SUMS] = {};
 
+  const u64 first_keys = tile_descriptor(stages), first_values = tile_descriptor(stages + KEY_BYTES, KEY_TILE * 128);
   const auto wait_for_stage = [&] {
     ring.wait_until_full();
     wgmma_begin();
   };
   const auto multiply_keys = [&] {
     const u64 queries = tile_descriptor(query_tile + warp / 4 * 64 * 128);
-    const u64 keys = tile_descriptor(stages + ring.stage * STAGE_BYTES);
+    const u64 keys = first_keys + ring.stage * (STAGE_BYTES >> 4);
     UNROLL for (int k = 0; k < DEPTH; ++k) {
       const u64 b = keys + k / 4 * KEY_TILE * 8 + k % 4 * 2;
       if constexpr (HELD_QUERIES) wgmma<false>(logits, held[k], b, k > 0);
@@ -74,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
     }
   };
   const auto multiply_values = [&] {
-    const u64 values = tile_descriptor(stages + ring.stage * STAGE_BYTES + KEY_BYTES, KEY_TILE * 128);
+    const u64 values = first_values + ring.stage * (STAGE_BYTES >> 4);
     UNROLL for (int k = 0; k < KEY_TILE / 16; ++k) wgmma<true>(sums, weights[k], values + k * 16 * 8);
   };
 

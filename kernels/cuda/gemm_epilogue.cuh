@@ -7,6 +7,7 @@
 //   ADDEND     a residual or a time embedding is added last
 //   NORMALISE  each row is divided by the spread of its inputs. With centred weights, that is a LayerNorm
 //   MOMENTS    sums and sums of squares of the output are written too, for a GroupNorm
+//   ROW_SUMS   and those of each row, for a kernel that will NORMALISE it
 
 #include "gemm_problem.cuh"
 
@@ -31,32 +32,28 @@ struct Place {
 
   // Rows and columns past the edge are clamped, not branched around, so that all loads are in flight at once.
   __device__ u32 output_row(const Arguments& p, int h) const {
-    const u32 pixel = min(own_row(h), p.rows - 1);
+    const u32 pixel = pixel_of(p, min(own_row(h), p.rows - 1));
     return p.phases == 4 ? 2 * pixel + 2 * p.width * (pixel / p.windows_x + phase / 2) + phase % 2 : pixel;
   }
 };
 
-// The spread of a thread's two input rows, of which it sees a quarter. Sums are taken about a row's first value,
-// so that a large mean costs no precision.
+// The spread of a thread's two input rows, from the sums that the kernel which wrote them left.
 struct RowSpreads {
-  float pivot[2], sum[2], squares[2], inverse[2];
+  float inverse[2];
 
-  __device__ void start(int h, u32 pair) {
-    pivot[h] = __shfl_sync(ALL_LANES, unpack(pair).x, 0, 4);
-    sum[h] = squares[h] = 0;
-  }
-
-  __device__ void add(int h, u32 pair) {
-    const float2 x = unpack(pair);
-    const float low = x.x - pivot[h], high = x.y - pivot[h];
-    sum[h] += low + high, squares[h] += low * low, squares[h] += high * high;
-  }
-
-  __device__ void conclude(const Arguments& p) {
-    const float share = reciprocal(p.channels[0]);
+  __device__ void load(const Arguments& p, const Place& place) {
+    float2 sums[2] = {};
+    _Pragma("unroll 1") for (int first = threadIdx.x % 4; first < p.input_strips; first += 16) {
+      float2 parts[8];
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const int strip = first + i / 2 * 4, row = min(place.own_row(i % 2), p.rows - 1);
+        parts[i] = strip < p.input_strips ? reinterpret_cast<const float2*>(p.input_sums)[strip * p.rows + row] : float2{};
+      }
+      UNROLL for (int i = 0; i < 8; ++i) sums[i % 2].x += parts[i].x, sums[i % 2].y += parts[i].y;
+    }
     UNROLL for (int h = 0; h < 2; ++h) {
-      const float mean = sum_over_lanes<4>(sum[h]) * share;
-      inverse[h] = rsqrtf(fmaxf(sum_over_lanes<4>(squares[h]) * share - mean * mean, 0) + p.eps);
+      const float sum = sum_over_lanes<4>(sums[h].x), squares = sum_over_lanes<4>(sums[h].y), count = p.channels[0];
+      inverse[h] = count * rsqrtf(fmaxf(fmaf(count, squares, -sum * sum), 0) + count * count * p.eps);
     }
   }
 };
@@ -109,6 +106,7 @@ struct Strip {
   __device__ void finish(const Arguments& p, const Place& place, Addends<WIDTH>& addends, const RowSpreads& spreads) {
     if (!LOADED) addends.load(p, place, 0);
     half* outputs[2];
+    float2 row_sums[2] = {};
     UNROLL for (int h = 0; h < 2; ++h) outputs[h] = p.output + u64(place.output_row(p, h)) * p.outputs + place.own_output(0);
     UNROLL for (int block = 0; block < BLOCKS; ++block) {
       if (!LOADED && block + 1 < BLOCKS) addends.load(p, place, block + 1);
@@ -138,7 +136,17 @@ struct Strip {
           store_if(inside, outputs[h] + 32 * block, y.packed());
           UNROLL for (int i = 0; MOMENTS && i < 8; ++i) at(block, h, i) = y.at[i];
         }
+        if (ROW_SUMS) {
+          float2 more = row_sums[h];
+          UNROLL for (float value : y.at) more.x += value, more.y += value * value;
+          row_sums[h] = inside ? more : row_sums[h];
+        }
       }
+    }
+    UNROLL for (int h = 0; ROW_SUMS && h < 2; ++h) {
+      const float2 total = {sum_over_lanes<4>(row_sums[h].x), sum_over_lanes<4>(row_sums[h].y)};
+      if (threadIdx.x % 4 == 0 && place.own_row(h) < p.rows)
+        reinterpret_cast<float2*>(p.row_sums)[u32(place.column) / WIDTH * p.rows + place.own_row(h)] = total;
     }
   }
 

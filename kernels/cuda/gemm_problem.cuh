@@ -3,23 +3,28 @@
 // A row of the product is an output pixel. The reduction runs over each tap and channel of inputs[0], then over
 // the channels of up to two bypass inputs, which have a weight matrix of their own. A linear layer has one tap.
 //
-// Defined by the host: TILE_M, TILE_N, TILE_K, STAGES, and SPLIT, the blocks that share a tile's reduction.
+// Defined by the host: TILE_M, TILE_N, TILE_K, STAGES, and
+//   SPLIT     the blocks that share a tile's reduction
+//   TWINS     Hopper: 1 if two blocks, one below the other, share the loads of their weights
+//   PATCHES   Hopper: above 0 if each 64 rows are a cell of 8x8 pixels. One patch of the input, the cell and its
+//             rim, then serves all taps, so the reduction takes taps before channels. This many are in flight
 
 #include "primitives.cuh"
 
 // What the first load needs comes first, to lie in few lines of the constant cache.
 struct Arguments {
   int run_length;  // Hopper: the tiles that a block computes in turn
-  int tiles;
+  int tiles;       // twins' count as one
   Divisor band_tiles;    // tiles with the same rows: column_tiles for each phase
   Divisor column_tiles;
   int columns;  // a multiple of 32
   int steps;    // of TILE_K channels
+  int tap_steps;  // those of inputs[0]
   int channels[3];
   int pointwise;      // windows are the input's own pixels
   Divisor windows_x;  // in an image
   Divisor windows_y;
-  Divisor tap_steps;
+  Divisor inner_steps;  // a tap's steps, or with patches the taps
   Divisor taps_x;
   int taps_y;
   int stride_y;
@@ -45,6 +50,9 @@ struct Arguments {
   const float* scale;
   half* output;
   float* moments;
+  float* row_sums;          // [strips across, rows, 2]: the output's sums and sums of squares
+  const float* input_sums;  // the same of the input
+  int input_strips;
   float* partials;  // sm_80's split K: each block's sums
   int* arrivals;    // and a counter for each tile, zero between launches
 };
@@ -54,7 +62,7 @@ struct Tile {
 
   __device__ Tile(const Arguments& p, u32 index) {
     const u32 in_band = index % p.band_tiles;
-    row = index / p.band_tiles * TILE_M;
+    row = (TWINS ? index / p.band_tiles * 2 + blockIdx.y % 2 : index / p.band_tiles) * TILE_M;
     phase = in_band / p.column_tiles;
     column = in_band % p.column_tiles * TILE_N;
   }
@@ -70,15 +78,21 @@ struct Share {
   }
 };
 
-// The top left corner, in the input, of a row's convolution window.
+__device__ inline u32 pixel_of(const Arguments& p, u32 row) {
+  if (!PATCHES) return row;
+  const u32 along = row / 64 * 8;  // with the image's lines of cells laid end to end
+  return along + (7 * (along / p.windows_x) + row / 8 % 8) * p.windows_x.value + row % 8;
+}
+
+// The top left corner, in the input, of a pixel's convolution window.
 struct Window {
   int image, y, x;
 
-  __device__ Window(const Arguments& p, u32 row) {
-    const u32 line = row / p.windows_x;
+  __device__ Window(const Arguments& p, u32 pixel) {
+    const u32 line = pixel / p.windows_x;
     image = line / p.windows_y;
     y = line % p.windows_y * p.stride_y - p.padding_y;
-    x = row % p.windows_x * p.stride_x - p.padding_x;
+    x = pixel % p.windows_x * p.stride_x - p.padding_x;
   }
 };
 
@@ -88,12 +102,12 @@ struct Cursor {
 
   __device__ Cursor(const Arguments& p, u32 step) : channels(p.channels[0]) {
     if (SPLIT == 1) return;
-    const u32 tap = step / p.tap_steps, taps = p.taps_y * p.taps_x.value;
-    if (tap < taps) {
+    if (step < p.tap_steps) {
+      const u32 outer = step / p.inner_steps, inner = step % p.inner_steps, tap = PATCHES ? inner : outer;
       tap_y = tap / p.taps_x, tap_x = tap % p.taps_x;
-      channel = step % p.tap_steps * TILE_K, weight_column = tap * channels;
+      channel = (PATCHES ? outer : inner) * TILE_K, weight_column = tap * channels;
     } else {
-      input = 1, channel = (step - taps * p.tap_steps.value) * TILE_K, channels = p.channels[1];
+      input = 1, channel = (step - p.tap_steps) * TILE_K, channels = p.channels[1];
       if (channel >= channels) {
         channel -= ceil_div(channels, TILE_K) * TILE_K;
         input = 2, weight_column = channels, channels = p.channels[2];
@@ -102,16 +116,30 @@ struct Cursor {
     weight_column += channel;
   }
 
+  __device__ bool starts_patch() const { return tap_x + tap_y == 0; }
+
   __device__ void advance(const Arguments& p) {
+    if (PATCHES && input == 0) {
+      weight_column += channels;
+      if (next_tap(p)) return;
+      weight_column = channel;
+    }
     channel += TILE_K, weight_column += TILE_K;
     if (channel < channels) return;
     weight_column -= channel - channels, channel = 0;
     if (input == 0) {
-      if (++tap_x < p.taps_x.value) return;
-      tap_x = 0;
-      if (++tap_y < p.taps_y) return;
+      if (!PATCHES && next_tap(p)) return;
       weight_column = 0;
     }
     channels = ++input == 1 ? p.channels[1] : p.channels[2];
+  }
+
+  // False if that is the first tap again.
+  __device__ bool next_tap(const Arguments& p) {
+    if (++tap_x < p.taps_x.value) return true;
+    tap_x = 0;
+    if (++tap_y < p.taps_y) return true;
+    tap_y = 0;
+    return false;
   }
 };

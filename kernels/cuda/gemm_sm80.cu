@@ -6,7 +6,7 @@
 constexpr int THREADS = 128, WARP_M = TILE_M / (4 / WARPS_N), WARP_N = TILE_N / WARPS_N, STRIPS = WARP_M / 16;
 constexpr int ROW_BYTES = 2 * TILE_K, STAGE_BYTES = (TILE_M + TILE_N) * ROW_BYTES;
 constexpr int VECTORS = TILE_K / 8, ROWS_PER_PASS = THREADS / VECTORS;
-static_assert(TILE_K == 32);
+static_assert(TILE_K == 32 && !TWINS && !PATCHES);
 
 // Swizzled, so that the eight rows of an ldmatrix fall in different banks.
 __device__ inline u32 place(int row, int vector) { return row * ROW_BYTES + 16 * (vector ^ (row / 2 % 4)); }
@@ -89,19 +89,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_sm80(const __grid_con
     commit_copies();
   }
 
-  Strip<WARP_N> strips[STRIPS] = {};
+  const auto place_of = [&](int s) { return Place{tile.row + warp_row + 16 * s, tile.column + warp_column, tile.phase}; };
   RowSpreads spreads[STRIPS];
+  UNROLL for (int s = 0; NORMALISE && s < STRIPS; ++s) spreads[s].load(p, place_of(s));
+
+  Strip<WARP_N> strips[STRIPS] = {};
   for (u32 step = 0; step < share.steps; ++step) {
     wait_for_copies<STAGES - 2>();
     __syncthreads();  // this step's stage is full, and everyone has left the previous one
     const u32 stage = stages + step % STAGES * STAGE_BYTES;
     UNROLL for (int k = 0; k < TILE_K / 16; ++k) {
       u32 a[STRIPS][4];
-      UNROLL for (int s = 0; s < STRIPS; ++s) {
+      UNROLL for (int s = 0; s < STRIPS; ++s)
         load_matrices(a[s], stage + place(warp_row + lane % 16, 2 * k + lane / 16) + 16 * s * ROW_BYTES);
-        if (NORMALISE && k == 0 && step == 0) spreads[s].start(0, a[s][0]), spreads[s].start(1, a[s][1]);
-        UNROLL for (int i = 0; NORMALISE && i < 4; ++i) spreads[s].add(i % 2, a[s][i]);
-      }
       UNROLL for (int n = 0; n < WARP_N; n += 16) {
         u32 b[4];
         load_matrices(b, stage + place(warp_column + lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2) + (TILE_M + n) * ROW_BYTES);
@@ -122,10 +122,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_sm80(const __grid_con
   const auto moments = reinterpret_cast<float(*)[TILE_N]>(shared);
   if (MOMENTS) __syncthreads();  // everyone has left the stages
   UNROLL for (int s = 0; s < STRIPS; ++s) {
-    const Place place{tile.row + warp_row + 16 * s, tile.column + warp_column, tile.phase};
+    const Place place = place_of(s);
     Addends<WARP_N> addends;
     addends.load(p, place);
-    if (NORMALISE) spreads[s].conclude(p);
     strips[s].finish<true>(p, place, addends, spreads[s]);
     if (MOMENTS) strips[s].measure(moments[warp_row / 16 + s] + warp_column);
   }

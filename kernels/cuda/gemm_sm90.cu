@@ -1,21 +1,28 @@
-// Linear layers and direct convolutions on wgmma. One thread feeds a ring of stages by TMA, whose im2col mode
-// gathers the windows and pads them; each warpgroup multiplies 64 rows. A block computes a run of tiles, so that
-// the next one's loads hide behind an epilogue; or else a cluster splits one tile's reduction.
-// Defined by the host, besides those of the two headers: REGISTERS, the most that a thread may use.
+// Linear layers and direct convolutions on wgmma. One thread feeds a ring of stages by TMA, which pads the image,
+// and either gathers each tap's windows or feeds a second ring with patches. Each warpgroup multiplies 64 rows.
+// A block computes a run of tiles, so that the next one's loads hide behind an epilogue; or else a cluster splits one
+// tile's reduction.
+// Defined by the host, besides those of the two headers:
+//   REGISTERS  the most that a thread may use
+//   RELAY      1 if two warpgroups take whole tiles in turn instead, so that one multiplies during the other's epilogue
 
 #include "hopper.cuh"
 #include "gemm_epilogue.cuh"
 
-constexpr int WARPS = TILE_M / 16, THREADS = 32 * WARPS + 32;  // the first warp after those that multiply loads
-constexpr int INPUT_BYTES = TILE_M * 128, STAGE_BYTES = (TILE_M + TILE_N) * 128;
+constexpr int WARPS = TILE_M / 16, GROUPS = WARPS / 4;
+constexpr int STRIPS = 1 + RELAY;         // of 16 rows, that a warp has in a tile
+constexpr int THREADS = 32 * WARPS + 32;  // the first warp after those that multiply loads
+constexpr int INPUT_BYTES = PATCHES ? 0 : TILE_M * 128, STAGE_BYTES = INPUT_BYTES + TILE_N * 128;
+constexpr int PATCH_BYTES = 13 << 10;  // 10x10 pixels, up to a whole number of the swizzle's periods
 constexpr int EARLY_STEPS = 2;  // whose weights are requested before the previous kernel ends; more delay the inputs
-constexpr bool WIDE = TILE_M * TILE_N > 128 * 160;  // then a whole warpgroup stands by the loader, only to give up its registers
-using Registers = RegisterShares<WARPS / 4, 1>;
-constexpr int OTHER_REGISTERS = 28 + 16 * NORMALISE + 8 * (FINISH == ACTIVATE_OR_SCALE);
-constexpr bool EARLY_ADDENDS = TILE_N / 8 * (5 + 2 * ADDEND) + OTHER_REGISTERS <= (WIDE ? Registers::CONSUMER : REGISTERS);
-static_assert(TILE_K == 64);
+constexpr bool CLUSTERED = SPLIT > 1 || TWINS;
+constexpr bool WIDE = STRIPS * TILE_M * TILE_N > 128 * 160;  // then a whole warpgroup stands by the loader, only to give up its registers
+using Registers = RegisterShares<GROUPS, 1>;
+constexpr int OTHER_REGISTERS = 28 + 8 * (NORMALISE + ROW_SUMS + (FINISH == ACTIVATE_OR_SCALE));
+constexpr bool EARLY_ADDENDS = TILE_N / 8 * (4 * STRIPS + 1 + 2 * ADDEND) + OTHER_REGISTERS <= (WIDE ? Registers::CONSUMER : REGISTERS);
+static_assert(TILE_K == 64 && (!RELAY || (GROUPS == 2 && SPLIT == 1)));
 
-enum NamedBarrier { READY = 1, FIRST_GROUP };
+enum NamedBarrier { READY = 1, TURN, MEASURED = TURN + 2 };
 
 struct Maps {
   TensorMap inputs[3], weights[2];
@@ -24,49 +31,89 @@ struct Maps {
 // The host's GemmPlan.shared_bytes mirrors this.
 struct Shared {
   static constexpr int QUADS = Strip<TILE_N>::QUADS, PARTIALS = ceil_div(WARPS, SPLIT) * (SPLIT - 1);
-  char stages[STAGES][STAGE_BYTES];
-  u64 ring_barriers[2 * STAGES], partials_arrived[WARPS];
+  char tiles[STAGES * STAGE_BYTES + PATCHES * GROUPS * PATCH_BYTES];
+  u64 ring_barriers[2 * (STAGES + PATCHES)], partials_arrived[WARPS];
   float4 rest[1];
 
+  __device__ u32 stage(int index) const { return shared_address(tiles) + index * STAGE_BYTES; }
+  __device__ u32 patch(int index, int group) const { return stage(STAGES) + (index * GROUPS + group) * PATCH_BYTES; }
   __device__ float4* partial(int index) { return rest + index * 32 * QUADS + threadIdx.x % 32; }
   __device__ auto moments() { return reinterpret_cast<float(*)[TILE_N]>(rest + PARTIALS * 32 * QUADS); }
 };
 
+// A cluster is SPLIT blocks across, and with twins two down.
 struct Run {
-  int first, end, rank = SPLIT > 1 ? blockIdx.x : 0;
+  int first, end, rank = SPLIT > 1 ? blockIdx.x : 0, twin = TWINS ? blockIdx.y % 2 : 0;
 
   __device__ explicit Run(const Arguments& p) {
-    first = blockIdx.y * p.run_length;
+    first = (blockIdx.y >> TWINS) * p.run_length;
     end = SPLIT > 1 ? first + 1 : min(first + p.run_length, p.tiles);
   }
 };
 
-__device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pipeline<STAGES> ring) {
+// A bypass has one tap, so its patch is the cell with no rim.
+__device__ void load_patches(const Arguments& p, const Maps& maps, Shared& shared, const Tile& tile, const Cursor& cursor,
+                             Pipeline<PATCHES>& patches) {
+  const int rim = cursor.input == 0, side = 8 + 2 * rim;
+  patches.wait_until_empty();
+  patches.full().arrive_expecting(GROUPS * side * side * 128);
+  UNROLL for (int group = 0; group < GROUPS; ++group) {
+    const Window corner(p, pixel_of(p, tile.row + 64 * group));
+    maps.inputs[cursor.input].load_pixels(shared.patch(patches.stage, group), patches.full(), cursor.channel,
+                                          corner.x + 1 - rim, corner.y + 1 - rim, corner.image);
+  }
+  patches.advance();
+}
+
+// Walks a cell's 8x8 pixels over a patch, tap by tap. A Cursor would take longer than a small tile's products.
+struct Taps {
+  u64 descriptor;
+  int x, left = 0;
+
+  __device__ void start(const Arguments& p, const Tile& tile, u32 patch, u32 step) {
+    const int rim = step < p.tap_steps;
+    const u32 tap = SPLIT > 1 ? step % p.inner_steps : 0;
+    x = tap % p.taps_x, left = rim ? p.inner_steps.value - tap : 1;
+    const int corner = 10 * (tap / p.taps_x + tile.phase / 2) + x + tile.phase % 2;
+    descriptor = tile_descriptor(patch + 128 * rim * corner, 16, 8 + 2 * rim);
+  }
+
+  __device__ void advance(const Arguments& p) {
+    const bool wraps = ++x == p.taps_x.value;
+    descriptor += (wraps ? 11 - x : 1) * (128 >> 4);
+    x = wraps ? 0 : x, --left;
+  }
+};
+
+__device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pipeline<STAGES> ring, Pipeline<PATCHES> patches) {
   const Run run(p);
   const Share share(p, run.rank);
-  const auto load_weights = [&](const Tile& tile, const Cursor& cursor, const Pipeline<STAGES>& slot) {
+  const auto load_weights = [&](const Tile& tile, const Cursor& cursor, const Pipeline<STAGES>& slot, int step) {
+    const TensorMap& map = maps.weights[cursor.input > 0];
+    const u32 target = shared.stage(slot.stage) + INPUT_BYTES, block = u32(tile.phase * p.columns + tile.column) / 32;
     slot.full().arrive_expecting(STAGE_BYTES);
-    maps.weights[cursor.input > 0].load_reordered(shared_address(shared.stages[slot.stage]) + INPUT_BYTES, slot.full(),
-                                                  cursor.weight_column, u32(tile.phase * p.columns + tile.column) / 32);
+    if (!TWINS) map.load_reordered(target, slot.full(), cursor.weight_column, block);
+    else if ((step & 1) == run.twin) map.multicast_reordered(target, slot.full(), cursor.weight_column, block, (1 | 1 << SPLIT) << run.rank);
   };
 
   int index = run.first, loaded = min(share.steps, EARLY_STEPS);
   do {
     const Tile tile(p, index);
     Cursor cursor(p, share.first_step), early = cursor;
-    _Pragma("unroll 1") for (int step = 0; step < loaded; ++step, early.advance(p)) load_weights(tile, early, {ring.barriers, step});
+    _Pragma("unroll 1") for (int step = 0; step < loaded; ++step, early.advance(p)) load_weights(tile, early, {ring.barriers, step}, step);
     const Window window(p, tile.row);
     if (loaded) wait_for_predecessor();
     _Pragma("unroll 1") for (int step = 0; step < share.steps; ++step, cursor.advance(p), ring.advance()) {
-      const u32 target = shared_address(shared.stages[ring.stage]);
+      if (PATCHES && (step == 0 || cursor.starts_patch())) load_patches(p, maps, shared, tile, cursor, patches);
       if (step >= loaded) {
         ring.wait_until_empty();
-        load_weights(tile, cursor, ring);
+        load_weights(tile, cursor, ring, step);
       }
+      if (PATCHES) continue;
       if (cursor.input > 0 || p.pointwise) {
-        maps.inputs[cursor.input].load(target, ring.full(), cursor.channel, tile.row);
+        maps.inputs[cursor.input].load(shared.stage(ring.stage), ring.full(), cursor.channel, tile.row);
       } else {
-        maps.inputs[0].load_windows(target, ring.full(), cursor.channel, window.x, window.y, window.image,
+        maps.inputs[0].load_windows(shared.stage(ring.stage), ring.full(), cursor.channel, window.x, window.y, window.image,
                                     cursor.tap_x + tile.phase % 2, cursor.tap_y + tile.phase / 2);
       }
     }
@@ -74,16 +121,19 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
   } while (++index < run.end);
 
   start_successor();
+  // The twin's warps arrive at this block's barriers, so it must outlive their last release.
+  _Pragma("unroll 1") for (int i = 0; TWINS && i < STAGES; ++i, ring.advance()) ring.wait_until_empty();
 }
 
 // Split K: each strip has one owner in the cluster. The others send it their sums, which it adds in their order.
-__device__ void gather_split(Shared& shared, int rank, int warp, int owner, Strip<TILE_N>& strip) {
+__device__ void gather_split(Shared& shared, const Run& run, int warp, int owner, Strip<TILE_N>& strip) {
   const int first_partial = (warp - ceil_div(owner * WARPS, SPLIT)) * (SPLIT - 1);
   const Barrier arrived{shared_address(shared.partials_arrived + warp)};
+  const int rank = run.rank, peer = owner + SPLIT * run.twin;
   cluster_wait();  // every block has set up its barriers
   if (rank != owner) {
-    const u32 target = peer_address(shared.partial(first_partial + rank - (rank > owner)), owner);
-    const u32 barrier = peer_address(shared.partials_arrived + warp, owner);
+    const u32 target = peer_address(shared.partial(first_partial + rank - (rank > owner)), peer);
+    const u32 barrier = peer_address(shared.partials_arrived + warp, peer);
     UNROLL for (int i = 0; i < Shared::QUADS; ++i) send_to_peer(target + 32 * i * sizeof(float4), strip.quad(i), barrier);
     return;
   }
@@ -94,63 +144,81 @@ __device__ void gather_split(Shared& shared, int rank, int warp, int owner, Stri
   }
 }
 
-// The swizzle only permutes a row's vectors, which sums ignore. Odd rows start halfway, in other banks.
-__device__ void measure_rows(const char* rows, bool first, RowSpreads& spreads) {
-  const int lane = threadIdx.x % 32;
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const int h = i / 2;
-    const uint4 v = *reinterpret_cast<const uint4*>(rows + 1024 * h + 128 * (lane / 4) + 16 * (lane % 8 ^ i % 2 * 4));
-    if (first && i % 2 == 0) spreads.start(h, v.x);
-    spreads.add(h, v.x), spreads.add(h, v.y), spreads.add(h, v.z), spreads.add(h, v.w);
-  }
-}
-
-__device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> ring, int warp) {
+__device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> ring, Pipeline<PATCHES> patches, int warp) {
   const Run run(p);
   const Share share(p, run.rank);
-  const int group = warp / 4, owner = warp * SPLIT / WARPS;
+  const int group = warp / 4, first_cell = RELAY ? 0 : group, owner = warp * SPLIT / WARPS, lane = threadIdx.x % 32;
   const bool owns = SPLIT == 1 || run.rank == owner;
-  RowSpreads spreads;
-  int index = run.first, measured_row = -1;
+  const auto release = [&](const Pipeline<STAGES>& slot) {
+    if (!TWINS) slot.release();
+    else if (lane < 2) slot.empty().arrive_at_peer(run.rank + SPLIT * lane);
+  };
+  const u64 first_stage = tile_descriptor(shared.stage(0));
+  RowSpreads spreads[STRIPS];
+  int index = run.first + RELAY * group;
+  if (RELAY && index >= run.end) return;
   wait_for_predecessor();
 
   _Pragma("unroll 1") do {
     const Tile tile(p, index);
-    const Place place{tile.row + 16 * warp, tile.column, tile.phase};
-    Strip<TILE_N> strip;
+    const auto place = [&](int s) { return Place{tile.row + 64 * (first_cell + s) + 16 * (warp % 4), tile.column, tile.phase}; };
+    if (NORMALISE && owns && (index < run.first + STRIPS || tile.column < STRIPS * TILE_N)) {  // new rows
+      UNROLL for (int s = 0; s < STRIPS; ++s) spreads[s].load(p, place(s));
+    }
+    if (RELAY && index > run.first) {  // past the other's tile
+      ring.skip(p.steps);
+#if PATCHES
+      patches.skip(p.tap_steps / p.inner_steps + p.steps - p.tap_steps);
+#endif
+      meet(TURN + group, 256);
+    }
+    Strip<TILE_N> strips[STRIPS];
     Addends<TILE_N> addends;
+    Taps taps;
 
     // A stage is released one step late, so that the tensor cores always have a product queued.
     Pipeline<STAGES> previous = ring;
+    Pipeline<PATCHES> patch = patches, previous_patch = patches;
     int step = 0;
     _Pragma("unroll 1") do {  // a loop that might not run would make the assembler serialise the products
-      const u32 stage = shared_address(shared.stages[ring.stage]);
-      const u64 inputs = tile_descriptor(stage + group * 64 * 128), weights = tile_descriptor(stage + INPUT_BYTES);
+      const bool new_patch = PATCHES && taps.left == 0;
+      if (new_patch) {
+        previous_patch = patch, patch = patches, patches.advance();
+        taps.start(p, tile, shared.patch(patch.stage, first_cell), share.first_step + step);
+        patch.wait_until_full();
+      }
+      constexpr int CELL = (PATCHES ? PATCH_BYTES : 64 * 128) >> 4;
+      const u64 stage = first_stage + ring.stage * (STAGE_BYTES >> 4), weights = stage + (INPUT_BYTES >> 4);
+      const u64 inputs = PATCHES ? taps.descriptor : stage + first_cell * CELL;
       ring.wait_until_full();
       wgmma_begin();
-      UNROLL for (int k = 0; k < TILE_K / 16; ++k) wgmma(strip.sums, inputs + 2 * k, weights + 2 * k, step + k > 0);
+      UNROLL for (int k = 0; k < TILE_K / 16; ++k)
+        UNROLL for (int s = 0; s < STRIPS; ++s) wgmma(strips[s].sums, inputs + s * CELL + 2 * k, weights + 2 * k, step + k > 0);
       wgmma_commit();
-      if (EARLY_ADDENDS && step == 0 && owns) addends.load(p, place);
+      if (EARLY_ADDENDS && step == 0 && owns) addends.load(p, place(0));
+      if (PATCHES) taps.advance(p);
       wgmma_wait<1>();
-      if (step > 0) previous.release();
-      if (NORMALISE && tile.row != measured_row) measure_rows(shared.stages[ring.stage] + 16 * warp * 128, step == 0, spreads);
+      if (step > 0) release(previous);
+      if (step > 0 && new_patch) previous_patch.release();
       previous = ring, ring.advance();
     } while (++step < share.steps);
-    if (NORMALISE) spreads.conclude(p), measured_row = tile.row;
+    if (RELAY && index + 1 < run.end) pass(TURN + 1 - group, 256);
     wgmma_wait<0>();
-    pin(strip.sums);
-    if (SPLIT == 1) previous.release();
+    UNROLL for (auto& strip : strips) pin(strip.sums);
+    release(previous);
+    if (PATCHES) patch.release();
 
-    if (SPLIT > 1) gather_split(shared, run.rank, warp, owner, strip);
+    if (SPLIT > 1) gather_split(shared, run, warp, owner, strips[0]);
     if (!owns) return;
-    strip.finish<EARLY_ADDENDS>(p, place, addends, spreads);
-    if (MOMENTS) {
-      if (index > run.first) meet(FIRST_GROUP + group, 128);
-      strip.measure(shared.moments()[warp]);
-      meet(FIRST_GROUP + group, 128);
-      store_moments(p, tile, tile.row + 64 * group, shared.moments() + 4 * group);
+    strips[0].finish<EARLY_ADDENDS>(p, place(0), addends, spreads[0]);
+    if (RELAY) strips[RELAY].finish<false>(p, place(1), addends, spreads[RELAY]);
+    UNROLL for (int s = 0; MOMENTS && s < STRIPS; ++s) {
+      if (index + s > run.first) meet(MEASURED + group, 128);
+      strips[s].measure(shared.moments()[warp]);
+      meet(MEASURED + group, 128);
+      store_moments(p, tile, tile.row + 64 * (first_cell + s), shared.moments() + 4 * group);
     }
-  } while (++index < run.end);
+  } while ((index += STRIPS) < run.end);
 }
 
 extern "C" __global__ void __maxnreg__(REGISTERS)
@@ -158,22 +226,25 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Pipeline<STAGES> ring{shared_address(shared.ring_barriers)};
+  const Pipeline<PATCHES> patches{shared_address(shared.ring_barriers + 2 * STAGES)};
   const int warp = warp_index();
-  if (warp >= WARPS) {  // the loader waits for nobody: the time to its first load is part of every layer
+  if (warp >= WARPS) {  // the loader waits only for a twin: the time to its first load is part of every layer
     if constexpr (WIDE) Registers::give();
     if (warp > WARPS) return;
     if (elect_one_lane()) {
       maps.weights[0].prefetch(), maps.inputs[0].prefetch();
       UNROLL for (int i = 0; SPLIT > 1 && i < WARPS; ++i) Barrier{shared_address(shared.partials_arrived + i)}.initialise(1);
-      ring.initialise(1, WARPS);
+      if (PATCHES) patches.initialise(1, WARPS / STRIPS);
+      ring.initialise(1, WARPS / STRIPS << TWINS);
     }
     pass(READY, THREADS);
-    if (SPLIT > 1) cluster_arrive_relaxed();
-    if (elect_one_lane()) produce(p, maps, shared, ring);
+    if (CLUSTERED) cluster_arrive_relaxed();
+    if (TWINS) cluster_wait();
+    if (elect_one_lane()) produce(p, maps, shared, ring, patches);
   } else {
     if constexpr (WIDE) Registers::take();
     meet(READY, THREADS);
-    if (SPLIT > 1) cluster_arrive_relaxed();
-    consume(p, shared, ring, warp);
+    if (CLUSTERED) cluster_arrive_relaxed();
+    consume(p, shared, ring, patches, warp);
   }
 }

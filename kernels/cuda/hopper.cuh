@@ -9,11 +9,12 @@ __device__ inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 // The same place in the shared memory of another block of the cluster.
-__device__ inline u32 peer_address(const void* pointer, int rank) {
-  u32 address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+__device__ inline u32 peer_address(u32 address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
+
+__device__ inline u32 peer_address(const void* pointer, int rank) { return peer_address(shared_address(pointer), rank); }
 
 __device__ inline void store_to_peer(u32 address, float2 v) {
   asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(v.x), "f"(v.y) : "memory");
@@ -34,6 +35,9 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
   __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  __device__ void arrive_at_peer(int rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(address, rank)) : "memory");
+  }
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
@@ -57,6 +61,7 @@ struct Pipeline {
   __device__ void advance() {
     if (++stage == STAGE_COUNT) stage = 0, lap ^= 1;
   }
+  __device__ void skip(u32 count) { lap ^= (stage + count) / STAGE_COUNT % 2, stage = (stage + count) % STAGE_COUNT; }
   __device__ void wait_until_full() const { full().wait(lap); }
   __device__ void wait_until_empty() const { empty().wait(lap ^ 1); }  // passes at once on the first lap
   __device__ void release() const {
@@ -104,10 +109,19 @@ struct alignas(64) TensorMap {
     asm volatile(TMA_LOAD(2) " [%0], [%1, {%3, %4}], [%2];"
                  ::"r"(target), "l"(this), "r"(done.address), "r"(x), "r"(y) : "memory");
   }
+  __device__ void load_pixels(u32 target, Barrier done, int channel, int x, int y, int image) const {
+    asm volatile(TMA_LOAD(4) " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+                 ::"r"(target), "l"(this), "r"(done.address), "r"(channel), "r"(x), "r"(y), "r"(image) : "memory");
+  }
   // From a five-dimensional map whose middle three dimensions only reorder the rows of a block.
   __device__ void load_reordered(u32 target, Barrier done, int x, int block) const {
     asm volatile(TMA_LOAD(5) " [%0], [%1, {%3, %5, %5, %5, %4}], [%2];"
                  ::"r"(target), "l"(this), "r"(done.address), "r"(x), "r"(block), "r"(0) : "memory");
+  }
+  // The same, to the same place and barrier in each block of the cluster whose rank's bit is set.
+  __device__ void multicast_reordered(u32 target, Barrier done, int x, int block, int ranks) const {
+    asm volatile(TMA_LOAD(5) ".multicast::cluster [%0], [%1, {%3, %5, %5, %5, %4}], [%2], %6;"
+                 ::"r"(target), "l"(this), "r"(done.address), "r"(x), "r"(block), "r"(0), "h"((unsigned short)ranks) : "memory");
   }
   // One tap of consecutive convolution windows, the first of which has its corner at (x, y).
   __device__ void load_windows(u32 target, Barrier done, int channel, int x, int y, int image, int tap_x, int tap_y) const {
@@ -121,9 +135,10 @@ struct alignas(64) TensorMap {
 // wgmma: four warps multiply a[64 x 16] by b[16 x N], asynchronously.
 
 // Describes a tile as TMA wrote it. `panel_bytes` separates 64-column panels, and matters only when transposed.
-__device__ inline u64 tile_descriptor(u32 address, u32 panel_bytes = 16) {
-  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(1024 >> 4) << 32;
-  return SWIZZLE_128 | EIGHT_ROWS | ((panel_bytes >> 4) << 16 | (address & 0x3ffff) >> 4);
+// The swizzle follows the address alone, so a tile may start at any row, and its runs of 8 rows lie `pitch` rows apart.
+__device__ inline u64 tile_descriptor(u32 address, u32 panel_bytes = 16, u32 pitch = 8) {
+  constexpr u64 SWIZZLE_128 = 1ull << 62;
+  return SWIZZLE_128 | u64(pitch * 128 >> 4) << 32 | ((panel_bytes >> 4) << 16 | (address & 0x3ffff) >> 4);
 }
 
 __device__ inline void show_writes_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

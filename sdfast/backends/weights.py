@@ -21,6 +21,7 @@ class Linear:
     bias: Tensor | None = None
     norm: Norm | None = None  # a LayerNorm that comes first. Only `after` sets it
     feeds_norm: bool = False  # a GroupNorm reads the output, so a backend may prepare its statistics
+    feeds_layer_norm: bool = False  # and likewise a layer that was put `after` a LayerNorm
     derived: dict[str, Any] = field(default_factory=dict)  # a backend's own forms of these weights
 
     def after(self, norm: Norm) -> "Linear":

@@ -73,6 +73,8 @@ class TransformerBlock:
         self.cross_attention.query = self.cross_attention.query.after(packer.norm(block.norm2))
         self.expand = packer.linear(block.ff.net[0].proj).after(packer.norm(block.norm3))
         self.contract = packer.linear(block.ff.net[2])
+        for layer in (self.self_attention.out, self.cross_attention.out, self.contract):
+            layer.feeds_layer_norm = True
 
     def __call__(self, conditioning: Conditioning, x: Tensor) -> tuple[Tensor, Tensor]:
         """Stops short of `contract`: returns its input, and the residual to add to its output."""
@@ -87,6 +89,7 @@ class Transformer:
         self.ops = packer.ops
         self.norm = packer.norm(model.norm)
         self.project_in, self.project_out = packer.linear(model.proj_in), packer.linear(model.proj_out)
+        self.project_in.feeds_layer_norm = True
         *self.blocks, self.last = [TransformerBlock(block, packer) for block in model.transformer_blocks]
         self.last.contract = _compose(self.project_out, self.last.contract)
 

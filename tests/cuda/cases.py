@@ -2,7 +2,7 @@
 
 import torch
 
-from sdfast.backends.cuda import moments
+from sdfast.backends.cuda import moments, row_sums
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.norms import GroupNorm, LayerNorm
@@ -41,12 +41,17 @@ def exact_moments(image):
     return torch.stack([pairs.sum((2, 4)), pairs.square().sum((2, 4))], dim=-1)
 
 
-def linear(rows, inputs, outputs, *, bias=True, geglu=False, residual=False, bypass=(), **values):
+def exact_row_sums(x, strips):
+    parts = x.double().tensor_split(strips, dim=-1)
+    return torch.stack([torch.stack([part.sum(-1), part.square().sum(-1)], dim=-1) for part in parts])
+
+
+def linear(rows, inputs, outputs, *, bias=True, geglu=False, residual=False, bypass=(), sums=False, **values):
     def make(new):
         width = outputs * (2 if geglu else 1)
         return Gemm(
             new(rows, inputs, **values),
-            Linear(new.weight(width, inputs), new(width) if bias else None),
+            Linear(new.weight(width, inputs), new(width) if bias else None, feeds_layer_norm=sums),
             geglu=geglu,
             bypass=new.bypass([rows], bypass, outputs),
             residual=new(rows, outputs) if residual else None,
@@ -55,7 +60,7 @@ def linear(rows, inputs, outputs, *, bias=True, geglu=False, residual=False, byp
     return make
 
 
-def normalised_linear(rows, inputs, outputs, *, geglu=False, **values):
+def normalised_linear(rows, inputs, outputs, *, strips, geglu=False, **values):
     def make(new):
         width = outputs * (2 if geglu else 1)
         layer = Linear(new.weight(width, inputs).to(new.rounding), new(width).to(new.rounding))
@@ -63,7 +68,9 @@ def normalised_linear(rows, inputs, outputs, *, geglu=False, **values):
         layer = layer.after(Norm(norm.weight.to(new.rounding), norm.bias.to(new.rounding), norm.eps))
         plain = Norm(layer.norm.weight.to(new.dtype), layer.norm.bias.to(new.dtype), norm.eps)
         layer = Linear(layer.weight.to(new.dtype), layer.bias.to(new.dtype), plain)
-        return Gemm(new(rows, inputs, **values), layer, geglu=geglu)
+        x = new(rows, inputs, **values)
+        row_sums.attach(x, strips).copy_(exact_row_sums(x, strips))
+        return Gemm(x, layer, geglu=geglu)
 
     return make
 
@@ -124,25 +131,28 @@ def sampler_step(images, halves, terms, size):
 
 POINTWISE = (1, 1), (1, 1), (0, 0)
 CASES = {
-    "linear-64": linear(8192, 320, 320, residual=True),
+    "linear-64": linear(8192, 320, 320, residual=True, sums=True),
     "linear-qkv": linear(2048, 640, 1920, bias=False),
-    "linear-16": linear(512, 1280, 1280, residual=True),
+    "linear-16": linear(512, 1280, 1280, residual=True, sums=True),
+    "linear-sums-ragged": linear(333, 136, 200, sums=True, spread=500),
     "linear-bypass": linear(128, 5120, 1280, bypass=[1280], residual=True),
     "linear-geglu": linear(2048, 320, 1280, geglu=True),
     "linear-geglu-ragged": linear(77, 72, 48, geglu=True, spread=4),
     "linear-ragged": linear(131, 100, 70, residual=True),
     "linear-one-row": linear(1, 8, 8),
     "linear-large-values": linear(300, 640, 96, spread=2000),
-    "linear-normalised": normalised_linear(8192, 320, 960),
-    "linear-normalised-geglu": normalised_linear(1617, 640, 2560, geglu=True),
-    "linear-normalised-large-mean": normalised_linear(117, 1280, 1280, mean=100),
-    "linear-normalised-large-squares": normalised_linear(333, 320, 320, spread=5000),
+    "linear-normalised": normalised_linear(8192, 320, 960, strips=2),
+    "linear-normalised-geglu": normalised_linear(1617, 640, 2560, strips=7, geglu=True),
+    "linear-normalised-large-mean": normalised_linear(117, 1280, 1280, strips=40, mean=100),
+    "linear-normalised-large-squares": normalised_linear(333, 320, 320, strips=1, spread=5000),
     "conv-64": conv((2, 64, 64, 320), 320, extras="shift moments"),
     "conv-32": conv((2, 32, 32, 640), 640, extras="shared residual moments"),
     "conv-tiny": conv((1, 128, 200, 64), 64, extras="residual relu"),
     "conv-8": conv((2, 8, 8, 1280), 1280, extras="residual"),
     "conv-skip": conv((2, 16, 16, 640), 640, bypass=[1280, 320]),
     "conv-skip-ragged": conv((3, 9, 13, 40), 72, bypass=[24, 104], extras="shift"),
+    "conv-cells-ragged": conv((3, 8, 24, 72), 136, bypass=[24, 104], extras="shift"),
+    "conv-long-runs": conv((5, 104, 120, 128), 128, bypass=[72], extras="residual moments"),
     "conv-down": conv((2, 65, 97, 320), 320, stride=(2, 2)),
     "conv-up": conv((2, 16, 16, 640), 640, extras="upsample moments"),
     "conv-up-ragged": conv((3, 5, 7, 64), 40, extras="upsample residual"),

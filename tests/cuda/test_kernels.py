@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from cases import CASES, Maker, exact_moments
+from cases import CASES, Maker, exact_moments, exact_row_sums
 
-from sdfast.backends.cuda import moments
+from sdfast.backends.cuda import moments, row_sums
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.card import Card
 
@@ -42,6 +42,11 @@ def has_right_moments(output, expected):
     return torch.allclose(found.double(), exact, rtol=2e-3, atol=0.5)
 
 
+def has_right_row_sums(output, expected):
+    found, exact = row_sums.of(output).sum(0), exact_row_sums(expected, 1)[0]
+    return torch.allclose(found.double(), exact, rtol=1e-5, atol=1e-3 * expected.std().item())
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 @pytest.mark.parametrize("case", CASES)
 def test_kernel_matches_float64_and_repeats_its_bits(card, case, dtype):
@@ -61,4 +66,6 @@ def test_kernel_matches_float64_and_repeats_its_bits(card, case, dtype):
             faults[tuple(plan)] = round(excess, 2)
         elif getattr(call, "leaves_moments", False) and not has_right_moments(output, expected):
             faults[tuple(plan)] = "moments"
+        elif getattr(call, "leaves_row_sums", False) and not has_right_row_sums(output, expected):
+            faults[tuple(plan)] = "row sums"
     assert not faults, f"{len(faults)} of {len(plans)} plans, with error over allowed: {faults}"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfast.backends.cuda import row_sums
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.call import Call, Plan
 from sdfast.backends.cuda.card import Card
@@ -32,7 +33,8 @@ class CudaBackend(Backend):
     def linear(self, x: Tensor, layer: Linear, **epilogue: Any) -> Tensor:
         call = Gemm(x, layer, **epilogue)
         call.paired = paired.get()
-        if layer.norm and self.plan_for(call) is None:  # the norm alone may still be ours
+        # Without its input's sums, or where the vendor multiplies, the norm alone may still be ours.
+        if layer.norm and (row_sums.of(x) is None or self.plan_for(call) is None):
             call = Gemm(self.layer_norm(x, layer.norm), replace(layer, norm=None), **epilogue)
         return self._serve(call)
 

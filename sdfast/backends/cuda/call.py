@@ -42,6 +42,11 @@ class Call(ABC):
     def weight_bytes(self) -> int:
         return 0
 
+    @property
+    def spares_a_pass(self) -> bool:
+        """Whether our kernel also measures its output for the next norm, which the vendor's does not."""
+        return False
+
     @abstractmethod
     def plans(self, card: Card) -> list[Plan]:
         """The ways that our kernel can serve this call, the likeliest winner first. Empty if it cannot."""

@@ -15,6 +15,7 @@ from sdfast.backends.graphs import rehearsing
 from sdfast.resources import cache_folder, resource
 
 RACED_PLANS = 3  # of the rule's ranking, for a shape that no table has
+SHORTEST_PASS = 2.0  # microseconds: no norm's kernel takes less
 
 
 class Choice(NamedTuple):
@@ -81,4 +82,5 @@ class Choices:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a") as file:
                 file.write(json.dumps(choice) + "\n")
-        return plans[plans.index(tuple(choice.plan))] if self.force or choice.ours <= choice.vendor else None
+        wins = choice.ours <= choice.vendor + SHORTEST_PASS * call.spares_a_pass
+        return plans[plans.index(tuple(choice.plan))] if self.force or wins else None

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sdfast.backends.cuda import moments, tensor_maps
+from sdfast.backends.cuda import moments, row_sums, tensor_maps
 from sdfast.backends.cuda.call import VENDOR, Call, ceil_div, dense, strided
 from sdfast.backends.cuda.card import Card
 from sdfast.backends.cuda.compiler import Variant, divisor
@@ -74,6 +74,15 @@ class Gemm(Call):
     def leaves_moments(self) -> bool:
         return self.layer.feeds_norm and not self.geglu and moments.pay_for(self.output_shape, self.phases)
 
+    @property
+    def leaves_row_sums(self) -> bool:
+        wanted = isinstance(self.layer, Linear) and self.layer.feeds_layer_norm
+        return wanted and not self.geglu and self.outputs % 8 == 0
+
+    @property
+    def spares_a_pass(self) -> bool:
+        return self.leaves_moments or self.leaves_row_sums
+
     @cached_property
     def key(self) -> str:
         outputs, taps_y, taps_x, inputs = self.conv.weight.shape
@@ -87,7 +96,7 @@ class Gemm(Call):
         words.append("+".join(map(str, [inputs, *self.bypass_channels])) + f">{outputs}")
         words += [name for name in ("normalise", "geglu", "upsample", "silu", "relu") if getattr(self, name)]
         words += [name for name in ("shift", "scale", "residual") if getattr(self, name) is not None]
-        return " ".join(words + ["moments"] * self.leaves_moments)
+        return " ".join(words + ["moments"] * self.leaves_moments + ["sums"] * self.leaves_row_sums)
 
     @property
     def flops(self) -> int:
@@ -116,12 +125,10 @@ class Gemm(Call):
         return VENDOR.conv2d(self.x, self.layer, upsample=self.upsample, **added)
 
     def plans(self, card: Card) -> list[GemmPlan]:
-        conv = self.conv
-        same_size_3x3 = (conv.weight.shape[1:3], conv.stride, conv.padding) == ((3, 3), (1, 1), (1, 1))
         if (
-            (self.upsample and (self.bypass or not same_size_3x3))
+            (self.upsample and (self.bypass or not self._same_size_3x3))
             or (self.geglu and (self.outputs % 16 or self.bypass or self.residual is not None))
-            or (self.normalise and (self.bypass or self.x.shape[-1] % depth(card.hopper)))
+            or (self.normalise and (self.bypass or row_sums.of(self.x) is None))
             or (self.shift is not None and (self.residual is not None or self.silu or self.scale is not None))
             or any(channels % 8 for channels in self.bypass_channels)
         ):
@@ -131,14 +138,15 @@ class Gemm(Call):
     def problem(self, card: Card) -> Problem:
         conv = self.conv
         _, columns, taps_y, taps_x, channels = self._filters.weight.shape
-        # TMA is slow on rows that fill half of its 64 channels or less.
-        hopper = card.hopper and channels > 32
+        in_cells = self._same_size_3x3 and all(side % 8 == 0 for side in self.windows)
+        # TMA is slow on rows that fill half of its 64 channels or less, but patches have few rows.
+        hopper = card.hopper and (channels > 32 or in_cells)
         hopper &= tensor_maps.covers_windows((taps_y, taps_x), conv.stride, conv.padding)
         main, *others = (ceil_div(count, depth(hopper)) for count in (channels, *self.bypass_channels))
         steps = taps_y * taps_x * main + sum(others)
         activated = self.silu or self.relu or self.scale is not None
-        epilogue = activated, self.geglu, self.normalise, self.leaves_moments
-        return Problem(self.rows, columns, self.phases, steps, *epilogue, hopper)
+        epilogue = activated, self.geglu, self.normalise or self.leaves_row_sums, self.leaves_moments
+        return Problem(self.rows, columns, self.phases, steps, *epilogue, hopper, in_cells)
 
     def variant(self, card: Card, plan: GemmPlan) -> Variant:
         problem = self.problem(card)
@@ -148,14 +156,18 @@ class Gemm(Call):
             "TILE_K": depth(problem.hopper),
             "STAGES": plan.stages(problem),
             "SPLIT": plan.split,
+            "TWINS": plan.twins,
+            "PATCHES": plan.patches,
             "FINISH": "GEGLU" if self.geglu else "ACTIVATE_OR_SCALE" if problem.activated else "PLAIN",
             "ADDEND": int(self.shift is not None or self.residual is not None),
-            "NORMALISE": int(problem.normalise),
+            "NORMALISE": int(self.normalise),
+            "ROW_SUMS": int(self.leaves_row_sums),
             "MOMENTS": int(problem.moments),
         }
         if problem.hopper:
-            return self._variant("gemm_sm90", (plan.columns,), REGISTERS=plan.registers(problem), **constants)
-        return self._variant("gemm_sm80", WARPS_N=2 if plan.columns in (plan.rows, 128) else 1, **constants)
+            constants |= {"REGISTERS": plan.registers(problem), "RELAY": plan.relay}
+            return self._variant("gemm_sm90", (plan.columns,), **constants)
+        return self._variant("gemm_sm80", WARPS_N=plan.strips_across(problem), **constants)
 
     def run(self, card: Card, plan: GemmPlan) -> Tensor:
         problem, tiles = self.problem(card), plan.tiles(self.problem(card))
@@ -167,12 +179,15 @@ class Gemm(Call):
         output = self.x.new_empty(*self.output_shape[:-1], 8 * ceil_div(self.outputs, 8))
         arguments = {"inputs": inputs, "weights": weights, "channels": [x.shape[-1] for x in inputs]}
         arguments |= self._geometry(problem, plan) | self._epilogue(output)
+        if self.leaves_row_sums:
+            strips = ceil_div(problem.columns, plan.columns) * plan.strips_across(problem)
+            arguments["row_sums"] = row_sums.attach(output, strips)
 
         grid: tuple[int, ...] = (tiles, plan.split)
         maps = b""
         if problem.hopper:
             arguments["run_length"] = run_length = plan.run_length(problem, card.multiprocessors)
-            grid = (plan.split, ceil_div(tiles, run_length))
+            grid = (plan.split, ceil_div(tiles >> plan.twins, run_length) << plan.twins)
             maps = self._maps(plan, inputs, weights)
         elif plan.split > 1:
             sums = tiles * plan.split * plan.rows * plan.columns
@@ -184,7 +199,7 @@ class Gemm(Call):
             grid,
             plan.threads(problem),
             shared_bytes=plan.shared_bytes(problem),
-            cluster=plan.split if problem.hopper else 1,
+            cluster=(plan.split, 1 + plan.twins) if problem.hopper else (1, 1),
             maps=maps,
         )
         return output if self.outputs % 8 == 0 else output[..., : self.outputs].contiguous()
@@ -200,15 +215,20 @@ class Gemm(Call):
     def _pointwise(self) -> bool:
         return (*self.conv.weight.shape[1:3], *self.conv.stride, *self.conv.padding) == (1, 1, 1, 1, 0, 0)
 
+    @property
+    def _same_size_3x3(self) -> bool:
+        return (*self.conv.weight.shape[1:3], *self.conv.stride, *self.conv.padding) == (3, 3, 1, 1, 1, 1)
+
     def _geometry(self, problem: Problem, plan: GemmPlan) -> dict[str, Any]:
         *_, taps_y, taps_x, channels = self._filters.weight.shape
         column_tiles = ceil_div(problem.columns, plan.columns)
+        channel_steps = ceil_div(channels, depth(problem.hopper))
         return {
             "rows": problem.rows,
             "columns": problem.columns,
             "phases": problem.phases,
             "steps": problem.steps,
-            "tiles": plan.tiles(problem),
+            "tiles": plan.tiles(problem) >> plan.twins,
             "column_tiles": divisor(column_tiles),
             "band_tiles": divisor(column_tiles * problem.phases),
             "pointwise": self._pointwise,
@@ -218,7 +238,8 @@ class Gemm(Call):
             "windows_x": divisor(self.windows[1]),
             "taps_y": taps_y,
             "taps_x": divisor(taps_x),
-            "tap_steps": divisor(ceil_div(channels, depth(problem.hopper))),
+            "tap_steps": taps_y * taps_x * channel_steps,
+            "inner_steps": divisor(taps_y * taps_x if plan.patches else channel_steps),
             "stride_y": self.conv.stride[0],
             "stride_x": self.conv.stride[1],
             "padding_y": self.conv.padding[0],
@@ -237,8 +258,8 @@ class Gemm(Call):
             "relu": self.relu,
             "moments": moments.attach(output) if self.leaves_moments else None,
         }
-        if isinstance(self.layer, Linear) and self.layer.norm:
-            arguments["eps"] = self.layer.norm.eps
+        if isinstance(self.layer, Linear) and self.layer.norm and (sums := row_sums.of(self.x)) is not None:
+            arguments |= {"eps": self.layer.norm.eps, "input_sums": sums, "input_strips": len(sums)}
         if self.shift is not None:
             addend, rows_per_addend = strided(pad(self.shift, -1, 8)), image_rows
         elif self.residual is not None:
@@ -254,8 +275,12 @@ class Gemm(Call):
 
     def _maps(self, plan: GemmPlan, inputs: list[Tensor], weights: list[Tensor]) -> bytes:
         conv = self.conv
-        input_maps = [tensor_maps.tiles(x.view(-1, x.shape[-1]), plan.rows) for x in inputs]
-        if not self._pointwise:
+        if plan.patches:
+            sides = zip(inputs, (10, 8, 8), strict=False)
+            input_maps = [tensor_maps.tiles(x, 1, side, side) for x, side in sides]
+        else:
+            input_maps = [tensor_maps.tiles(x.view(-1, x.shape[-1]), plan.rows) for x in inputs]
+        if not (plan.patches or self._pointwise):
             taps = conv.weight.shape[1:3]
             input_maps[0] = tensor_maps.windows(inputs[0], plan.rows, taps, conv.stride, conv.padding)
         weight_maps = [

@@ -13,9 +13,11 @@ HOPPER_TILES = (
     *((128, columns, 2) for columns in (64, 32)),
     *((64, columns, 2) for columns in (160, 128, 96, 64)),
 )
+RELAY_TILES = ((128, 160, 1), (128, 128, 1), (128, 64, 1))
 AMPERE_TILES = ((128, 160, 2), (128, 128, 2), (128, 64, 3), (64, 128, 3), (64, 64, 4), (128, 32, 4))
 SPLITS = (1, 2, 3, 4, 6, 8)
 MOST_STAGES = 8
+PATCH_BYTES = 13 << 10
 MOST_REGISTERS = 232
 
 
@@ -26,9 +28,10 @@ class Problem(NamedTuple):
     steps: int
     activated: bool
     geglu: bool
-    normalise: bool
+    row_statistics: bool  # whether it reads or leaves them
     moments: bool
     hopper: bool
+    in_cells: bool  # whether it is a 3x3 convolution of an image that 8x8 cells cover
 
 
 class GemmPlan(NamedTuple):
@@ -36,18 +39,26 @@ class GemmPlan(NamedTuple):
     columns: int
     blocks: int  # on a multiprocessor
     split: int  # blocks that share one tile's reduction
+    twins: int = 0  # 1 if two blocks share the loads of their weights
+    patches: int = 0  # of the input in flight, each of which serves all taps; 0 to load each tap apart
+    relay: int = 0  # 1 if two warpgroups take whole tiles in turn
 
     @property
     def wide(self) -> bool:
         """Whether, on Hopper, the warps that multiply borrow registers from a warpgroup that loads."""
-        return self.rows * self.columns > 128 * 160
+        return (self.rows << self.relay) * self.columns > 128 * 160
 
     def tiles(self, problem: Problem) -> int:
-        return ceil_div(problem.rows, self.rows) * ceil_div(problem.columns, self.columns) * problem.phases
+        bands = ceil_div(problem.rows, self.rows << self.twins) << self.twins
+        return bands * ceil_div(problem.columns, self.columns) * problem.phases
 
     def run_length(self, problem: Problem, multiprocessors: int) -> int:
         """How many tiles a block computes in turn on Hopper."""
         return 1 if self.split > 1 else ceil_div(self.tiles(problem), self.blocks * multiprocessors)
+
+    def strips_across(self, problem: Problem) -> int:
+        """The warps that share a row of a tile."""
+        return 2 if not problem.hopper and self.columns in (self.rows, 128) else 1
 
     def threads(self, problem: Problem) -> int:
         return 2 * self.rows + (128 if self.wide else 32) if problem.hopper else 128
@@ -59,19 +70,22 @@ class GemmPlan(NamedTuple):
     def stages(self, problem: Problem) -> int:
         if not problem.hopper:
             return 4
-        room = HOPPER_SHARED_BYTES // self.blocks - 1024 - self._epilogue_bytes(problem)
+        room = HOPPER_SHARED_BYTES // self.blocks - 1024 - self._other_bytes(problem)
         return min(room // self._stage_bytes(problem), MOST_STAGES)
 
     def shared_bytes(self, problem: Problem) -> int:
-        return self.stages(problem) * self._stage_bytes(problem) + self._epilogue_bytes(problem)
+        return self.stages(problem) * self._stage_bytes(problem) + self._other_bytes(problem)
 
     def _stage_bytes(self, problem: Problem) -> int:
-        return 2 * depth(problem.hopper) * (self.rows + self.columns) + 16 * problem.hopper
+        return (
+            2 * depth(problem.hopper) * (self.rows * (not self.patches) + self.columns) + 16 * problem.hopper
+        )
 
-    def _epilogue_bytes(self, problem: Problem) -> int:
+    def _other_bytes(self, problem: Problem) -> int:
         warps = self.rows // 16
         rows_of_sums = 16 * ceil_div(warps, self.split) * (self.split - 1) + warps * problem.moments
-        return problem.hopper * (8 * warps + 4 * self.columns * rows_of_sums)
+        patches = self.patches * (self.rows // 64 * PATCH_BYTES + 16)
+        return problem.hopper * (patches + 8 * warps + 4 * self.columns * rows_of_sums)
 
 
 def depth(hopper: bool) -> int:
@@ -85,14 +99,22 @@ def rank_plans(problem: Problem, multiprocessors: int, paired: bool) -> list[Gem
 
     def cycles(plan: GemmPlan) -> float:
         turns = ceil_div(plan.tiles(problem) * plan.split, multiprocessors // (1 + paired))
-        area, overlapping = plan.rows * plan.columns, min(turns, plan.blocks)
-        latency = (100 + 140 * problem.normalise) / overlapping
-        step = max(area / product, load * (plan.rows + plan.columns), latency)
+        area, overlapping = plan.rows * plan.columns, min(turns, plan.blocks << plan.relay)
+        latency = 100 / overlapping
+        loaded = plan.rows / (5 if plan.patches else 1) + plan.columns
+        step = max(plan.rows * max(plan.columns, 32 + plan.columns / 2) / product, load * loaded, latency)
         ending = area / store / overlapping + (plan.split > 1) * area / gather
         return turns * (ceil_div(problem.steps, plan.split) * step + ending)
 
     tiles = HOPPER_TILES if problem.hopper else AMPERE_TILES
-    plans = (GemmPlan(*tile, split) for tile in tiles for split in SPLITS)
+    plans = (
+        GemmPlan(rows, columns, blocks, split, twins, patched * (3 if rows * blocks <= 128 else 2), relay)
+        for rows, columns, blocks in tiles
+        for split in SPLITS
+        for twins in range(1 + problem.hopper)
+        for patched in range(1 + (problem.hopper and problem.in_cells))
+        for relay in range(1 + (problem.hopper and (rows, columns, blocks) in RELAY_TILES))
+    )
     return sorted((p for p in plans if _fits(p, problem) and _suits(p, problem, multiprocessors)), key=cycles)
 
 
@@ -100,20 +122,26 @@ def _fits(plan: GemmPlan, problem: Problem) -> bool:
     """Whether the kernel has the registers and the shared memory for it."""
     if not problem.hopper:
         return plan.columns < 160 or (plan.split == 1 and not problem.activated)
-    if plan[:2] == (256, 128) and (problem.activated or problem.geglu or problem.normalise):
+    if plan[:2] == (256, 128) and (
+        problem.activated or problem.geglu or problem.row_statistics or plan.split > 1
+    ):
         return False
-    registers = plan.columns // 2 + 28 + 12 * problem.normalise
+    registers = plan.columns // 2 + 28 + 4 * problem.row_statistics
     return plan.stages(problem) >= 3 and (plan.wide or plan.registers(problem) >= registers)
 
 
 def _suits(plan: GemmPlan, problem: Problem, multiprocessors: int) -> bool:
     if plan.columns >= 2 * max(problem.columns, 40):
         return False
+    if plan.relay and plan.run_length(problem, multiprocessors) == 1:
+        return False
+    if plan.twins and (problem.rows <= plan.rows or plan.split > 3 or plan.columns < 96):
+        return False
     if plan.split == 1:
         return True
-    # A row's spread needs the whole row in one block, and on Hopper a band's moments the whole band.
-    torn = problem.normalise or (problem.moments and problem.hopper and plan.rows // 64 % plan.split)
+    # On Hopper a band's moments need the whole band in one block.
+    torn = problem.moments and problem.hopper and plan.rows // 64 % plan.split
     room = 4 * multiprocessors
     if problem.hopper:  # a cluster stays within one group of multiprocessors, so large ones leave some unused
-        room = plan.blocks * (multiprocessors if plan.split == 2 else multiprocessors * 7 // 8)
+        room = plan.blocks * (multiprocessors if plan.split << plan.twins == 2 else multiprocessors * 7 // 8)
     return not torn and problem.steps >= 2 * plan.split and plan.tiles(problem) * plan.split <= room
