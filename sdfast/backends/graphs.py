@@ -11,7 +11,9 @@ from torch import Tensor
 First = TypeVar("First")
 Second = TypeVar("Second")
 
-paired = ContextVar("paired", default=False)  # whether what runs now shares the GPU with a second stream
+paired = ContextVar(
+    "paired", default=False
+)  # whether what runs now shares the GPU evenly with another stream
 rehearsing = ContextVar("rehearsing", default=False)  # whether it runs only to show which kernels it needs
 
 
@@ -22,14 +24,17 @@ def named_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
 
 
 def side_by_side(
-    device: torch.device, first: Callable[[], First], second: Callable[[], Second]
+    device: torch.device, first: Callable[[], First], second: Callable[[], Second], alike: bool = True
 ) -> tuple[First, Second]:
-    """Runs two independent computations on two streams, so that each fills the other's idle units."""
+    """Runs two independent computations on two streams, so that each fills the other's idle units.
+
+    If they are `alike`, each is planned for half of the GPU.
+    """
     if device.type != "cuda":
         return first(), second()
     main, side = torch.cuda.current_stream(device), named_stream(device, "side")
     side.wait_stream(main)
-    token = paired.set(True)
+    token = paired.set(alike)
     try:
         with torch.cuda.stream(side):
             second_result = second()

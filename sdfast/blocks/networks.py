@@ -106,15 +106,23 @@ class UNet(Encoder):
             expect(stage, stages.CrossAttnUpBlock2D, stages.UpBlock2D)
             require(not all(getattr(stage, factor, None) for factor in FREEU_FACTORS), "FreeU")
             self.up.append((_units(stage, packer), _upsampler(stage, packer)))
+        self.bottom = -1 - len(self.up[0][0])  # the first of the features that the first stage reads
         self.head = OutputHead(model, packer)
 
-    def decode(self, conditioning: Conditioning, features: Sequence[Tensor]) -> Tensor:
+    def decode_bottom(self, conditioning: Conditioning, features: Sequence[Tensor]) -> Tensor:
+        """The decoder's first stage, on `features[self.bottom:]`."""
         *skips, x = features
-        for units, upsample in self.up:
-            for unit in units:
-                x = _run(unit, conditioning, x, skips.pop())
+        for unit in self.up[0][0]:
+            x = _run(unit, conditioning, x, skips.pop())
+        return x
+
+    def decode_rest(self, conditioning: Conditioning, x: Tensor, features: Sequence[Tensor]) -> Tensor:
+        skips = list(features)
+        for (_, upsample), (units, _) in pairwise(self.up):
             if upsample:
                 x = upsample(x, skips[-1].shape[1:3])
+            for unit in units:
+                x = _run(unit, conditioning, x, skips.pop())
         return self.head(x)
 
     def forward(self, latents: Tensor, time: Tensor, text: Tensor, residuals: list[Tensor]) -> Tensor:
@@ -122,7 +130,8 @@ class UNet(Encoder):
         features = self.encode(conditioning, latents)
         if residuals:
             features = [x + residual for x, residual in zip(features, residuals, strict=True)]
-        return self.decode(conditioning, features)
+        x = self.decode_bottom(conditioning, features[self.bottom :])
+        return self.decode_rest(conditioning, x, features[: self.bottom])
 
 
 class ControlNet(Encoder):
@@ -149,12 +158,18 @@ class ControlNet(Encoder):
         return self.ops.conv2d(control, self.hint_out)
 
     def steer(
-        self, features: Sequence[Tensor], scales: Tensor, targets: Sequence[Tensor | None]
+        self,
+        features: Sequence[Tensor],
+        scales: Tensor,
+        targets: Sequence[Tensor | None],
+        part: slice = slice(None),
     ) -> list[Tensor]:
-        """Adds the scaled residuals to the UNet's features. `scales` is [residuals, batch]."""
+        """Adds the scaled residuals to `part` of the UNet's features. `scales` is [residuals, batch]."""
         return [
             self.ops.conv2d(repeat_batch(x, len(scale)), conv, scale=scale, residual=target)
-            for x, conv, scale, target in zip(features, self.outputs, scales, targets, strict=True)
+            for x, conv, scale, target in list(zip(features, self.outputs, scales, targets, strict=True))[
+                part
+            ]
         ]
 
     def forward(

@@ -51,10 +51,12 @@ def _to_images(pixels: Tensor) -> list[Image.Image]:
     """Rounds as diffusers does, but on the device, and in Pillow's own layout of four bytes to a pixel."""
     levels = (pixels * 0.5 + 0.5).clamp(0, 1).float().mul(255).round().to(torch.uint8)
     padded = F.pad(channels_last(levels), (0, 1))
+    # Fresh memory is slow to touch, so that happens before the wait for the device.
+    images = [Image.new("RGB", (pixels.shape[3], pixels.shape[2])) for _ in range(len(pixels))]
     arrived = torch.empty(padded.shape, dtype=torch.uint8, pin_memory=padded.is_cuda).copy_(padded)
-    return [
-        Image.frombytes("RGB", image.shape[1::-1], image.data, "raw", "RGBX") for image in arrived.numpy()
-    ]
+    for image, values in zip(images, arrived.numpy(), strict=True):
+        image.frombytes(values.data, "raw", "RGBX")
+    return images
 
 
 def _in_float32(vae: Any) -> Any:

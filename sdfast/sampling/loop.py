@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -86,7 +86,15 @@ class Denoiser:
             lambda: unet.encode(for_unet, latents),
             lambda: controlnet.encode(for_controlnet, latents, hint),
         )
-        return unet.decode(for_unet, controlnet.steer(control_features, scales, features))
+        steer = partial(controlnet.steer, control_features, scales, features)
+        # The smallest images leave multiprocessors idle, and the other skip connections can wait for those.
+        x, skips = side_by_side(
+            self.device,
+            lambda: unet.decode_bottom(for_unet, steer(slice(unet.bottom, None))),
+            lambda: steer(slice(unet.bottom)),
+            alike=False,
+        )
+        return unet.decode_rest(for_unet, x, skips)
 
     def _project_text(self, text: Tensor) -> list[Tensor]:
         return [self.unet.project_text(text), self.controlnet.project_text(text)]
