@@ -3,8 +3,7 @@
 import gc
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,16 +37,12 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A request whose prompts are tokenized, and whose scribble has been read or is being read."""
+    """A request whose files have been read and whose prompts are tokenized."""
 
     request: Request
-    wait_for_control: Callable[[], Image.Image]
+    control: Image.Image
     tokens: Tokens  # with guidance, the negative prompt and then the prompt
     milliseconds: float
-
-    @property
-    def control(self) -> Image.Image:
-        return self.wait_for_control()
 
     @property
     def shape(self) -> Hashable:
@@ -77,7 +72,6 @@ class Engine:
         self._accelerator = Accelerator(backend, force)
         self._fused = FusedStages(self.pipe, self._accelerator)
         self._lock, self._tokenizer_lock = threading.RLock(), threading.Lock()
-        self._readers = ThreadPoolExecutor()
         self.backend  # noqa: B018 (a backend that cannot run is refused now, not at the first picture)
 
     @classmethod
@@ -106,23 +100,13 @@ class Engine:
 
         `progress(done, total)` is called at each step, and may raise `Cancelled` to stop.
         """
-        job = self._start(request) if kernels else self.prepare(request)
-        return self.run([job], kernels, progress)[0]
+        return self.run([self.prepare(request)], kernels, progress)[0]
 
     def prepare(self, request: Request) -> Job:
         """The CPU's part of a request, which can proceed while another one has the GPU."""
         start = time.perf_counter()
         request = request.with_defaults(self.model.defaults)
         control = control_map(request)
-        return self._job(request, lambda: control, start)
-
-    def _start(self, request: Request) -> Job:
-        """The same, but the scribble is read in the background, while the prompt is encoded."""
-        start = time.perf_counter()
-        request = request.with_defaults(self.model.defaults)
-        return self._job(request, self._readers.submit(control_map, request).result, start)
-
-    def _job(self, request: Request, control: Callable[[], Image.Image], start: float) -> Job:
         texts = (
             [request.negative_prompt, request.full_prompt] if request.guidance > 1 else [request.full_prompt]
         )
@@ -134,7 +118,7 @@ class Engine:
         self, jobs: Sequence[Job], kernels: bool = True, progress: Progress | None = None
     ) -> list[Result]:
         """Generates jobs of one shape as one batch. Their results share the batch's timings."""
-        if not jobs or any(job.shape != jobs[0].shape for job in jobs[1:]):
+        if len({job.shape for job in jobs}) != 1:
             raise ValueError("the jobs of a batch must have one shape")
         notices = list(self.model.notices)
         with self._lock, torch.no_grad(), self._stages(kernels) as (stages, stopwatch):
@@ -144,8 +128,7 @@ class Engine:
                 image for batch in batches for image in self._fit(stages, batch, stopwatch, notices, progress)
             )
             pictures = [[next(images) for _ in range(job.request.count)] for job in jobs]
-            timings = stopwatch.read()
-            timings = {"inputs": timings.pop("inputs") + sum(job.milliseconds for job in jobs)} | timings
+            timings = {"inputs": sum(job.milliseconds for job in jobs)} | stopwatch.read()
             notices += self._accelerator.fallbacks if kernels else []
         return [
             Result(images, job.control, timings, job.request, list(dict.fromkeys(notices + job.notices)))
@@ -195,7 +178,6 @@ class Engine:
             text = torch.stack([embedded[job] for job, _ in batch], dim=1).flatten(0, 1)
             stopwatch.finish("prompt")
             shots, request = [job.shot(index) for job, index in batch], batch[0][0].request
-            stopwatch.finish("inputs")
             return stages.denoise(shots, text, request.sampler, request.steps, request.eta, progress)
 
         latents = denoise()

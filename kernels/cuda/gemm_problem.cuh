@@ -5,7 +5,6 @@
 //
 // Defined by the host: TILE_M, TILE_N, TILE_K, STAGES, and
 //   SPLIT     the blocks that share a tile's reduction
-//   TWINS     Hopper: 1 if two blocks, one below the other, share the loads of their weights
 //   PATCHES   Hopper: above 0 if each 64 rows are a cell of 8x8 pixels. One patch of the input, the cell and its
 //             rim, then serves all taps, so the reduction takes taps before channels. This many are in flight
 
@@ -14,7 +13,7 @@
 // What the first load needs comes first, to lie in few lines of the constant cache.
 struct Arguments {
   int run_length;  // Hopper: the tiles that a block computes in turn
-  int tiles;       // twins' count as one
+  int tiles;
   Divisor band_tiles;    // tiles with the same rows: column_tiles for each phase
   Divisor column_tiles;
   int columns;  // a multiple of 32
@@ -62,7 +61,7 @@ struct Tile {
 
   __device__ Tile(const Arguments& p, u32 index) {
     const u32 in_band = index % p.band_tiles;
-    row = (TWINS ? index / p.band_tiles * 2 + blockIdx.y % 2 : index / p.band_tiles) * TILE_M;
+    row = index / p.band_tiles * TILE_M;
     phase = in_band / p.column_tiles;
     column = in_band % p.column_tiles * TILE_N;
   }

@@ -6,7 +6,8 @@
 constexpr int THREADS = 128, WARP_M = TILE_M / (4 / WARPS_N), WARP_N = TILE_N / WARPS_N, STRIPS = WARP_M / 16;
 constexpr int ROW_BYTES = 2 * TILE_K, STAGE_BYTES = (TILE_M + TILE_N) * ROW_BYTES;
 constexpr int VECTORS = TILE_K / 8, ROWS_PER_PASS = THREADS / VECTORS;
-static_assert(TILE_K == 32 && !TWINS && !PATCHES);
+constexpr bool EARLY_ADDENDS = !ADDEND || WARP_N < 160;  // all at once, if registers allow
+static_assert(TILE_K == 32 && !PATCHES);
 
 // Swizzled, so that the eight rows of an ldmatrix fall in different banks.
 __device__ inline u32 place(int row, int vector) { return row * ROW_BYTES + 16 * (vector ^ (row / 2 % 4)); }
@@ -124,8 +125,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_sm80(const __grid_con
   UNROLL for (int s = 0; s < STRIPS; ++s) {
     const Place place = place_of(s);
     Addends<WARP_N> addends;
-    addends.load(p, place);
-    strips[s].finish<true>(p, place, addends, spreads[s]);
+    if (EARLY_ADDENDS) addends.load(p, place);
+    strips[s].finish<EARLY_ADDENDS>(p, place, addends, spreads[s]);
     if (MOMENTS) strips[s].measure(moments[warp_row / 16 + s] + warp_column);
   }
   if (MOMENTS) {

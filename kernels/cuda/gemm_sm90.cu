@@ -15,10 +15,9 @@ constexpr int THREADS = 32 * WARPS + 32;  // the first warp after those that mul
 constexpr int INPUT_BYTES = PATCHES ? 0 : TILE_M * 128, STAGE_BYTES = INPUT_BYTES + TILE_N * 128;
 constexpr int PATCH_BYTES = 13 << 10;  // 10x10 pixels, up to a whole number of the swizzle's periods
 constexpr int EARLY_STEPS = 2;  // whose weights are requested before the previous kernel ends; more delay the inputs
-constexpr bool CLUSTERED = SPLIT > 1 || TWINS;
 constexpr bool WIDE = STRIPS * TILE_M * TILE_N > 128 * 160;  // then a whole warpgroup stands by the loader, only to give up its registers
 using Registers = RegisterShares<GROUPS, 1>;
-constexpr int OTHER_REGISTERS = 28 + 8 * (NORMALISE + ROW_SUMS + (FINISH == ACTIVATE_OR_SCALE));
+constexpr int OTHER_REGISTERS = 28 + 8 * (NORMALISE + ROW_SUMS) + (FINISH == ACTIVATE_OR_SCALE) * (TILE_N < 128 ? 8 : 32);
 constexpr bool EARLY_ADDENDS = TILE_N / 8 * (4 * STRIPS + 1 + 2 * ADDEND) + OTHER_REGISTERS <= (WIDE ? Registers::CONSUMER : REGISTERS);
 static_assert(TILE_K == 64 && (!RELAY || (GROUPS == 2 && SPLIT == 1)));
 
@@ -41,12 +40,11 @@ struct Shared {
   __device__ auto moments() { return reinterpret_cast<float(*)[TILE_N]>(rest + PARTIALS * 32 * QUADS); }
 };
 
-// A cluster is SPLIT blocks across, and with twins two down.
 struct Run {
-  int first, end, rank = SPLIT > 1 ? blockIdx.x : 0, twin = TWINS ? blockIdx.y % 2 : 0;
+  int first, end, rank = SPLIT > 1 ? blockIdx.x : 0;
 
   __device__ explicit Run(const Arguments& p) {
-    first = (blockIdx.y >> TWINS) * p.run_length;
+    first = blockIdx.y * p.run_length;
     end = SPLIT > 1 ? first + 1 : min(first + p.run_length, p.tiles);
   }
 };
@@ -88,26 +86,24 @@ struct Taps {
 __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pipeline<STAGES> ring, Pipeline<PATCHES> patches) {
   const Run run(p);
   const Share share(p, run.rank);
-  const auto load_weights = [&](const Tile& tile, const Cursor& cursor, const Pipeline<STAGES>& slot, int step) {
-    const TensorMap& map = maps.weights[cursor.input > 0];
-    const u32 target = shared.stage(slot.stage) + INPUT_BYTES, block = u32(tile.phase * p.columns + tile.column) / 32;
+  const auto load_weights = [&](const Tile& tile, const Cursor& cursor, const Pipeline<STAGES>& slot) {
     slot.full().arrive_expecting(STAGE_BYTES);
-    if (!TWINS) map.load_reordered(target, slot.full(), cursor.weight_column, block);
-    else if ((step & 1) == run.twin) map.multicast_reordered(target, slot.full(), cursor.weight_column, block, (1 | 1 << SPLIT) << run.rank);
+    maps.weights[cursor.input > 0].load_reordered(shared.stage(slot.stage) + INPUT_BYTES, slot.full(), cursor.weight_column,
+                                                  u32(tile.phase * p.columns + tile.column) / 32);
   };
 
   int index = run.first, loaded = min(share.steps, EARLY_STEPS);
   do {
     const Tile tile(p, index);
     Cursor cursor(p, share.first_step), early = cursor;
-    _Pragma("unroll 1") for (int step = 0; step < loaded; ++step, early.advance(p)) load_weights(tile, early, {ring.barriers, step}, step);
+    _Pragma("unroll 1") for (int step = 0; step < loaded; ++step, early.advance(p)) load_weights(tile, early, {ring.barriers, step});
     const Window window(p, tile.row);
     if (loaded) wait_for_predecessor();
     _Pragma("unroll 1") for (int step = 0; step < share.steps; ++step, cursor.advance(p), ring.advance()) {
       if (PATCHES && (step == 0 || cursor.starts_patch())) load_patches(p, maps, shared, tile, cursor, patches);
       if (step >= loaded) {
         ring.wait_until_empty();
-        load_weights(tile, cursor, ring, step);
+        load_weights(tile, cursor, ring);
       }
       if (PATCHES) continue;
       if (cursor.input > 0 || p.pointwise) {
@@ -121,19 +117,16 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
   } while (++index < run.end);
 
   start_successor();
-  // The twin's warps arrive at this block's barriers, so it must outlive their last release.
-  _Pragma("unroll 1") for (int i = 0; TWINS && i < STAGES; ++i, ring.advance()) ring.wait_until_empty();
 }
 
 // Split K: each strip has one owner in the cluster. The others send it their sums, which it adds in their order.
-__device__ void gather_split(Shared& shared, const Run& run, int warp, int owner, Strip<TILE_N>& strip) {
+__device__ void gather_split(Shared& shared, int rank, int warp, int owner, Strip<TILE_N>& strip) {
   const int first_partial = (warp - ceil_div(owner * WARPS, SPLIT)) * (SPLIT - 1);
   const Barrier arrived{shared_address(shared.partials_arrived + warp)};
-  const int rank = run.rank, peer = owner + SPLIT * run.twin;
   cluster_wait();  // every block has set up its barriers
   if (rank != owner) {
-    const u32 target = peer_address(shared.partial(first_partial + rank - (rank > owner)), peer);
-    const u32 barrier = peer_address(shared.partials_arrived + warp, peer);
+    const u32 target = peer_address(shared.partial(first_partial + rank - (rank > owner)), owner);
+    const u32 barrier = peer_address(shared.partials_arrived + warp, owner);
     UNROLL for (int i = 0; i < Shared::QUADS; ++i) send_to_peer(target + 32 * i * sizeof(float4), strip.quad(i), barrier);
     return;
   }
@@ -147,12 +140,8 @@ __device__ void gather_split(Shared& shared, const Run& run, int warp, int owner
 __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> ring, Pipeline<PATCHES> patches, int warp) {
   const Run run(p);
   const Share share(p, run.rank);
-  const int group = warp / 4, first_cell = RELAY ? 0 : group, owner = warp * SPLIT / WARPS, lane = threadIdx.x % 32;
+  const int group = warp / 4, first_cell = RELAY ? 0 : group, owner = warp * SPLIT / WARPS;
   const bool owns = SPLIT == 1 || run.rank == owner;
-  const auto release = [&](const Pipeline<STAGES>& slot) {
-    if (!TWINS) slot.release();
-    else if (lane < 2) slot.empty().arrive_at_peer(run.rank + SPLIT * lane);
-  };
   const u64 first_stage = tile_descriptor(shared.stage(0));
   RowSpreads spreads[STRIPS];
   int index = run.first + RELAY * group;
@@ -198,17 +187,17 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
       if (EARLY_ADDENDS && step == 0 && owns) addends.load(p, place(0));
       if (PATCHES) taps.advance(p);
       wgmma_wait<1>();
-      if (step > 0) release(previous);
+      if (step > 0) previous.release();
       if (step > 0 && new_patch) previous_patch.release();
       previous = ring, ring.advance();
     } while (++step < share.steps);
     if (RELAY && index + 1 < run.end) pass(TURN + 1 - group, 256);
     wgmma_wait<0>();
     UNROLL for (auto& strip : strips) pin(strip.sums);
-    release(previous);
-    if (PATCHES) patch.release();
+    if (SPLIT == 1) previous.release();
+    if (SPLIT == 1 && PATCHES) patch.release();
 
-    if (SPLIT > 1) gather_split(shared, run, warp, owner, strips[0]);
+    if (SPLIT > 1) gather_split(shared, run.rank, warp, owner, strips[0]);
     if (!owns) return;
     strips[0].finish<EARLY_ADDENDS>(p, place(0), addends, spreads[0]);
     if (RELAY) strips[RELAY].finish<false>(p, place(1), addends, spreads[RELAY]);
@@ -228,23 +217,22 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   const Pipeline<STAGES> ring{shared_address(shared.ring_barriers)};
   const Pipeline<PATCHES> patches{shared_address(shared.ring_barriers + 2 * STAGES)};
   const int warp = warp_index();
-  if (warp >= WARPS) {  // the loader waits only for a twin: the time to its first load is part of every layer
+  if (warp >= WARPS) {  // the loader waits for nobody: the time to its first load is part of every layer
     if constexpr (WIDE) Registers::give();
     if (warp > WARPS) return;
     if (elect_one_lane()) {
       maps.weights[0].prefetch(), maps.inputs[0].prefetch();
       UNROLL for (int i = 0; SPLIT > 1 && i < WARPS; ++i) Barrier{shared_address(shared.partials_arrived + i)}.initialise(1);
       if (PATCHES) patches.initialise(1, WARPS / STRIPS);
-      ring.initialise(1, WARPS / STRIPS << TWINS);
+      ring.initialise(1, WARPS / STRIPS);
     }
     pass(READY, THREADS);
-    if (CLUSTERED) cluster_arrive_relaxed();
-    if (TWINS) cluster_wait();
+    if (SPLIT > 1) cluster_arrive_relaxed();
     if (elect_one_lane()) produce(p, maps, shared, ring, patches);
   } else {
     if constexpr (WIDE) Registers::take();
     meet(READY, THREADS);
-    if (CLUSTERED) cluster_arrive_relaxed();
+    if (SPLIT > 1) cluster_arrive_relaxed();
     consume(p, shared, ring, patches, warp);
   }
 }

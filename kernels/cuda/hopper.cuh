@@ -9,12 +9,11 @@ __device__ inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 // The same place in the shared memory of another block of the cluster.
-__device__ inline u32 peer_address(u32 address, int rank) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+__device__ inline u32 peer_address(const void* pointer, int rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
   return address;
 }
-
-__device__ inline u32 peer_address(const void* pointer, int rank) { return peer_address(shared_address(pointer), rank); }
 
 __device__ inline void store_to_peer(u32 address, float2 v) {
   asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(v.x), "f"(v.y) : "memory");
@@ -35,9 +34,6 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
   __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
-  __device__ void arrive_at_peer(int rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(address, rank)) : "memory");
-  }
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
@@ -117,11 +113,6 @@ struct alignas(64) TensorMap {
   __device__ void load_reordered(u32 target, Barrier done, int x, int block) const {
     asm volatile(TMA_LOAD(5) " [%0], [%1, {%3, %5, %5, %5, %4}], [%2];"
                  ::"r"(target), "l"(this), "r"(done.address), "r"(x), "r"(block), "r"(0) : "memory");
-  }
-  // The same, to the same place and barrier in each block of the cluster whose rank's bit is set.
-  __device__ void multicast_reordered(u32 target, Barrier done, int x, int block, int ranks) const {
-    asm volatile(TMA_LOAD(5) ".multicast::cluster [%0], [%1, {%3, %5, %5, %5, %4}], [%2], %6;"
-                 ::"r"(target), "l"(this), "r"(done.address), "r"(x), "r"(block), "r"(0), "h"((unsigned short)ranks) : "memory");
   }
   // One tap of consecutive convolution windows, the first of which has its corner at (x, y).
   __device__ void load_windows(u32 target, Barrier done, int channel, int x, int y, int image, int tap_x, int tap_y) const {

@@ -16,7 +16,12 @@ from sdfast.backends.cuda import compiler
 from sdfast.backends.cuda.compiler import compile_variant
 
 # These cases are compiled in every plan, and the others in their first.
-EVERY_PLAN = ("linear-64", "linear-geglu", "attention-40", "attention-80", "attention-160", "attention-512")
+EVERY_PLAN = (
+    "linear-64",
+    "linear-geglu",
+    "conv-long-runs",
+    *(f"attention-{head}" for head in (40, 80, 160, 512)),
+)
 
 
 def variants(hopper, thorough):

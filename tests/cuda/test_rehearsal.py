@@ -1,30 +1,12 @@
 """A rehearsal orders a network's kernels together, and leaves the real run as it was. Needs no GPU."""
 
-from types import SimpleNamespace
-from unittest.mock import MagicMock
-
 import pytest
 import torch
 
-from sdfast.backends.cuda import CudaBackend, card, choices
+from sdfast.backends.cuda import CudaBackend
 from sdfast.backends.graphs import rehearse
 from sdfast.blocks.networks import UNet
 from sdfast.blocks.packing import Packer
-
-
-@pytest.fixture
-def mock(monkeypatch, tmp_path):
-    """An RTX card, which no table covers, whose driver, compiler and races only note their calls."""
-    mock = MagicMock()
-    mock.race.side_effect = lambda call, runners, turn: list(range(len(runners)))
-    properties = SimpleNamespace(name="RTX", multi_processor_count=46, major=8, minor=6)
-    monkeypatch.setenv("SDFAST_CACHE", str(tmp_path))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    monkeypatch.setattr(card.Card, "stream", 0)
-    for name in ("driver", "checked", "compile_variant"):
-        monkeypatch.setattr(card, name, getattr(mock, name))
-    monkeypatch.setattr(choices, "race", mock.race)
-    return mock
 
 
 @pytest.mark.parametrize("force", [False, True])

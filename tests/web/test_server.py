@@ -66,6 +66,23 @@ def test_eight_clients_at_once_each_get_their_own_picture(url):
     assert len(set(alone)) == 8
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_clients_share_the_kernels_and_compare_them_with_stock(make_shelf):
+    with serve(make_shelf(device="cuda"), Access()) as server:
+        server.opening.result()
+
+        def picture(i):
+            return render(server.url, sketch=sketch(i), settings={"seed": i}, kernels=i % 3 > 0)["pngs"][0]
+
+        alone = [picture(i) for i in range(6)]
+        with ThreadPoolExecutor(6) as pool:
+            assert list(pool.map(picture, range(6))) == alone
+        compared = post(server.url, "compare", json={"sketch": sketch(), "model": "other"})
+    _, ours = json.loads(compared["report"])["comparisons"][0]["measurements"]
+    assert ours["backend"].startswith("cuda") and not ours["fallbacks"]
+    assert ours["largest_difference"] <= 8
+
+
 def test_waiting_work_is_bounded_and_hanging_up_frees_it(url, spy):
     spy.gate.clear()
     with httpx.Client(timeout=60) as client:

@@ -80,7 +80,7 @@ class Card:
         threads: int,
         *,
         shared_bytes: int = 0,
-        cluster: tuple[int, int] = (1, 1),
+        cluster: int = 1,
         maps: bytes = b"",
         entry: str | None = None,
     ) -> None:
@@ -93,7 +93,7 @@ class Card:
         config.sharedMemBytes = shared_bytes
         config.hStream = driver.CUstream(self.stream)
         if self.hopper:
-            attributes = [_early_start()] + ([_cluster_of(*cluster)] if cluster != (1, 1) else [])
+            attributes = [_early_start()] + ([_cluster_of(cluster)] if cluster > 1 else [])
             config.attrs, config.numAttrs = attributes, len(attributes)
 
         values = arguments_type(variant.name)(**{name: _plain(value) for name, value in arguments.items()})
@@ -125,9 +125,9 @@ def _early_start() -> Any:
     return attribute
 
 
-def _cluster_of(across: int, down: int) -> Any:
+def _cluster_of(blocks: int) -> Any:
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     shape = attribute.value.clusterDim
-    shape.x, shape.y, shape.z = across, down, 1
+    shape.x, shape.y, shape.z = blocks, 1, 1
     return attribute

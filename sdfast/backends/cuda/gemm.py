@@ -139,14 +139,14 @@ class Gemm(Call):
         conv = self.conv
         _, columns, taps_y, taps_x, channels = self._filters.weight.shape
         in_cells = self._same_size_3x3 and all(side % 8 == 0 for side in self.windows)
-        # TMA is slow on rows that fill half of its 64 channels or less, but patches have few rows.
-        hopper = card.hopper and (channels > 32 or in_cells)
+        # TMA is slow on rows that fill half of its 64 channels or less.
+        hopper = card.hopper and channels > 32
         hopper &= tensor_maps.covers_windows((taps_y, taps_x), conv.stride, conv.padding)
         main, *others = (ceil_div(count, depth(hopper)) for count in (channels, *self.bypass_channels))
         steps = taps_y * taps_x * main + sum(others)
         activated = self.silu or self.relu or self.scale is not None
         epilogue = activated, self.geglu, self.normalise or self.leaves_row_sums, self.leaves_moments
-        return Problem(self.rows, columns, self.phases, steps, *epilogue, hopper, in_cells)
+        return Problem(self.rows, columns, self.phases, steps, sum(others), *epilogue, hopper, in_cells)
 
     def variant(self, card: Card, plan: GemmPlan) -> Variant:
         problem = self.problem(card)
@@ -156,8 +156,7 @@ class Gemm(Call):
             "TILE_K": depth(problem.hopper),
             "STAGES": plan.stages(problem),
             "SPLIT": plan.split,
-            "TWINS": plan.twins,
-            "PATCHES": plan.patches,
+            "PATCHES": plan.patches_in_flight(problem),
             "FINISH": "GEGLU" if self.geglu else "ACTIVATE_OR_SCALE" if problem.activated else "PLAIN",
             "ADDEND": int(self.shift is not None or self.residual is not None),
             "NORMALISE": int(self.normalise),
@@ -187,7 +186,7 @@ class Gemm(Call):
         maps = b""
         if problem.hopper:
             arguments["run_length"] = run_length = plan.run_length(problem, card.multiprocessors)
-            grid = (plan.split, ceil_div(tiles >> plan.twins, run_length) << plan.twins)
+            grid = (plan.split, ceil_div(tiles, run_length))
             maps = self._maps(plan, inputs, weights)
         elif plan.split > 1:
             sums = tiles * plan.split * plan.rows * plan.columns
@@ -199,7 +198,7 @@ class Gemm(Call):
             grid,
             plan.threads(problem),
             shared_bytes=plan.shared_bytes(problem),
-            cluster=(plan.split, 1 + plan.twins) if problem.hopper else (1, 1),
+            cluster=plan.split if problem.hopper else 1,
             maps=maps,
         )
         return output if self.outputs % 8 == 0 else output[..., : self.outputs].contiguous()
@@ -228,7 +227,7 @@ class Gemm(Call):
             "columns": problem.columns,
             "phases": problem.phases,
             "steps": problem.steps,
-            "tiles": plan.tiles(problem) >> plan.twins,
+            "tiles": plan.tiles(problem),
             "column_tiles": divisor(column_tiles),
             "band_tiles": divisor(column_tiles * problem.phases),
             "pointwise": self._pointwise,

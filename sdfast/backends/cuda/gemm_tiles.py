@@ -13,10 +13,10 @@ HOPPER_TILES = (
     *((128, columns, 2) for columns in (64, 32)),
     *((64, columns, 2) for columns in (160, 128, 96, 64)),
 )
-RELAY_TILES = ((128, 160, 1), (128, 128, 1), (128, 64, 1))
+RELAY_TILES = ((128, 160, 1), (128, 128, 1))
 AMPERE_TILES = ((128, 160, 2), (128, 128, 2), (128, 64, 3), (64, 128, 3), (64, 64, 4), (128, 32, 4))
 SPLITS = (1, 2, 3, 4, 6, 8)
-MOST_STAGES = 8
+MOST_STAGES = 12
 PATCH_BYTES = 13 << 10
 MOST_REGISTERS = 232
 
@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     columns: int
     phases: int
     steps: int
+    bypass_steps: int  # of those
     activated: bool
     geglu: bool
     row_statistics: bool  # whether it reads or leaves them
@@ -39,8 +40,7 @@ class GemmPlan(NamedTuple):
     columns: int
     blocks: int  # on a multiprocessor
     split: int  # blocks that share one tile's reduction
-    twins: int = 0  # 1 if two blocks share the loads of their weights
-    patches: int = 0  # of the input in flight, each of which serves all taps; 0 to load each tap apart
+    patches: int = 0  # 1 if one patch of the input serves all taps
     relay: int = 0  # 1 if two warpgroups take whole tiles in turn
 
     @property
@@ -49,8 +49,7 @@ class GemmPlan(NamedTuple):
         return (self.rows << self.relay) * self.columns > 128 * 160
 
     def tiles(self, problem: Problem) -> int:
-        bands = ceil_div(problem.rows, self.rows << self.twins) << self.twins
-        return bands * ceil_div(problem.columns, self.columns) * problem.phases
+        return ceil_div(problem.rows, self.rows) * ceil_div(problem.columns, self.columns) * problem.phases
 
     def run_length(self, problem: Problem, multiprocessors: int) -> int:
         """How many tiles a block computes in turn on Hopper."""
@@ -66,6 +65,11 @@ class GemmPlan(NamedTuple):
     def registers(self, problem: Problem) -> int:
         """Each of a multiprocessor's four schedulers has 512 for a lane."""
         return min(512 // ceil_div(self.blocks * self.threads(problem), 128) // 8 * 8, MOST_REGISTERS)
+
+    def patches_in_flight(self, problem: Problem) -> int:
+        """A patch for fewer than nine taps is used up too soon to hide the next one's load."""
+        brief = problem.bypass_steps > 0 or problem.phases > 1
+        return self.patches * (3 if brief and self.rows * self.blocks <= 128 else 2)
 
     def stages(self, problem: Problem) -> int:
         if not problem.hopper:
@@ -84,7 +88,7 @@ class GemmPlan(NamedTuple):
     def _other_bytes(self, problem: Problem) -> int:
         warps = self.rows // 16
         rows_of_sums = 16 * ceil_div(warps, self.split) * (self.split - 1) + warps * problem.moments
-        patches = self.patches * (self.rows // 64 * PATCH_BYTES + 16)
+        patches = self.patches_in_flight(problem) * (self.rows // 64 * PATCH_BYTES + 16)
         return problem.hopper * (patches + 8 * warps + 4 * self.columns * rows_of_sums)
 
 
@@ -95,24 +99,25 @@ def depth(hopper: bool) -> int:
 
 def rank_plans(problem: Problem, multiprocessors: int, paired: bool) -> list[GemmPlan]:
     """The constants are fitted to the times that tools/tune.py logs."""
-    product, load, gather, store = (36, 1.6, 7, 13) if problem.hopper else (23, 2.1, 5.4, 3.7)
+    product, load, gather, store, wait = (38, 1.4, 8, 42, 200) if problem.hopper else (23, 2.1, 5.4, 3.7, 100)
 
     def cycles(plan: GemmPlan) -> float:
         turns = ceil_div(plan.tiles(problem) * plan.split, multiprocessors // (1 + paired))
-        area, overlapping = plan.rows * plan.columns, min(turns, plan.blocks << plan.relay)
-        latency = 100 / overlapping
-        loaded = plan.rows / (5 if plan.patches else 1) + plan.columns
-        step = max(plan.rows * max(plan.columns, 32 + plan.columns / 2) / product, load * loaded, latency)
-        ending = area / store / overlapping + (plan.split > 1) * area / gather
-        return turns * (ceil_div(problem.steps, plan.split) * step + ending)
+        area = plan.rows * plan.columns
+        narrowest = problem.hopper * (43 + plan.columns / 2)  # wgmma is then bound by reading its operands
+        multiplying = plan.rows * max(plan.columns, narrowest) / product
+        loading = load * (plan.rows / (5 if plan.patches else 1) + plan.columns)
+        step = max(multiplying, loading, wait / min(turns, plan.blocks))
+        stalls = 300 * problem.bypass_steps * plan.patches  # few patches are in flight
+        ending = area / store / min(turns, plan.blocks << plan.relay) + (plan.split > 1) * area / gather
+        return turns * (ceil_div(problem.steps, plan.split) * step + stalls + ending)
 
     tiles = HOPPER_TILES if problem.hopper else AMPERE_TILES
     plans = (
-        GemmPlan(rows, columns, blocks, split, twins, patched * (3 if rows * blocks <= 128 else 2), relay)
+        GemmPlan(rows, columns, blocks, split, patches, relay)
         for rows, columns, blocks in tiles
         for split in SPLITS
-        for twins in range(1 + problem.hopper)
-        for patched in range(1 + (problem.hopper and problem.in_cells))
+        for patches in range(1 + (problem.hopper and problem.in_cells))
         for relay in range(1 + (problem.hopper and (rows, columns, blocks) in RELAY_TILES))
     )
     return sorted((p for p in plans if _fits(p, problem) and _suits(p, problem, multiprocessors)), key=cycles)
@@ -135,13 +140,11 @@ def _suits(plan: GemmPlan, problem: Problem, multiprocessors: int) -> bool:
         return False
     if plan.relay and plan.run_length(problem, multiprocessors) == 1:
         return False
-    if plan.twins and (problem.rows <= plan.rows or plan.split > 3 or plan.columns < 96):
-        return False
     if plan.split == 1:
         return True
     # On Hopper a band's moments need the whole band in one block.
     torn = problem.moments and problem.hopper and plan.rows // 64 % plan.split
     room = 4 * multiprocessors
     if problem.hopper:  # a cluster stays within one group of multiprocessors, so large ones leave some unused
-        room = plan.blocks * (multiprocessors if plan.split << plan.twins == 2 else multiprocessors * 7 // 8)
+        room = plan.blocks * (multiprocessors if plan.split == 2 else multiprocessors * 7 // 8)
     return not torn and problem.steps >= 2 * plan.split and plan.tiles(problem) * plan.split <= room

@@ -101,7 +101,7 @@ class GroupNorm(Call):
             arguments["moments"] = self.moments
             card.launch(variant, arguments, grid, plan.threads, entry="group_norm_from_moments")
         elif plan.kernels == 1:
-            card.launch(variant, arguments, grid, plan.threads, cluster=(plan.chunks, 1))
+            card.launch(variant, arguments, grid, plan.threads, cluster=plan.chunks)
         else:
             arguments["partials"] = output.new_empty(
                 len(self.x), self.norm.groups, plan.chunks, 2, dtype=torch.float32
