@@ -15,17 +15,15 @@ from sdfast.blocks.packing import Packer
 new = Maker("meta", torch.float16, torch.float16)
 
 
-@pytest.mark.parametrize("hopper", [True, False])
-def test_the_shipped_tables_cover_the_full_size_encoder_with_no_layer_norm_left(mock, hopper):
+def test_the_shipped_table_covers_the_full_size_encoder_with_no_layer_norm_left(mock):
     mock.properties = SimpleNamespace(name="H100", multi_processor_count=132, major=9, minor=0)
     with torch.device("meta"):
         model = UNet2DConditionModel(cross_attention_dim=768).half().requires_grad_(False)
-    backend = CudaBackend(torch.device("meta"), hopper=hopper)
+    backend = CudaBackend(torch.device("meta"))
     unet = UNet(model, Packer(backend))
     unet.encode(unet.condition(new(1, 1280), new(2, 77, 768)), new(1, 64, 64, 4))
     assert len(backend.routes()) > 50 and not mock.race.called
-    if hopper:
-        assert not [key for key in backend.routes() if key.startswith("layer_norm")]
+    assert not [key for key in backend.routes() if key.startswith("layer_norm")]
 
 
 @pytest.mark.parametrize(
