@@ -97,7 +97,7 @@ class GraphCache:
         tensors = _tensors(inputs.values())
         if not (capturable and tensors[0].is_cuda):
             return lambda **changed: function(**inputs | changed)
-        key = (function, *((tensor.shape, tensor.dtype) for tensor in tensors))
+        key = _key(function, tensors)
         if key in self._graphs:
             self._graphs[key].load(inputs)
             return self._graphs[key]
@@ -108,11 +108,18 @@ class GraphCache:
         self.captures += 1
         return self._graphs[key]
 
+    def has(self, function: Callable[..., Any], **inputs: Any) -> bool:
+        return _key(function, _tensors(inputs.values())) in self._graphs
+
     def clear(self) -> None:
         self._graphs.clear()
 
     def __len__(self) -> int:
         return len(self._graphs)
+
+
+def _key(function: Callable[..., Any], tensors: list[Tensor]) -> Hashable:
+    return function, *((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
 
 
 def _tensors(values: Iterable[Tensor | list[Tensor]]) -> list[Tensor]:

@@ -107,13 +107,25 @@ class FusedForward:
         self.watch, self._lora_scale = Watch(self.model), lora_scale
 
     def _network_for_call(self, cross_attention_kwargs: dict[str, Any] | None, others: dict[str, Any]) -> Any:
+        """One that graphs can record may be outdated, which `_replay` finds out."""
         options = dict(cross_attention_kwargs or {})
         lora_scale = options.pop("scale", 1.0)
         require(not (options or others), f"the call passes {', '.join([*options, *others])}")
+        capturable = isinstance(self._packed, Network) and self._packed.capturable
+        if capturable and lora_scale == self._lora_scale and not hasattr(self.model, "_hf_hook"):
+            return self._packed
         return self.network(lora_scale)
 
     def _replay(self, network: Any, **inputs: Any) -> Any:
-        return self.accelerator.graphs.bind(network.forward, network.capturable, **inputs)()
+        """Looking for changes takes as long as a step, so a known graph starts first, in the hope of none."""
+        graphs = self.accelerator.graphs
+        if network.capturable:
+            if graphs.has(network.forward, **inputs):
+                outputs = graphs.bind(network.forward, **inputs)()
+                if self.watch and not self.watch.changed():
+                    return outputs
+            network = self.network(self._lora_scale)
+        return graphs.bind(network.forward, network.capturable, **inputs)()
 
 
 def embed_time(model: Any, timesteps: Tensor | float, condition: Tensor | None = None) -> Tensor:

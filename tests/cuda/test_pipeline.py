@@ -111,6 +111,33 @@ def test_weights_changed_behind_the_engine_take_effect(make_pipe, base, part):
     assert error(after, stock) < 0.5 * error(before, stock)
 
 
+@pytest.mark.parametrize("part", ["unet", "controlnet", "vae"])
+def test_weights_changed_behind_an_accelerated_pipe_take_effect_at_once(make_pipe, scribble, part):
+    pipe = make_pipe("cuda", torch.float16)
+
+    def picture():
+        generator = torch.Generator().manual_seed(1)
+        return pipe("a house", scribble.resize((64, 64)), num_inference_steps=1, generator=generator).images
+
+    sdfast.accelerate(pipe, force=True)
+    before = [picture() for _ in range(3)][-1]
+    for weight in getattr(pipe, part).parameters():
+        if weight.ndim == 2:
+            weight.data.mul_(0.5)
+    after = picture()
+    sdfast.restore(pipe)
+    assert error(after, stock := picture()) < 0.5 * error(before, stock)
+
+
+def test_an_accelerated_network_can_leave_the_gpu(make_pipe):
+    pipe = sdfast.accelerate(make_pipe("cuda", torch.float16))
+    latents = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0)).half()
+    with torch.no_grad():
+        before = [pipe.vae.decoder(latents.cuda()) for _ in range(2)][-1].cpu()
+        after = pipe.vae.decoder.cpu()(latents)
+    assert (after - before).norm() < 0.02 * before.norm()
+
+
 def test_an_accelerated_pipe_gives_the_stock_picture_and_restores_its_bits(model, base):
     def picture(seed=1):
         generator = torch.Generator().manual_seed(seed)
