@@ -165,11 +165,10 @@ class ControlNet(Encoder):
         part: slice = slice(None),
     ) -> list[Tensor]:
         """Adds the scaled residuals to `part` of the UNet's features. `scales` is [residuals, batch]."""
+        residuals = list(zip(features, self.outputs, scales, targets, strict=True))
         return [
             self.ops.conv2d(repeat_batch(x, len(scale)), conv, scale=scale, residual=target)
-            for x, conv, scale, target in list(zip(features, self.outputs, scales, targets, strict=True))[
-                part
-            ]
+            for x, conv, scale, target in residuals[part]
         ]
 
     def forward(

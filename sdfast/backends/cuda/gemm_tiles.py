@@ -81,9 +81,8 @@ class GemmPlan(NamedTuple):
         return self.stages(problem) * self._stage_bytes(problem) + self._other_bytes(problem)
 
     def _stage_bytes(self, problem: Problem) -> int:
-        return (
-            2 * depth(problem.hopper) * (self.rows * (not self.patches) + self.columns) + 16 * problem.hopper
-        )
+        lines = self.columns + (0 if self.patches else self.rows)
+        return 2 * depth(problem.hopper) * lines + 16 * problem.hopper
 
     def _other_bytes(self, problem: Problem) -> int:
         warps = self.rows // 16
