@@ -92,7 +92,8 @@ class FusedForward:
         return self._packed
 
     def _pack(self, lora_scale: float) -> None:
-        self.accelerator.graphs.clear()
+        if self.watch is not None:  # before the first packing, all graphs are other networks'
+            self.accelerator.graphs.clear()
         self.watch, self._packed = None, ""
         weights = wide_conv_weights(self.model)
         reorder(weights, torch.channels_last)

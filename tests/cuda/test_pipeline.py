@@ -6,6 +6,7 @@ import gc
 import numpy as np
 import pytest
 import torch
+from cases import Maker
 from PIL import Image
 
 import sdfast
@@ -112,21 +113,32 @@ def test_weights_changed_behind_the_engine_take_effect(make_pipe, base, part):
 
 
 @pytest.mark.parametrize("part", ["unet", "controlnet", "vae"])
-def test_weights_changed_behind_an_accelerated_pipe_take_effect_at_once(make_pipe, scribble, part):
-    pipe = make_pipe("cuda", torch.float16)
-
-    def picture():
-        generator = torch.Generator().manual_seed(1)
-        return pipe("a house", scribble.resize((64, 64)), num_inference_steps=1, generator=generator).images
+def test_weights_changed_behind_an_accelerated_pipe_take_effect_at_once(make_pipe, part):
+    pipe, new = make_pipe("cuda", torch.float16), Maker("cuda", torch.float16, torch.float16)
+    latents, text, control = new(1, 4, 8, 8), new(1, 77, 32), new(1, 3, 64, 64)
+    calls = {
+        "unet": lambda: pipe.unet(latents, 500, text).sample,
+        "controlnet": lambda: pipe.controlnet(latents, 500, text, control).mid_block_res_sample,
+        "vae": lambda: pipe.vae.decoder(latents),
+    }
+    output = torch.no_grad()(lambda: calls[part]().float())
 
     sdfast.accelerate(pipe, force=True)
-    before = [picture() for _ in range(3)][-1]
+    before = [output() for _ in range(2)][-1]
     for weight in getattr(pipe, part).parameters():
         if weight.ndim == 2:
             weight.data.mul_(0.5)
-    after = picture()
+    after = output()
     sdfast.restore(pipe)
-    assert error(after, stock := picture()) < 0.5 * error(before, stock)
+    stock = output()
+    assert (after - stock).norm() < 0.2 * (before - stock).norm()
+
+
+def test_an_accelerated_pipe_records_all_its_graphs_in_the_first_picture(make_pipe, scribble):
+    pipe = sdfast.accelerate(make_pipe("cuda", torch.float16), force=True)
+    for _ in range(2):
+        pipe("a house", scribble.resize((64, 64)), num_inference_steps=2)
+        assert pipe.unet.forward.accelerator.graphs.captures == 3
 
 
 def test_an_accelerated_network_can_leave_the_gpu(make_pipe):
