@@ -11,9 +11,7 @@ from torch import Tensor
 First = TypeVar("First")
 Second = TypeVar("Second")
 
-paired = ContextVar(
-    "paired", default=False
-)  # whether what runs now shares the GPU evenly with another stream
+paired = ContextVar("paired", default=False)  # whether what runs now has only half of the GPU
 rehearsing = ContextVar("rehearsing", default=False)  # whether it runs only to show which kernels it needs
 
 

@@ -81,10 +81,14 @@ class FusedForward:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def network(self, lora_scale: float = 1.0) -> Any:
+    def network(self, lora_scale: float = 1.0, look_for_changes: bool = True) -> Any:
         """The fused network, packed anew if the model has changed. Raises Unsupported if there is none."""
         require(not hasattr(self.model, "_hf_hook"), "its weights are offloaded")
-        if self.watch is None or lora_scale != self._lora_scale or self.watch.changed():
+        if (
+            self.watch is None
+            or lora_scale != self._lora_scale
+            or (look_for_changes and self.watch.changed())
+        ):
             self._pack(lora_scale)
         if isinstance(self._packed, str):
             raise Unsupported(self._packed)
@@ -113,9 +117,7 @@ class FusedForward:
         lora_scale = options.pop("scale", 1.0)
         require(not (options or others), f"the call passes {', '.join([*options, *others])}")
         capturable = isinstance(self._packed, Network) and self._packed.capturable
-        if capturable and lora_scale == self._lora_scale and not hasattr(self.model, "_hf_hook"):
-            return self._packed
-        return self.network(lora_scale)
+        return self.network(lora_scale, look_for_changes=not capturable)
 
     def _replay(self, network: Any, **inputs: Any) -> Any:
         """Looking for changes takes as long as a step, so a known graph starts first, in the hope of none."""
