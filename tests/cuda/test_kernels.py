@@ -1,8 +1,10 @@
 """Every plan of every kernel against float64, element by element."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from cases import CASES, Maker, exact_moments, exact_row_sums
+from cases import CASES, Maker, exact_moments, exact_row_sums, linear
 
 from sdfast.backends.cuda import moments, row_sums
 from sdfast.backends.cuda.attention import Attention
@@ -69,3 +71,17 @@ def test_kernel_matches_float64_and_repeats_its_bits(card, case, dtype):
         elif getattr(call, "leaves_row_sums", False) and not has_right_row_sums(output, expected):
             faults[tuple(plan)] = "row sums"
     assert not faults, f"{len(faults)} of {len(plans)} plans, with error over allowed: {faults}"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def test_the_row_sums_that_one_kernel_leaves_serve_the_next_with_a_large_mean(card, dtype):
+    new = Maker("cuda", dtype, dtype)
+    first = replace(linear(117, 64, 1280, sums=True)(new), residual=new(117, 1280, spread=0.1, mean=100))
+    second, exact = (
+        CASES["linear-normalised-large-mean"](Maker("cuda", dtype, wide)) for wide in (dtype, torch.float64)
+    )
+    for plan in first.plans(card)[:6]:
+        second.x = first.run(card, plan)
+        expected = replace(exact, x=second.x.double()).run_vendor()
+        output = second.run(card, second.plans(card)[0])
+        assert ((output - expected).abs() <= allowed_error(second, expected, dtype)).all(), plan
