@@ -16,12 +16,13 @@ from sdfast.backends.reference import Backend
 from sdfast.blocks.forwards import Accelerator
 from sdfast.blocks.swap import install, is_installed, stock
 from sdfast.errors import SdfastError
-from sdfast.inputs.prompt import Tokens, tokenize
+from sdfast.inputs.prompt import Prompts
 from sdfast.inputs.request import Request
 from sdfast.inputs.scribble import control_map, scribble_notices
 from sdfast.models import Model, load_model
 from sdfast.sampling.decode import decode_images
-from sdfast.sampling.shot import Progress, Shot
+from sdfast.sampling.schedule import Sampling
+from sdfast.sampling.spec import ImageSpec, Progress
 from sdfast.sampling.stages import FusedStages, StockStages
 from sdfast.stopwatch import Stopwatch
 
@@ -36,27 +37,26 @@ class Result:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class PreparedRequest:
     """A request whose files have been read and whose prompts are tokenized."""
 
     request: Request
     control: Image.Image
-    tokens: Tokens  # with guidance, the negative prompt and then the prompt
+    prompts: Prompts
     milliseconds: float
 
     @property
     def shape(self) -> Hashable:
         """Jobs of one shape can share a batch."""
-        request = self.request
-        return self.control.size, self.tokens.ids.shape, request.sampler, request.steps, request.eta
+        return self.control.size, self.prompts.shape, Sampling.of(self.request)
 
     @property
     def notices(self) -> list[str]:
-        return scribble_notices(self.request, self.control)
+        return [*self.prompts.notices, *scribble_notices(self.request, self.control)]
 
-    def shot(self, index: int) -> Shot:
+    def spec(self, index: int) -> ImageSpec:
         r = self.request
-        return Shot(
+        return ImageSpec(
             r.seed + index, self.control, r.guidance, r.strength, r.guess_mode, r.control_start, r.control_end
         )
 
@@ -102,20 +102,17 @@ class Engine:
         """
         return self.run([self.prepare(request)], kernels, progress)[0]
 
-    def prepare(self, request: Request) -> Job:
+    def prepare(self, request: Request) -> PreparedRequest:
         """The CPU's part of a request, which can proceed while another one has the GPU."""
         start = time.perf_counter()
         request = request.with_defaults(self.model.defaults)
         control = control_map(request)
-        texts = (
-            [request.negative_prompt, request.full_prompt] if request.guidance > 1 else [request.full_prompt]
-        )
         with self._tokenizer_lock:
-            tokens = tokenize(self.pipe.tokenizer, texts)
-        return Job(request, control, tokens, 1e3 * (time.perf_counter() - start))
+            prompts = self.model.read_prompts(request)
+        return PreparedRequest(request, control, prompts, 1e3 * (time.perf_counter() - start))
 
     def run(
-        self, jobs: Sequence[Job], kernels: bool = True, progress: Progress | None = None
+        self, jobs: Sequence[PreparedRequest], kernels: bool = True, progress: Progress | None = None
     ) -> list[Result]:
         """Generates jobs of one shape as one batch. Their results share the batch's timings."""
         if len({job.shape for job in jobs}) != 1:
@@ -149,7 +146,9 @@ class Engine:
         self._fused.begin()
         yield self._fused, stopwatch
 
-    def _fit(self, stages: StockStages, batch: list[tuple[Job, int]], *context: Any) -> list[Image.Image]:
+    def _fit(
+        self, stages: StockStages, batch: list[tuple[PreparedRequest, int]], *context: Any
+    ) -> list[Image.Image]:
         """Renders a batch, in halves if it does not fit in memory."""
         if len(batch) == 1 or not self.model.low_memory:
             try:
@@ -168,17 +167,17 @@ class Engine:
     def _render(
         self,
         stages: StockStages,
-        batch: list[tuple[Job, int]],
+        batch: list[tuple[PreparedRequest, int]],
         stopwatch: Stopwatch,
         notices: list[str],
         progress: Progress | None,
     ) -> list[Image.Image]:
         def denoise() -> torch.Tensor:
-            embedded = {job: job.tokens.embed(stages.encode_text) for job in dict(batch)}
+            embedded = {job: job.prompts.tokens.embed(stages.encode_text) for job in dict(batch)}
             text = torch.stack([embedded[job] for job, _ in batch], dim=1).flatten(0, 1)
             stopwatch.finish("prompt")
-            shots, request = [job.shot(index) for job, index in batch], batch[0][0].request
-            return stages.denoise(shots, text, request.sampler, request.steps, request.eta, progress)
+            specs, request = [job.spec(index) for job, index in batch], batch[0][0].request
+            return stages.denoise(specs, text, Sampling.of(request), progress)
 
         latents = denoise()
         if stages.catch_up():

@@ -8,7 +8,7 @@ from PIL import Image
 from sdfast import Cancelled, Engine, Request, SdfastError
 from sdfast.inputs.request import SAMPLERS
 from sdfast.sampling.loop import Denoiser
-from sdfast.sampling.schedule import make_schedule
+from sdfast.sampling.schedule import Sampling, make_schedule
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_different_requests_share_a_batch(engine, base):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_awkward_step_counts_have_a_schedule(engine, sampler):
     for steps in (1, 2, 9, 27, 37, 51, 100):
-        schedule = make_schedule(engine.pipe.scheduler.config, sampler, steps, 1.0)
+        schedule = make_schedule(engine.pipe.scheduler.config, Sampling(sampler, steps, 1.0))
         assert schedule.weights.shape == (steps + 1, schedule.draws + steps)
         assert schedule.weights.isfinite().all()
         future = schedule.weights[:, schedule.draws :].triu()
@@ -131,10 +131,10 @@ def test_out_of_memory_splits_the_batch_and_spares_later_jobs(engine, base, monk
     expected = engine.generate(base.replace(count=3)).images
     denoise, room = Denoiser.__call__, [1]
 
-    def cramped(self, shots, *arguments):
-        if len(shots) > room[0]:
+    def cramped(self, specs, *arguments):
+        if len(specs) > room[0]:
             raise torch.OutOfMemoryError
-        return denoise(self, shots, *arguments)
+        return denoise(self, specs, *arguments)
 
     monkeypatch.setattr(Denoiser, "__call__", cramped)
     assert distance(engine.generate(base.replace(count=3)).images, expected) <= 1

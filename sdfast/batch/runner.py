@@ -13,7 +13,7 @@ import torch
 from sdfast.batch.manifest import Record, describe
 from sdfast.batch.output import Output
 from sdfast.batch.plan import Picture
-from sdfast.engine import Engine, Job, Result
+from sdfast.engine import Engine, PreparedRequest, Result
 from sdfast.errors import SdfastError
 from sdfast.inputs.parameters import png_info, save_png
 
@@ -21,7 +21,7 @@ _THREADS = min(4, os.cpu_count() or 1)  # for reading, and as many for writing
 _USUAL_BATCH = 8
 _MEMORY_FOR_WEIGHTS, _MEMORY_PER_PIXEL = 3.5 * 2**30, 0.75 * 2**30 / 512**2  # bytes, both generous
 
-Batch = list[tuple[Picture, Job]]
+Batch = list[tuple[Picture, PreparedRequest]]
 
 
 class Runner:
@@ -44,7 +44,7 @@ class Runner:
         self._pads = on_gpu and kernels
         self._full_shape: Hashable = None
 
-    def batch_size(self, job: Job) -> int:
+    def batch_size(self, job: PreparedRequest) -> int:
         """By default a power of two that leaves memory to spare. A CPU batches only small pictures."""
         pixels = max((self._memory - _MEMORY_FOR_WEIGHTS) / _MEMORY_PER_PIXEL, 512**2)
         fitting = max(1, int(pixels / (job.control.width * job.control.height)))
@@ -64,8 +64,8 @@ class Runner:
 
     def _prepared(
         self, pictures: Iterable[Picture], readers: ThreadPoolExecutor
-    ) -> Iterator[tuple[Picture, Job]]:
-        def prepare(picture: Picture) -> tuple[Picture, Job] | None:
+    ) -> Iterator[tuple[Picture, PreparedRequest]]:
+        def prepare(picture: Picture) -> tuple[Picture, PreparedRequest] | None:
             assert picture.request
             try:
                 return picture, self._engine.prepare(picture.request)
@@ -73,14 +73,14 @@ class Runner:
                 self._finish(picture, error=str(error))
                 return None
 
-        ahead: deque[Future[tuple[Picture, Job] | None]] = deque()
+        ahead: deque[Future[tuple[Picture, PreparedRequest] | None]] = deque()
         for picture in pictures:
             ahead.append(readers.submit(prepare, picture))
             if len(ahead) > 2 * (self._batch_size or _USUAL_BATCH) and (ready := ahead.popleft().result()):
                 yield ready
         yield from filter(None, (future.result() for future in ahead))
 
-    def _batches(self, prepared: Iterable[tuple[Picture, Job]]) -> Iterator[Batch]:
+    def _batches(self, prepared: Iterable[tuple[Picture, PreparedRequest]]) -> Iterator[Batch]:
         """A group can still hold a few shapes: long prompts and rotated photos show only when prepared."""
         for _, group in groupby(prepared, key=lambda item: item[0].group):
             waiting: dict[Hashable, Batch] = {}

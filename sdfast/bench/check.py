@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from sdfast.blocks.swap import fused_forward, stock
 from sdfast.engine import Engine
 from sdfast.inputs.request import Request
+from sdfast.sampling.schedule import Sampling
 from sdfast.sampling.stages import FusedStages, StockStages
 
 TIMESTEP = 500  # at the first ones a trained UNet mostly repeats its input
@@ -39,12 +40,12 @@ def step_errors(engine: Engine, request: Request) -> StepErrors:
     """Checks the guided prediction of the engine's own loop. Nothing else may use the engine meanwhile."""
     job, pipe = engine.prepare(request.replace(steps=1, sampler="ddim")), engine.pipe
     engine.run([job])  # accelerates the pipeline, and chooses the kernels
-    shots = [job.shot(index) for index in range(job.request.count)]
+    specs = [job.spec(index) for index in range(job.request.count)]
     plain = StockStages(pipe)
 
     with torch.no_grad(), _stopping_at_the_prediction(pipe):
-        text = job.tokens.embed(plain.encode_text).repeat_interleave(len(shots), dim=0)
-        step = (shots, text, "ddim", 1, 0.0, None)
+        text = job.prompts.tokens.embed(plain.encode_text).repeat_interleave(len(specs), dim=0)
+        step = (specs, text, Sampling("ddim", 1), None)
         ours = _engine_stages(pipe).denoise(*step)
         with stock(pipe):
             theirs = plain.denoise(*step)

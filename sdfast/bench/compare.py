@@ -21,7 +21,7 @@ from sdfast.errors import Cancelled
 from sdfast.inputs.request import Request
 from sdfast.inputs.scribble import control_map, scribble_notices
 from sdfast.models import Model
-from sdfast.sampling.shot import Progress
+from sdfast.sampling.spec import Progress
 
 # The side that is running, its pictures so far, and its pictures in all. It may raise `Cancelled`.
 SideProgress = Callable[[str, int, int], None]

@@ -10,18 +10,18 @@ from PIL import Image, ImageDraw
 from sdfast.inputs.request import Request
 
 
-class Job(NamedTuple):
+class StandardJob(NamedTuple):
     settings: dict[str, Any]
     preset: str | None = None
 
 
 _HEADLINE = {"size": 512, "sampler": "ddim", "steps": 20, "guidance": 9}
 JOBS = {
-    "headline": Job(_HEADLINE),
-    "8-images": Job(_HEADLINE | {"count": 8}),
-    "768x768": Job(_HEADLINE | {"size": 768}),
-    "520x776": Job(_HEADLINE | {"size": (520, 776)}),
-    "live": Job({"size": 512, "sampler": "lcm", "steps": 4, "guidance": 1}, preset="live"),
+    "headline": StandardJob(_HEADLINE),
+    "8-images": StandardJob(_HEADLINE | {"count": 8}),
+    "768x768": StandardJob(_HEADLINE | {"size": 768}),
+    "520x776": StandardJob(_HEADLINE | {"size": (520, 776)}),
+    "live": StandardJob({"size": 512, "sampler": "lcm", "steps": 4, "guidance": 1}, preset="live"),
 }
 
 # In the order in which they run: the reference first, and the slowest to start last.

@@ -18,8 +18,9 @@ from sdfast.engine import Engine, Result
 from sdfast.inputs.request import Request
 from sdfast.inputs.scribble import control_map
 from sdfast.models import Model
-from sdfast.sampling.schedule import make_scheduler
-from sdfast.sampling.shot import Progress
+from sdfast.sampling.noise import seeded_generator
+from sdfast.sampling.schedule import Sampling, make_scheduler
+from sdfast.sampling.spec import Progress
 from sdfast.stopwatch import Stopwatch
 
 
@@ -98,7 +99,7 @@ def _call_pipe(pipe: Any, accelerator: Accelerator, request: Request, progress: 
     with ExitStack() as undo:
         undo.enter_context(pipe.text_encoder.register_forward_hook(lambda *_: stopwatch.finish("prompt")))
         undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
-        pipe.scheduler = make_scheduler(pipe.scheduler.config, request.sampler, request.steps)
+        pipe.scheduler = make_scheduler(pipe.scheduler.config, Sampling.of(request))
         images = pipe(
             request.full_prompt,
             control,
@@ -107,7 +108,7 @@ def _call_pipe(pipe: Any, accelerator: Accelerator, request: Request, progress: 
             num_inference_steps=request.steps,
             eta=request.eta,
             guidance_scale=request.guidance,
-            generator=[torch.Generator().manual_seed(request.seed + i) for i in range(request.count)],
+            generator=[seeded_generator(request.seed + i) for i in range(request.count)],
             controlnet_conditioning_scale=request.strength,
             guess_mode=request.guess_mode,
             control_guidance_start=request.control_start,

@@ -1,6 +1,6 @@
 """Weighted prompts of any length, as tokens and then as embeddings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,20 @@ class Tokens:
             gain = plain.abs().mean((1, 2), keepdim=True) / weighted.abs().mean((1, 2), keepdim=True)
             hidden = (weighted * gain).to(hidden.dtype)
         return hidden.reshape(len(self.ids), -1, hidden.shape[-1])
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """What a request's prompts ask of a model."""
+
+    tokens: Tokens  # with guidance, the negative prompt and then the prompt
+    loras: tuple[str, ...] = ()  # those that the prompt names, each `FILE:WEIGHT`
+    notices: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> Hashable:
+        """Prompts of one shape can share a batch."""
+        return self.tokens.ids.shape, self.loras
 
 
 def tokenize(tokenizer: Any, texts: Sequence[str]) -> Tokens:

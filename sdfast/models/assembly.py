@@ -10,7 +10,7 @@ from diffusers import StableDiffusionControlNetPipeline
 from sdfast.errors import SdfastError
 from sdfast.models import family
 from sdfast.models.catalog import Recipe
-from sdfast.models.parts import Network, load_feature_extractor, load_scheduler, load_tokenizer
+from sdfast.models.parts import NetworkSource, load_feature_extractor, load_scheduler, load_tokenizer
 from sdfast.models.random import random_parts, random_taesd
 from sdfast.models.sources import Repository, locate
 
@@ -30,7 +30,7 @@ class Assembly:
         self._standard, self._home, self._dtype = standard, home, dtype
         self._locate = cache(locate)  # so that a repository is listed once
         self._ready: dict[str, Any] = {"safety_checker": None, "feature_extractor": None}
-        self._to_load: dict[str, Network] = {}
+        self._to_load: dict[str, NetworkSource] = {}
 
         base = str(recipe.base)
         if base.startswith(_RANDOM):
@@ -56,7 +56,7 @@ class Assembly:
         unet = self._to_load.get("unet")
         own = unet and unet.repository.has("safety_checker")
         keeper = unet.repository if unet and own else self._standard_repository("safety_checker")
-        self._to_load["safety_checker"] = Network("safety_checker", keeper)
+        self._to_load["safety_checker"] = NetworkSource("safety_checker", keeper)
         self._ready["feature_extractor"] = load_feature_extractor(keeper)
 
     def load(self) -> StableDiffusionControlNetPipeline:
@@ -72,18 +72,20 @@ class Assembly:
             file, base = base, self._standard_repository("unet")
         family.check_pipeline(base)
         roles = ["unet", "text_encoder", "vae"] + ["controlnet"] * (not file and base.has("controlnet"))
-        self._to_load |= {role: Network(role, base, file) for role in roles}
+        self._to_load |= {role: NetworkSource(role, base, file) for role in roles}
         self._ready |= {"tokenizer": load_tokenizer(base), "scheduler": load_scheduler(base)}
         self._unet_config = self._to_load["unet"].config
 
     def _add(self, role: str, source: str) -> None:
         found = self._locate(source)
         if isinstance(found, Repository):
-            self._to_load[role] = Network(role, found)
+            self._to_load[role] = NetworkSource(role, found)
             return
         family.check_file(found, {"controlnet": "ControlNet", "vae": "VAE"}[role])
         own = self._to_load.get(role)
-        self._to_load[role] = Network(role, own.repository if own else self._standard_repository(role), found)
+        self._to_load[role] = NetworkSource(
+            role, own.repository if own else self._standard_repository(role), found
+        )
 
     def _standard_repository(self, role: str) -> Repository:
         source = str(self._standard.controlnet if role == "controlnet" else self._standard.base)

@@ -12,6 +12,8 @@ from diffusers import StableDiffusionControlNetPipeline
 from transformers.utils import logging as transformers_logging
 
 from sdfast.errors import SdfastError
+from sdfast.inputs.prompt import Prompts, tokenize
+from sdfast.inputs.request import Request
 from sdfast.models.assembly import Assembly
 from sdfast.models.catalog import read_catalog
 from sdfast.models.devices import choose_device, choose_dtype, device_notices, offload
@@ -50,6 +52,11 @@ class Model:
             "ControlNet": self.controlnet_name,
         }
         return {key: value for key, value in labels.items() if value}
+
+    def read_prompts(self, request: Request) -> Prompts:
+        """Changes nothing in the networks, so it may run while they make another picture."""
+        texts = [request.negative_prompt] * (request.guidance > 1) + [request.full_prompt]
+        return Prompts(tokenize(self.pipe.tokenizer, texts))
 
     def set_loras(self, loras: Sequence[str | Path]) -> None:
         """Replace the LoRAs, each `FILE` or `FILE:WEIGHT`. If one cannot be used, nothing changes."""

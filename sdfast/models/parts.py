@@ -29,7 +29,7 @@ _CLASSES = {
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkSource:
     """Where a network is: its config in a repository, and its weights beside that or in a single file."""
 
     role: str  # its name in a pipeline

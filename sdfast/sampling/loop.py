@@ -16,7 +16,7 @@ from sdfast.blocks.networks import ControlNet, UNet
 from sdfast.blocks.packing import require
 from sdfast.sampling.noise import Noise
 from sdfast.sampling.schedule import Schedule
-from sdfast.sampling.shot import Progress, Shot
+from sdfast.sampling.spec import ImageSpec, Progress
 
 
 class Denoiser:
@@ -35,18 +35,20 @@ class Denoiser:
         return self.device.type == "cuda" and self.unet.capturable and self.controlnet.capturable
 
     def __call__(
-        self, shots: Sequence[Shot], text: Tensor, schedule: Schedule, progress: Progress | None
+        self, specs: Sequence[ImageSpec], text: Tensor, schedule: Schedule, progress: Progress | None
     ) -> Tensor:
-        """Latents [shots, channels, height, width]. With guidance, `text` has all negative prompts first."""
+        """Latents [specs, channels, height, width]. With guidance, `text` has all negative prompts first."""
         steps, times = len(schedule.timesteps), self._time_rows(schedule)
-        width, height = (side // self.controlnet.reduction for side in shots[0].control.size)
+        width, height = (side // self.controlnet.reduction for side in specs[0].control.size)
         channels = self.unet.conv_in.weight.shape[-1]
-        noise = Noise(shots, (channels, height, width), self.dtype, schedule.draws, self._threads)
-        hint = self._embed_controls(shots)
+        noise = Noise(
+            [spec.seed for spec in specs], (channels, height, width), self.dtype, schedule, self._threads
+        )
+        hint = self._embed_controls(specs)
         texts = [text, *self.graphs.bind(self._project_text, self.in_graphs, text=text)()]
-        scales = self._upload(self._control_scales(shots, steps, guided=len(text) > len(shots)))
+        scales = self._upload(self._control_scales(specs, steps, guided=len(text) > len(specs)))
         terms = torch.zeros(
-            schedule.weights.shape[1], len(shots), height, width, channels, device=self.device
+            schedule.weights.shape[1], len(specs), height, width, channels, device=self.device
         )
         channels_first(terms[0]).copy_(self._upload(noise.take()))
         latents = (terms[0] * schedule.weights[0, 0]).to(self.dtype)
@@ -61,7 +63,7 @@ class Denoiser:
         )
         prediction = predict()  # the rest of the host's work hides behind the GPU's
         weights = self._upload(schedule.weights)
-        guidance = self._upload(torch.tensor([shot.guidance for shot in shots]))
+        guidance = self._upload(torch.tensor([spec.guidance for spec in specs]))
         pace = _Pace(self.device, steps, progress)
         for step in range(steps):
             if step > 0:
@@ -108,28 +110,28 @@ class Denoiser:
         self._time_widths = [part.shape[1] for part in parts]
         return torch.cat(parts, dim=1)
 
-    def _embed_controls(self, shots: Sequence[Shot]) -> Tensor:
-        controls = {id(shot.control): shot.control for shot in shots}
+    def _embed_controls(self, specs: Sequence[ImageSpec]) -> Tensor:
+        controls = {id(spec.control): spec.control for spec in specs}
         hints = {}
         for key, control in controls.items():
             pixels = self._upload(torch.from_numpy(np.array(control)))
             hints[key] = self.graphs.bind(self._embed_control, self.controlnet.capturable, pixels=pixels)()
-        return torch.cat([hints[id(shot.control)] for shot in shots])
+        return torch.cat([hints[id(spec.control)] for spec in specs])
 
     def _embed_control(self, pixels: Tensor) -> Tensor:
         grey = (pixels / 255).to(self.dtype)
         return self.controlnet.embed_hint(grey[None, :, :, None].repeat(1, 1, 1, 3))
 
-    def _control_scales(self, shots: Sequence[Shot], steps: int, guided: bool) -> Tensor:
+    def _control_scales(self, specs: Sequence[ImageSpec], steps: int, guided: bool) -> Tensor:
         """[steps, residuals, batch]. In guess mode the unconditional half gets no residuals."""
-        strengths = torch.tensor([[shot.strength_at(step, steps) for shot in shots] for step in range(steps)])
+        strengths = torch.tensor([[spec.strength_at(step, steps) for spec in specs] for step in range(steps)])
         fades = torch.stack(
-            [residual_fade(len(self.controlnet.outputs), shot.guess_mode) for shot in shots], 1
+            [residual_fade(len(self.controlnet.outputs), spec.guess_mode) for spec in specs], 1
         )
         scales = strengths[:, None] * fades
         if not guided:
             return scales
-        return torch.cat([scales * torch.tensor([not shot.guess_mode for shot in shots]), scales], dim=-1)
+        return torch.cat([scales * torch.tensor([not spec.guess_mode for spec in specs]), scales], dim=-1)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")

@@ -9,11 +9,13 @@ import inspect
 import json
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import diffusers
 import torch
 from torch import Tensor
+
+from sdfast.inputs.request import Request
 
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "ddim": ("DDIMScheduler", {}),
@@ -31,6 +33,19 @@ _COMMON = {"clip_sample": False, "thresholding": False, "use_karras_sigmas": Fal
 _PROBE_SHAPE = (1, 1, 32, 32)  # many more values than unknown weights, for a well-conditioned solution
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """The settings that decide a schedule. The images of a batch share them."""
+
+    sampler: str
+    steps: int
+    eta: float = 0.0
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        return cls(request.sampler, request.steps, request.eta if request.sampler == "ddim" else 0.0)
+
+
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """The terms are `draws` noises, the starting one first, and then one prediction per step."""
@@ -40,11 +55,13 @@ class Schedule:
     weights: Tensor  # [steps + 1, terms]: the model's input at each step, and last the finished latents
 
 
-def make_scheduler(config: dict[str, Any], sampler: str, steps: int) -> Any:
+def make_scheduler(config: dict[str, Any], sampling: Sampling) -> Any:
     """The stock scheduler for a sampler, on the noise schedule that a model's `config` gives."""
-    name, options = SCHEDULERS[sampler]
-    if sampler == "lcm":  # it refuses more steps than the model was distilled from
-        options = {"original_inference_steps": max(steps, config.get("original_inference_steps", 50))}
+    name, options = SCHEDULERS[sampling.sampler]
+    if sampling.sampler == "lcm":  # it refuses more steps than the model was distilled from
+        options = {
+            "original_inference_steps": max(sampling.steps, config.get("original_inference_steps", 50))
+        }
     unset = config.get("_use_default_values", ())
     settings = {key: value for key, value in config.items() if key not in unset} | _COMMON | options
     kind = getattr(diffusers, name)
@@ -52,18 +69,20 @@ def make_scheduler(config: dict[str, Any], sampler: str, steps: int) -> Any:
     return kind(**{key: value for key, value in settings.items() if key in accepted})
 
 
-def make_schedule(config: dict[str, Any], sampler: str, steps: int, eta: float) -> Schedule:
-    return _solve(json.dumps(config, default=list), sampler, steps, eta if sampler == "ddim" else 0.0)
+def make_schedule(config: dict[str, Any], sampling: Sampling) -> Schedule:
+    return _solve(json.dumps(config, default=list), sampling)
 
 
 @lru_cache(maxsize=64)
-def _solve(config: str, sampler: str, steps: int, eta: float) -> Schedule:
-    scheduler = make_scheduler(json.loads(config), sampler, steps)
-    scheduler.set_timesteps(steps)
+def _solve(config: str, sampling: Sampling) -> Schedule:
+    scheduler = make_scheduler(json.loads(config), sampling)
+    scheduler.set_timesteps(sampling.steps)
     generator = torch.Generator().manual_seed(0)
     accepted = inspect.signature(scheduler.step).parameters
     options = {
-        name: value for name, value in {"eta": eta, "generator": generator}.items() if name in accepted
+        name: value
+        for name, value in {"eta": sampling.eta, "generator": generator}.items()
+        if name in accepted
     }
 
     noises, predictions, inputs = [torch.randn(_PROBE_SHAPE, generator=generator)], [], []

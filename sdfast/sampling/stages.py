@@ -13,13 +13,13 @@ from sdfast.blocks.swap import fused_forward
 from sdfast.blocks.watch import Watch
 from sdfast.sampling.decode import fused_decode, stock_decode
 from sdfast.sampling.loop import Denoiser
-from sdfast.sampling.schedule import make_schedule, make_scheduler
-from sdfast.sampling.shot import Progress, Shot
+from sdfast.sampling.schedule import Sampling, make_schedule, make_scheduler
+from sdfast.sampling.spec import ImageSpec, Progress
 from sdfast.sampling.stock import denoise_stock
 
 
 class StockStages:
-    mixes_requests = False  # whether one batch may hold shots with different settings
+    mixes_requests = False  # whether one batch may hold specs with different settings
 
     def __init__(self, pipe: Any) -> None:
         self.pipe = pipe
@@ -35,15 +35,13 @@ class StockStages:
 
     def denoise(
         self,
-        shots: Sequence[Shot],
+        specs: Sequence[ImageSpec],
         text: Tensor,
-        sampler: str,
-        steps: int,
-        eta: float,
+        sampling: Sampling,
         progress: Progress | None,
     ) -> Tensor:
-        scheduler = make_scheduler(self.pipe.scheduler.config, sampler, steps)
-        return denoise_stock(self.pipe, shots, text, scheduler, steps, eta, progress)
+        scheduler = make_scheduler(self.pipe.scheduler.config, sampling)
+        return denoise_stock(self.pipe, specs, text, scheduler, sampling.steps, sampling.eta, progress)
 
 
 class FusedStages(StockStages):
@@ -100,17 +98,15 @@ class FusedStages(StockStages):
 
     def denoise(
         self,
-        shots: Sequence[Shot],
+        specs: Sequence[ImageSpec],
         text: Tensor,
-        sampler: str,
-        steps: int,
-        eta: float,
+        sampling: Sampling,
         progress: Progress | None,
     ) -> Tensor:
         if self._denoiser is None:
-            return super().denoise(shots, text, sampler, steps, eta, progress)
-        schedule = make_schedule(self.pipe.scheduler.config, sampler, steps, eta)
-        return self._denoiser(shots, text, schedule, progress)
+            return super().denoise(specs, text, sampling, progress)
+        schedule = make_schedule(self.pipe.scheduler.config, sampling)
+        return self._denoiser(specs, text, schedule, progress)
 
     @property
     def _watch_stream(self) -> torch.cuda.Stream:

@@ -5,26 +5,27 @@ from typing import Any
 
 from torch import Tensor
 
-from sdfast.sampling.shot import Progress, Shot
+from sdfast.sampling.noise import seeded_generator
+from sdfast.sampling.spec import ImageSpec, Progress
 
 
 def denoise_stock(
     pipe: Any,
-    shots: Sequence[Shot],
+    specs: Sequence[ImageSpec],
     text: Tensor,
     scheduler: Any,
     steps: int,
     eta: float,
     progress: Progress | None,
 ) -> Tensor:
-    """The shots differ only in their seeds. With guidance, `text` has all negative prompts first."""
+    """The specs differ only in their seeds. With guidance, `text` has all negative prompts first."""
 
     def report(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
         if progress is not None:
             progress(step + 1, steps)
         return tensors
 
-    first, count = shots[0], len(shots)
+    first, count = specs[0], len(specs)
     original, pipe.scheduler = pipe.scheduler, scheduler
     try:
         return pipe(
@@ -34,7 +35,7 @@ def denoise_stock(
             num_inference_steps=steps,
             eta=eta,
             guidance_scale=first.guidance,
-            generator=[shot.generator() for shot in shots],
+            generator=[seeded_generator(spec.seed) for spec in specs],
             controlnet_conditioning_scale=float(first.strength),
             guess_mode=first.guess_mode,
             control_guidance_start=first.control_start,

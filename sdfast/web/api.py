@@ -10,21 +10,23 @@ from sdfast.errors import SdfastError
 from sdfast.inputs.request import Request
 from sdfast.web.cache import Cache
 from sdfast.web.controls import SETTINGS
+from sdfast.web.model_cache import ModelCache
 from sdfast.web.pictures import Pictures
-from sdfast.web.shelf import Shelf
 from sdfast.web.worker import Worker
 
 
-def add_api(shelf: Shelf, worker: Worker, cache: Cache) -> None:
+def add_api(model_cache: ModelCache, worker: Worker, cache: Cache) -> None:
     """Call within `gr.Blocks`."""
 
     def run(scribble: Any, model: str | None, preset: str | None, kernels: bool, **settings: Any) -> Pictures:
         if not (isinstance(scribble, dict) and "path" in scribble):
             raise SdfastError("scribble should be handle_file(PATH)")
         given = {name: value for name, value in settings.items() if value is not None}
-        request, choice = Request(scribble=Path(scribble["path"]), **given), shelf.choose(model, preset)
+        request, choice = Request(scribble=Path(scribble["path"]), **given), model_cache.choose(model, preset)
         task = worker.submit(
-            lambda task: Pictures.generate(shelf.open(choice, task).engine, request, bool(kernels), task)
+            lambda task: Pictures.generate(
+                model_cache.open(choice, task).engine, request, bool(kernels), task
+            )
         )
         try:
             return task.outcome.result()

@@ -21,7 +21,7 @@ from sdfast.web.worker import Task
 
 @dataclass(frozen=True)
 class Pictures:
-    """A result, and what made it. It does not hold the engine, which the shelf may want to drop."""
+    """A result, and what made it. It does not hold the engine, which the model cache may want to drop."""
 
     result: Result
     labels: dict[str, str]

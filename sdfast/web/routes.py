@@ -20,8 +20,8 @@ from sdfast.web import limits
 from sdfast.web.comparison import comparison_events, measure
 from sdfast.web.controls import describe_controls, values_of
 from sdfast.web.guards import require_login
+from sdfast.web.model_cache import ModelCache
 from sdfast.web.pictures import Pictures, canvas_request
-from sdfast.web.shelf import Shelf
 from sdfast.web.uploads import read_upload
 from sdfast.web.worker import Task, Worker, in_plain_words
 
@@ -42,7 +42,9 @@ class Order(Selection):
     runs: Annotated[int, Field(ge=1, le=limits.COMPARISON_RUNS)] = 5
 
 
-def page_routes(shelf: Shelf, worker: Worker, reader: Worker, guards: list[Any]) -> fastapi.APIRouter:
+def page_routes(
+    model_cache: ModelCache, worker: Worker, reader: Worker, guards: list[Any]
+) -> fastapi.APIRouter:
     """`worker` has the device; `reader` decodes uploads, which need not wait for it."""
     router = fastapi.APIRouter(prefix="/studio", dependencies=[*guards, fastapi.Depends(require_login)])
 
@@ -50,8 +52,8 @@ def page_routes(shelf: Shelf, worker: Worker, reader: Worker, guards: list[Any])
     def setup() -> Event:
         return {
             "controls": describe_controls(),
-            "models": shelf.models,
-            "presets": shelf.presets,
+            "models": model_cache.models,
+            "presets": model_cache.presets,
             "examples": tomllib.loads(resource("assets", "examples", "prompts.toml").read_text("utf-8")),
             "limits": {"upload_mb": limits.UPLOAD_MB, "runs": limits.COMPARISON_RUNS, "side": MAX_SIDE},
         }
@@ -59,12 +61,12 @@ def page_routes(shelf: Shelf, worker: Worker, reader: Worker, guards: list[Any])
     @router.post("/open")
     async def open_model(selection: Selection) -> StreamingResponse:
         def work(task: Task) -> Iterable[Event]:
-            choice = shelf.choose(selection.model, selection.preset) or shelf.first
-            engine, live = shelf.open(choice, task)
+            choice = model_cache.choose(selection.model, selection.preset) or model_cache.first
+            engine, live = model_cache.open(choice, task)
             about = {
                 "defaults": values_of(engine.model.defaults),
                 "hint": engine.model.hint,
-                "banner": shelf.banner if choice.model == shelf.first.model else None,
+                "banner": model_cache.banner if choice.model == model_cache.first.model else None,
                 "live": live,
             }
             return [choice._asdict() | about]
@@ -75,7 +77,7 @@ def page_routes(shelf: Shelf, worker: Worker, reader: Worker, guards: list[Any])
     async def render(order: Order) -> StreamingResponse:
         def work(task: Task) -> Iterable[Event]:
             request = canvas_request(order.sketch, order.settings)
-            engine = shelf.open(shelf.choose(order.model, order.preset), task).engine
+            engine = model_cache.open(model_cache.choose(order.model, order.preset), task).engine
             return Pictures.generate(engine, request, order.kernels, task).events(order.draft)
 
         return _stream(worker, work)
@@ -84,9 +86,9 @@ def page_routes(shelf: Shelf, worker: Worker, reader: Worker, guards: list[Any])
     async def compare(order: Order) -> StreamingResponse:
         def work(task: Task) -> Iterable[Event]:
             request = canvas_request(order.sketch, order.settings)
-            engine = shelf.open(shelf.choose(order.model, order.preset), task).engine
+            engine = model_cache.open(model_cache.choose(order.model, order.preset), task).engine
             if engine.pipe.device.type == "cuda":
-                shelf.keep(1)  # another model's weights would count towards the peak of memory
+                model_cache.keep(1)  # another model's weights would count towards the peak of memory
             return comparison_events(measure(engine, request, order.runs, task))
 
         return _stream(worker, work)

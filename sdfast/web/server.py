@@ -20,8 +20,8 @@ from sdfast.web.access import Access
 from sdfast.web.api import add_api
 from sdfast.web.cache import private_cache
 from sdfast.web.guards import FileGuard, require_own_page
+from sdfast.web.model_cache import ModelCache
 from sdfast.web.routes import page_routes
-from sdfast.web.shelf import Shelf
 from sdfast.web.worker import Worker
 
 _STATIC = Path(__file__).with_name("static")
@@ -34,7 +34,7 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def serve(shelf: Shelf, access: Access) -> Iterator[Server]:
+def serve(model_cache: ModelCache, access: Access) -> Iterator[Server]:
     with (
         private_cache() as cache,
         closing(Worker(limits.WAITING_JOBS)) as worker,
@@ -43,20 +43,20 @@ def serve(shelf: Shelf, access: Access) -> Iterator[Server]:
         with gr.Blocks(title="sdfast", analytics_enabled=False, fill_width=True) as blocks:
             page = (_STATIC / "page.html").read_text("utf-8")
             gr.HTML(page, js_on_load=_START, apply_default_css=False)
-            add_api(shelf, worker, cache)
+            add_api(model_cache, worker, cache)
         blocks.queue(max_size=limits.WAITING_JOBS)
 
         guards = [*([Depends(require_own_page)] if access.private else []), Depends(FileGuard(cache))]
         app_options = {
             "routes": [
-                *page_routes(shelf, worker, reader, guards).routes,
+                *page_routes(model_cache, worker, reader, guards).routes,
                 Mount("/studio/static", StaticFiles(directory=_STATIC)),
                 Mount("/studio/examples", StaticFiles(directory=resource("assets", "examples"))),
             ],
             "dependencies": guards,
             "middleware": [Middleware(RequestBodyLimitMiddleware, max_body_size=limits.UPLOAD_MB * 2**20)],
         }
-        opening = worker.submit(shelf.open_first, for_all=True).outcome
+        opening = worker.submit(model_cache.open_first, for_all=True).outcome
         try:
             yield Server(_launch(blocks, access, app_options), opening)
         finally:

@@ -66,23 +66,23 @@ def web_config(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def make_shelf(web_config):
-    from sdfast.cli.commands.ui import shelf_for
+def make_model_cache(web_config):
+    from sdfast.cli.commands.ui import model_cache_for
     from sdfast.cli.options import ModelFlags
 
-    return lambda **flags: shelf_for(ModelFlags(**{"config": web_config, "device": "cpu"} | flags))
+    return lambda **flags: model_cache_for(ModelFlags(**{"config": web_config, "device": "cpu"} | flags))
 
 
 @pytest.fixture(scope="module")
-def served(make_shelf):
+def served(make_model_cache):
     """A server that was started with no model named, and the spy on its engines."""
     from sdfast.web.access import Access
     from sdfast.web.server import serve
 
-    shelf, spy = make_shelf(), Spy()
-    load = shelf.load
-    shelf.load = lambda choice: spy.watch(load(choice))
-    with serve(shelf, Access()) as server:
+    model_cache, spy = make_model_cache(), Spy()
+    load = model_cache.load
+    model_cache.load = lambda choice: spy.watch(load(choice))
+    with serve(model_cache, Access()) as server:
         server.opening.result()
         yield server.url, spy
 

@@ -57,9 +57,9 @@ def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(page):
     assert page.evaluate("document.querySelector('#studio').scrollWidth") <= 360
 
 
-def test_the_banner_says_why_until_the_default_model_can_be_had(context, hub, make_shelf):
+def test_the_banner_says_why_until_the_default_model_can_be_had(context, hub, make_model_cache):
     hub.refusal = (503, "Unavailable")
-    with serve(make_shelf(config=None), Access()) as server, context.new_page() as page:
+    with serve(make_model_cache(config=None), Access()) as server, context.new_page() as page:
         page.goto(server.url)
         expect(ready(page).locator("#model")).to_have_value("mini")
         for words in (
@@ -82,12 +82,12 @@ def test_the_banner_says_why_until_the_default_model_can_be_had(context, hub, ma
         )
 
 
-def test_behind_a_login_the_pen_works_while_a_slow_model_loads_and_warms_up(context, make_shelf, spy):
-    shelf, loading = make_shelf(model="other"), threading.Event()
-    load = shelf.load
-    shelf.load = lambda choice: loading.wait(60) and spy.watch(load(choice))
+def test_behind_a_login_the_pen_works_while_a_slow_model_loads_and_warms_up(context, make_model_cache, spy):
+    model_cache, loading = make_model_cache(model="other"), threading.Event()
+    load = model_cache.load
+    model_cache.load = lambda choice: loading.wait(60) and spy.watch(load(choice))
     spy.gate.clear()
-    with serve(shelf, Access(login=("artist", "secret"))) as server, context.new_page() as page:
+    with serve(model_cache, Access(login=("artist", "secret"))) as server, context.new_page() as page:
         page.goto(server.url)
         page.locator("input[type=text]").fill("artist")
         page.locator("input[type=password]").fill("secret")

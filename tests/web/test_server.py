@@ -24,9 +24,9 @@ from sdfast.inputs.parameters import read_parameters
 from sdfast.resources import resource
 from sdfast.web import limits
 from sdfast.web.access import Access
+from sdfast.web.model_cache import ModelChoice
 from sdfast.web.pictures import encode, png_url
 from sdfast.web.server import serve
-from sdfast.web.shelf import Choice
 from sdfast.web.worker import Task, Worker
 
 TEAPOT = resource("assets", "examples", "teapot.png")
@@ -67,8 +67,8 @@ def test_eight_clients_at_once_each_get_their_own_picture(url):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_clients_share_the_kernels_and_compare_them_with_stock(make_shelf):
-    with serve(make_shelf(device="cuda"), Access()) as server:
+def test_on_a_gpu_clients_share_the_kernels_and_compare_them_with_stock(make_model_cache):
+    with serve(make_model_cache(device="cuda"), Access()) as server:
         server.opening.result()
 
         def picture(i):
@@ -230,8 +230,8 @@ def test_without_a_login_it_answers_only_its_own_page(url):
     assert config["analytics_enabled"] is False and config["run_history"] is False
 
 
-def test_the_login_covers_every_route_and_the_cache_goes_with_the_server(make_shelf):
-    with serve(make_shelf(model="mini"), Access(login=("artist", "secret"))) as server:
+def test_the_login_covers_every_route_and_the_cache_goes_with_the_server(make_model_cache):
+    with serve(make_model_cache(model="mini"), Access(login=("artist", "secret"))) as server:
         cache = Path(os.environ["GRADIO_TEMP_DIR"])
         routes = [f"studio/{name}" for name in ("open", "render", "compare", "upload")]
         for route in [*routes, "gradio_api/call/generate", "gradio_api/upload"]:
@@ -243,12 +243,19 @@ def test_the_login_covers_every_route_and_the_cache_goes_with_the_server(make_sh
     assert not cache.exists()
 
 
-def test_the_shelf_keeps_the_models_used_last(make_shelf):
-    shelf, loads = make_shelf(model="MINI"), []
-    engine = shelf.load(shelf.first)
-    shelf.load = lambda choice: loads.append(str(choice)) or engine
-    for choice in (None, Choice("other"), None, Choice("mini", "rough"), None, Choice("other")):
-        shelf.open(choice, Task(print))
+def test_the_model_cache_keeps_the_models_used_last(make_model_cache):
+    model_cache, loads = make_model_cache(model="MINI"), []
+    engine = model_cache.load(model_cache.first)
+    model_cache.load = lambda choice: loads.append(str(choice)) or engine
+    for choice in (
+        None,
+        ModelChoice("other"),
+        None,
+        ModelChoice("mini", "rough"),
+        None,
+        ModelChoice("other"),
+    ):
+        model_cache.open(choice, Task(print))
     assert loads == ["mini", "other", "mini (rough)", "other"]
 
 
@@ -275,8 +282,8 @@ def test_another_host_needs_a_login_or_an_opt_out(host):
     assert Access.from_flags(host, None, auth=None, no_auth=True).open_to_all
 
 
-def test_a_port_in_use(make_shelf):
+def test_a_port_in_use(make_model_cache):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         access = Access(port=taken.getsockname()[1])
-        with pytest.raises(SdfastError, match="cannot listen on"), serve(make_shelf(), access):
+        with pytest.raises(SdfastError, match="cannot listen on"), serve(make_model_cache(), access):
             pass

@@ -15,7 +15,7 @@ from sdfast.web.access import Access
 
 if TYPE_CHECKING:
     from sdfast.engine import Engine
-    from sdfast.web.shelf import Shelf
+    from sdfast.web.model_cache import ModelCache
 
 
 def register(app: typer.Typer) -> None:
@@ -45,15 +45,15 @@ def ui(
 
     from sdfast.web.server import serve
 
-    shelf = shelf_for(model)
-    with suppress(KeyboardInterrupt), serve(shelf, access) as server:
+    model_cache = model_cache_for(model)
+    with suppress(KeyboardInterrupt), serve(model_cache, access) as server:
         print(f"sdfast is at {server.url}", flush=True)
         if browse:
             webbrowser.open(server.url)
         server.opening.result()
-        if shelf.banner:
-            print(f"note: opening on {shelf.first}.", shelf.banner, file=sys.stderr)
-        print(f"{shelf.first} is ready. Ctrl+C stops the server.", flush=True)
+        if model_cache.banner:
+            print(f"note: opening on {model_cache.first}.", model_cache.banner, file=sys.stderr)
+        print(f"{model_cache.first} is ready. Ctrl+C stops the server.", flush=True)
         _wait_to_be_stopped()
 
 
@@ -63,11 +63,11 @@ def _wait_to_be_stopped() -> None:
         time.sleep(3600)
 
 
-def shelf_for(flags: ModelFlags) -> "Shelf":
+def model_cache_for(flags: ModelFlags) -> "ModelCache":
     """The configured models, and the flags' own, which alone gets their ControlNet, VAE and LoRAs."""
     from sdfast.models import read_catalog
     from sdfast.models.sources import label
-    from sdfast.web.shelf import Choice, Shelf
+    from sdfast.web.model_cache import ModelCache, ModelChoice
 
     catalog = read_catalog(flags.config)
     source = flags.model or "sd15"
@@ -76,7 +76,7 @@ def shelf_for(flags: ModelFlags) -> "Shelf":
         catalog.preset(flags.preset)
     presets = [preset.lower() for preset in catalog.presets]
 
-    def load(choice: Choice) -> "Engine":
+    def load(choice: ModelChoice) -> "Engine":
         if choice.model == name:
             return dataclasses.replace(flags, preset=choice.preset).load()
         return dataclasses.replace(
@@ -84,11 +84,11 @@ def shelf_for(flags: ModelFlags) -> "Shelf":
         ).load()
 
     as_shipped = not (flags.model or flags.controlnet or flags.vae or flags.lora)
-    return Shelf(
+    return ModelCache(
         load,
         models=list(dict.fromkeys([name, *catalog.models])),
         presets=presets,
-        first=Choice(name, flags.preset and flags.preset.lower()),
+        first=ModelChoice(name, flags.preset and flags.preset.lower()),
         fall_back=as_shipped,
         room=1 if flags.low_memory else 2,
     )

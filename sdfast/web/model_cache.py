@@ -19,7 +19,7 @@ _BUILT_IN = "mini"
 _QUICK_SECONDS = 1.0
 
 
-class Choice(NamedTuple):
+class ModelChoice(NamedTuple):
     model: str
     preset: str | None = None
 
@@ -33,25 +33,27 @@ class Loaded(NamedTuple):
 
 
 @dataclass
-class Shelf:
+class ModelCache:
     """Only the worker's thread opens models."""
 
-    load: Callable[[Choice], Engine]
+    load: Callable[[ModelChoice], Engine]
     models: list[str]
     presets: list[str]
-    first: Choice  # what a page opens on
+    first: ModelChoice  # what a page opens on
     fall_back: bool = False  # to the built-in model, if the first cannot be had
     room: int = 2  # models in memory at once
     banner: str | None = field(default=None, init=False)  # why the built-in model stands in
-    _wanted: Choice | None = field(default=None, init=False)  # what it stands in for
-    _loaded: dict[Choice, Loaded] = field(default_factory=dict, init=False)  # the least recently used first
+    _wanted: ModelChoice | None = field(default=None, init=False)  # what it stands in for
+    _loaded: dict[ModelChoice, Loaded] = field(
+        default_factory=dict, init=False
+    )  # the least recently used first
 
-    def choose(self, model: str | None, preset: str | None) -> Choice | None:
+    def choose(self, model: str | None, preset: str | None) -> ModelChoice | None:
         """Check a visitor's names, which are never taken for paths or hub ids. None is the first choice."""
         for kind, name, offered in (("model", model, self.models), ("preset", preset, self.presets)):
             if name and name not in offered:
                 raise SdfastError(f"this server has no such {kind}: choose from {', '.join(offered)}")
-        return Choice(model or self.first.model, preset or None) if model or preset else None
+        return ModelChoice(model or self.first.model, preset or None) if model or preset else None
 
     def open_first(self, task: Task) -> None:
         try:
@@ -59,7 +61,7 @@ class Shelf:
         except SdfastError as error:
             if isinstance(error, Cancelled) or not self.fall_back:
                 raise
-            self._wanted, self.first = self.first, Choice(_BUILT_IN)
+            self._wanted, self.first = self.first, ModelChoice(_BUILT_IN)
             cause = str(error).partition(f"--model {_BUILT_IN}")[0].rstrip(". ")  # that advice is being taken
             self.banner = (
                 f"{self._wanted} could not be loaded: {cause}. To get Stable Diffusion 1.5, put that right "
@@ -68,7 +70,7 @@ class Shelf:
             )
             self.open(self.first, task)
 
-    def open(self, choice: Choice | None, task: Task) -> Loaded:
+    def open(self, choice: ModelChoice | None, task: Task) -> Loaded:
         choice = choice or self.first
         self._loaded[choice] = (
             self._loaded.pop(choice) if choice in self._loaded else self._fetch(choice, task)
@@ -84,7 +86,7 @@ class Shelf:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _fetch(self, choice: Choice, task: Task) -> Loaded:
+    def _fetch(self, choice: ModelChoice, task: Task) -> Loaded:
         task.report(f"Loading {choice}")
         self.keep(self.room - 1)
         engine = self.load(choice)

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from PIL import Image
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
 
 
 @dataclass(frozen=True)
-class Shot:
+class ImageSpec:
     seed: int
     control: Image.Image  # mode L
     guidance: float
@@ -18,10 +17,6 @@ class Shot:
     guess_mode: bool
     control_start: float
     control_end: float
-
-    def generator(self) -> torch.Generator:
-        """Noise comes from the CPU, one stream per image, so that a seed means the same in any batch."""
-        return torch.Generator().manual_seed(self.seed)
 
     def strength_at(self, step: int, steps: int) -> float:
         steered = step / steps >= self.control_start and (step + 1) / steps <= self.control_end
