@@ -8,7 +8,7 @@ import torch
 from diffusers import StableDiffusionControlNetPipeline
 
 from sdfast.errors import SdfastError
-from sdfast.models import family
+from sdfast.models import checks
 from sdfast.models.catalog import Recipe
 from sdfast.models.parts import NetworkSource, load_feature_extractor, load_scheduler, load_tokenizer
 from sdfast.models.random import random_parts, random_taesd
@@ -48,7 +48,7 @@ class Assembly:
             self._to_load.pop("vae", None)
         elif recipe.vae:
             self._add("vae", recipe.vae)
-        for role, check in (("controlnet", family.check_controlnet), ("vae", family.check_vae)):
+        for role, check in (("controlnet", checks.check_controlnet), ("vae", checks.check_vae)):
             if network := self._to_load.get(role):
                 check(network, network.config, self._unet_config)
 
@@ -68,9 +68,9 @@ class Assembly:
     def _add_base(self, base: Path | Repository) -> None:
         file = None
         if isinstance(base, Path):
-            family.check_file(base, "checkpoint")
+            checks.check_file(base, "checkpoint")
             file, base = base, self._standard_repository("unet")
-        family.check_pipeline(base)
+        checks.check_pipeline(base)
         roles = ["unet", "text_encoder", "vae"] + ["controlnet"] * (not file and base.has("controlnet"))
         self._to_load |= {role: NetworkSource(role, base, file) for role in roles}
         self._ready |= {"tokenizer": load_tokenizer(base), "scheduler": load_scheduler(base)}
@@ -81,7 +81,7 @@ class Assembly:
         if isinstance(found, Repository):
             self._to_load[role] = NetworkSource(role, found)
             return
-        family.check_file(found, {"controlnet": "ControlNet", "vae": "VAE"}[role])
+        checks.check_file(found, {"controlnet": "ControlNet", "vae": "VAE"}[role])
         own = self._to_load.get(role)
         self._to_load[role] = NetworkSource(
             role, own.repository if own else self._standard_repository(role), found
