@@ -205,14 +205,14 @@ def test_too_many_pixels_are_refused_by_the_header_alone(scribble, tmp_path, sid
 
 def test_a_broken_file_is_named_with_the_cause(scribble, tmp_path):
     scribble.save(tmp_path / "whole.png")
-    scribble.save(tmp_path / "other.gif")
+    scribble.save(tmp_path / "other.pcx")
     (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:500])
     (tmp_path / "empty.png").touch()
     (tmp_path / "folder").mkdir()
     causes = {
         "cut.png": "truncated",
         "empty.png": "not a PNG",
-        "other.gif": "not a PNG",
+        "other.pcx": "not a PNG",
         "no.png": "No such file",
     }
     for name, cause in (causes | {"folder": "directory"}).items():

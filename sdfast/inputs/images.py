@@ -10,7 +10,11 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from sdfast.errors import SdfastError
 
-FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
+FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+IMAGE_SUFFIXES = (
+    *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".pjpeg", ".pjp", ".webp", ".bmp", ".dib"),
+    *(".tif", ".tiff", ".gif", ".avif", ".heic", ".heif", ".hif"),
+)
 MAX_PIXELS = 64_000_000
 
 
@@ -33,7 +37,7 @@ def open_image(source: Path | Image.Image) -> Iterator[Image.Image]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise too_large from None
     except UnidentifiedImageError:
-        raise SdfastError(f"{name} is not a PNG, JPEG, WebP, BMP or TIFF image") from None
+        raise SdfastError(f"{name} is not a PNG, JPEG, WebP, BMP, TIFF, GIF or AVIF image") from None
     except SdfastError:
         raise
     except (OSError, SyntaxError, ValueError, EOFError) as error:
