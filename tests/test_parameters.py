@@ -5,7 +5,7 @@ from PIL import Image
 
 from sdfast import Request, SdfastError
 from sdfast.inputs.parameters import format_parameters, parse_parameters, png_info, read_parameters, save_png
-from sdfast.inputs.request import SAMPLERS
+from sdfast.inputs.request import SAMPLERS, SCHEDULES
 
 # As version 1 was first written. Later releases must read it unchanged.
 SAMPLE = (
@@ -58,9 +58,11 @@ def test_any_request_comes_back_exactly_from_a_png(tmp_path):
             scribble="a.png",
             **dict(zip(("prompt", "added_prompt", "negative_prompt"), texts, strict=True)),
             **{name: generator.random() for name in ("guidance", "strength", "eta", "control_start")},
-            seed=generator.randrange(2**32),
+            seed=generator.randrange(2**64),
             size=generator.choice([9, (8, 8), (9, 10)]),
-            sampler=generator.choice(SAMPLERS),
+            sampler=(sampler := generator.choice(SAMPLERS)),
+            schedule=generator.choice(SCHEDULES[sampler]),
+            clip_skip=generator.choice([None, 1, 2]),
             guess_mode=generator.random() < 0.5,
         )
         image.save(tmp_path / "p.png", pnginfo=png_info(request, image, {"Model": texts[0]}))

@@ -62,7 +62,7 @@ def _expand(
 ) -> Iterator[Picture]:
     request = row.request(defaults)
     size = output_size(request.size, *row.pixels)
-    group = repr((size, request.sampler, request.steps, request.eta, request.guidance > 1))
+    group = repr((size, request.sampler, request.schedule, request.steps, request.eta, request.guidance > 1))
     settings = request.model_dump(exclude={"scribble", "count"}, exclude_defaults=True)
     settings |= request.model_dump(include=_FIRST_FIELDS)
     job = _digest(row.path.name, row.content, settings, weights)

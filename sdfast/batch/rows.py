@@ -12,7 +12,7 @@ from sdfast.batch.spool import Spool
 from sdfast.batch.tables import read_csv, read_json_lines
 from sdfast.errors import SdfastError
 from sdfast.inputs.images import open_image
-from sdfast.inputs.request import Request
+from sdfast.inputs.request import Request, overlay
 from sdfast.inputs.scribble import output_size
 from sdfast.inputs.weights import parse_weights
 
@@ -37,7 +37,7 @@ class Row:
         return f"{self.source}, line {self.line}" if self.line else self.source
 
     def request(self, defaults: Mapping[str, Any]) -> Request:
-        return Request(**{**defaults, **self.fields, "scribble": self.path})
+        return Request(**overlay(defaults, self.fields) | {"scribble": self.path})
 
 
 def read_rows(jobs: Path, flags: Mapping[str, Any]) -> Spool[Row]:

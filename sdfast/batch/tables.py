@@ -20,7 +20,7 @@ _MISSPELLING = 0.68  # a likeness to a field that "negative" has, and "notes" an
 _FIELDS = Request.model_fields
 _TEXTS = {name for name, field in _FIELDS.items() if field.annotation is str}
 _FRACTIONS = {name for name, field in _FIELDS.items() if field.annotation is float}
-_WHOLE_NUMBERS = {name for name, field in _FIELDS.items() if field.annotation is int} | {"size"}
+_WHOLE_NUMBERS = {name for name, field in _FIELDS.items() if field.annotation in (int, int | None)} | {"size"}
 
 
 def read_csv(lines: Iterator[str]) -> Iterator[Entry]:

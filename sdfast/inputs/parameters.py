@@ -26,13 +26,19 @@ _SAMPLER_NAMES = {
     "unipc": "UniPC",
     "dpmpp-2m": "DPM++ 2M",
     "dpmpp-2m-karras": "DPM++ 2M Karras",
+    "dpmpp-2m-sde": "DPM++ 2M SDE",
+    "dpmpp-sde": "DPM++ SDE",
     "euler": "Euler",
     "euler-a": "Euler a",
     "lcm": "LCM",
+    "tcd": "TCD",
 }
+_SCHEDULE_NAMES = {"karras": "Karras", "exponential": "Exponential", "trailing": "SGM Uniform"}
 _FIELDS = {
     "Steps": "steps",
     "Sampler": "sampler",
+    "Schedule type": "schedule",
+    "Clip skip": "clip_skip",
     "CFG scale": "guidance",
     "Seed": "seed",
     "Size": "size",
@@ -75,10 +81,12 @@ def format_parameters(
     pairs = {
         "Steps": request.steps,
         "Sampler": _SAMPLER_NAMES[request.sampler],
+        "Schedule type": _SCHEDULE_NAMES.get(request.schedule),
         "CFG scale": repr(request.guidance).removesuffix(".0"),
         "Seed": request.seed + index,
         "Size": format_size(size),
         **{key: value for key, value in model.items() if key != "ControlNet"},
+        "Clip skip": request.clip_skip,
         "RNG": "CPU",
         "Eta DDIM": request.eta or None,
         "ControlNet 0": _join(control),
@@ -114,11 +122,13 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
         "negative_prompt": negative.removeprefix(" "),
         "added_prompt": "",
         "eta": 0.0,
+        "schedule": "default",
+        "clip_skip": None,
         "count": 1,  # the text describes one image, by that image's own seed
     }
     fields |= {name: pairs[key] for key, name in _FIELDS.items() if key in pairs}
-    if pairs.get("Schedule type") == "Karras" and "sampler" in fields:
-        fields["sampler"] = fields["sampler"].removesuffix(" Karras") + " Karras"
+    if "sdfast" not in pairs and (fields.get("sampler"), fields["schedule"]) == ("DPM++ 2M", "Karras"):
+        fields["sampler"] = "DPM++ 2M Karras"
     if control := _split(pairs.get("ControlNet 0", "")):
         fields |= {name: control[key] for key, name in _CONTROL_FIELDS.items() if key in control}
         fields["guess_mode"] = control.get("Control Mode") == _GUESS_MODE

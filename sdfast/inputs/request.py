@@ -12,13 +12,34 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from sdfast.errors import SdfastError
 
-Sampler = Literal["ddim", "unipc", "dpmpp-2m", "dpmpp-2m-karras", "euler", "euler-a", "lcm"]
+Sampler = Literal[
+    "ddim",
+    "unipc",
+    "dpmpp-2m",
+    "dpmpp-2m-karras",
+    "dpmpp-2m-sde",
+    "dpmpp-sde",
+    "euler",
+    "euler-a",
+    "lcm",
+    "tcd",
+]
+ScheduleType = Literal["default", "karras", "exponential", "trailing"]
 Ink = Literal["auto", "dark", "light", "photo"]
 
 SAMPLERS: tuple[str, ...] = get_args(Sampler)
+SCHEDULES: dict[str, tuple[str, ...]] = dict.fromkeys(SAMPLERS, get_args(ScheduleType)) | {  # by sampler
+    "ddim": ("default", "trailing"),
+    "dpmpp-2m-karras": ("default", "karras"),
+    "dpmpp-sde": ("default", "karras", "exponential"),
+    "lcm": ("default",),  # these two are distilled for timesteps of their own
+    "tcd": ("default",),
+}
 MIN_SIDE, MAX_SIDE = 8, 2048
-MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits
+MAX_SEED = 2**64 - 1
+MAX_EXACT_INTEGER = 2**53 - 1  # of a float, and so of JavaScript and most readers of JSON
 MAX_PROMPT_LENGTH = 5000
+_SYNONYMS = {"automatic": "default", "normal": "default", "sgm-uniform": "trailing", "simple": "trailing"}
 
 
 class RequestError(SdfastError, ValueError):
@@ -61,7 +82,7 @@ class Request(BaseModel):
     )
     strength: float = Field(default=1.0, ge=0, le=2, description="How closely to follow the scribble.")
     guess_mode: bool = Field(default=False, description="Let the model guess the subject from the scribble.")
-    eta: float = Field(default=0.0, ge=0, le=1, description="Fresh noise added at each DDIM step.")
+    eta: float = Field(default=0.0, ge=0, le=1, description="Fresh noise added at each DDIM or TCD step.")
     sampler: Sampler = Field(default="ddim", description="The sampler.")
     control_start: float = Field(
         default=0.0,
@@ -74,6 +95,13 @@ class Request(BaseModel):
     )
     ink: Ink = Field(
         default="auto", description="Whether the strokes are dark or light, or a photo to be traced."
+    )
+    schedule: ScheduleType = Field(default="default", description="How the steps' noise levels are spaced.")
+    clip_skip: int | None = Field(
+        default=None,
+        ge=1,
+        le=12,
+        description="The text encoder's layer: 1 is the last, 2 the one before. Unset, the model's own.",
     )
 
     def __init__(self, **fields: Any) -> None:
@@ -93,7 +121,7 @@ class Request(BaseModel):
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """A copy whose unset fields come from `defaults`, and whose seed is a real one."""
-        request = type(self)(**{**defaults, **self._given()})
+        request = type(self)(**overlay(defaults, self._given()))
         return request.replace(seed=secrets.randbelow(2**31)) if request.seed == -1 else request
 
     def _given(self) -> dict[str, Any]:
@@ -120,14 +148,22 @@ class Request(BaseModel):
             raise ValueError(f"should be from {MIN_SIDE} to {MAX_SIDE} pixels a side")
         return sides[0] if len(sides) == 1 else (sides[0], sides[1])
 
-    @field_validator("sampler", "ink", mode="before")
+    @field_validator("seed", mode="before")
+    @classmethod
+    def _check_seed(cls, value: Any) -> Any:
+        if isinstance(value, float) and value > MAX_EXACT_INTEGER:
+            raise ValueError("has lost its last digits: it should be a whole number or text")
+        return value
+
+    @field_validator("clip_skip", mode="before")
+    @classmethod
+    def _blank_is_unset(cls, value: Any) -> Any:
+        return None if isinstance(value, str) and not value.strip() else value
+
+    @field_validator("sampler", "schedule", "ink", mode="before")
     @classmethod
     def _normalise_choice(cls, value: Any) -> Any:
-        """Take any letter case, and spellings such as `DPM++ 2M Karras` or `euler_ancestral`."""
-        if not isinstance(value, str):
-            return value
-        name = re.sub(r"[\s_]+", "-", value.strip().lower())
-        return name.replace("++", "pp").replace("ancestral", "a").replace("uni-pc", "unipc")
+        return normalise_choice(value)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -137,7 +173,36 @@ class Request(BaseModel):
             )
         if self.seed + self.count - 1 > MAX_SEED:
             raise ValueError(f"the last image's seed, seed + count - 1, should be at most {MAX_SEED}")
+        # An unset sampler may yet become the model's.
+        if "sampler" in self.model_fields_set and self.schedule not in SCHEDULES[self.sampler]:
+            others = ", ".join(name for name in SAMPLERS if self.schedule in SCHEDULES[name])
+            raise ValueError(
+                f"the {self.sampler} sampler has no {self.schedule} schedule: "
+                f"leave the schedule out, or choose one of the samplers {others}"
+            )
         return self
+
+
+def overlay(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of both. A default schedule is dropped if the given sampler does not have it."""
+    fields = {**defaults, **given}
+    if "schedule" in fields:
+        sampler = fields.setdefault(
+            "sampler", Request.model_fields["sampler"].default
+        )  # so that it is checked
+        possible = SCHEDULES.get(str(normalise_choice(sampler)), ())
+        if "sampler" in given and "schedule" not in given and fields["schedule"] not in possible:
+            fields["schedule"] = "default"
+    return fields
+
+
+def normalise_choice(value: Any) -> Any:
+    """Take any letter case, and spellings such as `DPM++ 2M Karras`, `euler_ancestral` or `SGM Uniform`."""
+    if not isinstance(value, str):
+        return value
+    name = re.sub(r"[\s_]+", "-", value.strip().lower())
+    name = name.replace("++", "pp").replace("ancestral", "a").replace("uni-pc", "unipc")
+    return _SYNONYMS.get(name, name)
 
 
 def format_size(size: int | tuple[int, int]) -> str:

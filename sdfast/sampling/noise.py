@@ -10,7 +10,10 @@ from sdfast.sampling.schedule import Schedule
 
 
 def seeded_generator(seed: int) -> torch.Generator:
-    """Noise comes from the CPU, one stream per image, so that a seed means the same in any batch."""
+    """Noise comes from the CPU, one stream per image, so that a seed means the same in any batch.
+
+    This generator reads only a seed's low 32 bits.
+    """
     return torch.Generator().manual_seed(seed)
 
 
@@ -26,18 +29,19 @@ class Noise:
         threads: Executor,
     ) -> None:
         self._generators = list(map(seeded_generator, seeds))
-        self._shape, self._dtype, self._draws_left, self._threads = shape, dtype, schedule.draws, threads
-        self._next = self._start()
+        self._shape, self._draws_left, self._threads = shape, schedule.draws, threads
+        self._step_dtype = schedule.step_noise_dtype or dtype  # each precision has a stream of its own
+        self._next = self._start(dtype)
 
     def take(self) -> Tensor:
         """The next draw, [seeds, *shape], on the CPU."""
         noise = torch.stack([draw.result() for draw in self._next])
         self._draws_left -= 1
-        self._next = self._start() if self._draws_left else []
+        self._next = self._start(self._step_dtype) if self._draws_left else []
         return noise
 
-    def _start(self) -> list[Future[Tensor]]:
-        return [self._threads.submit(self._draw, generator) for generator in self._generators]
+    def _start(self, dtype: torch.dtype) -> list[Future[Tensor]]:
+        return [self._threads.submit(self._draw, generator, dtype) for generator in self._generators]
 
-    def _draw(self, generator: torch.Generator) -> Tensor:
-        return torch.randn(self._shape, generator=generator, dtype=self._dtype)
+    def _draw(self, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        return torch.randn(self._shape, generator=generator, dtype=dtype)

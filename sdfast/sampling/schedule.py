@@ -8,7 +8,7 @@ table, so no solver is written twice.
 import inspect
 import json
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache, wraps
 from typing import Any, Self
 
 import diffusers
@@ -25,9 +25,24 @@ SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
         "DPMSolverMultistepScheduler",
         {"algorithm_type": "dpmsolver++", "use_karras_sigmas": True},
     ),
+    "dpmpp-2m-sde": ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}),
+    "dpmpp-sde": (
+        "DPMSolverSinglestepScheduler",
+        {"algorithm_type": "sde-dpmsolver++", "lower_order_final": True},
+    ),
     "euler": ("EulerDiscreteScheduler", {}),
     "euler-a": ("EulerAncestralDiscreteScheduler", {}),
     "lcm": ("LCMScheduler", {}),
+    "tcd": ("TCDScheduler", {}),
+}
+# Diffusers' Euler a spaces only timesteps. The first-order SDE solver takes the same step, and spaces sigmas.
+_EULER_A_BY_SIGMAS = ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++", "solver_order": 1})
+_BY_TIMESTEPS = {f"use_{name}_sigmas": False for name in ("karras", "exponential", "beta")}
+_SPACINGS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "karras": _BY_TIMESTEPS | {"use_karras_sigmas": True},
+    "exponential": _BY_TIMESTEPS | {"use_exponential_sigmas": True},
+    "trailing": _BY_TIMESTEPS | {"timestep_spacing": "trailing"},
 }
 _COMMON = {"clip_sample": False, "thresholding": False, "use_karras_sigmas": False, "solver_order": 2}
 _PROBE_SHAPE = (1, 1, 32, 32)  # many more values than unknown weights, for a well-conditioned solution
@@ -40,10 +55,12 @@ class Sampling:
     sampler: str
     steps: int
     eta: float = 0.0
+    schedule: str = "default"
 
     @classmethod
     def of(cls, request: Request) -> Self:
-        return cls(request.sampler, request.steps, request.eta if request.sampler == "ddim" else 0.0)
+        eta = request.eta if request.sampler in ("ddim", "tcd") else 0.0
+        return cls(request.sampler, request.steps, eta, request.schedule)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,20 +70,50 @@ class Schedule:
     timesteps: Tensor  # [steps]
     draws: int
     weights: Tensor  # [steps + 1, terms]: the model's input at each step, and last the finished latents
+    step_noise_dtype: torch.dtype | None = None  # of the draws after the first, if not the model's
 
 
 def make_scheduler(config: dict[str, Any], sampling: Sampling) -> Any:
     """The stock scheduler for a sampler, on the noise schedule that a model's `config` gives."""
     name, options = SCHEDULERS[sampling.sampler]
-    if sampling.sampler == "lcm":  # it refuses more steps than the model was distilled from
+    if sampling.sampler == "euler-a" and sampling.schedule in ("karras", "exponential"):
+        name, options = _EULER_A_BY_SIGMAS
+    if sampling.sampler in ("lcm", "tcd"):  # they refuse more steps than the model was distilled from
         options = {
             "original_inference_steps": max(sampling.steps, config.get("original_inference_steps", 50))
         }
     unset = config.get("_use_default_values", ())
     settings = {key: value for key, value in config.items() if key not in unset} | _COMMON | options
-    kind = getattr(diffusers, name)
+    settings |= _SPACINGS[sampling.schedule]
+    kind = _with_exact_steps(getattr(diffusers, name))
     accepted = inspect.signature(kind.__init__).parameters
+    if settings.get("rescale_betas_zero_snr") and "rescale_betas_zero_snr" not in accepted:
+        settings["trained_betas"] = _zero_snr_betas(config)
     return kind(**{key: value for key, value in settings.items() if key in accepted})
+
+
+@cache
+def _with_exact_steps(kind: Any) -> Any:
+    """Mends two miscounts of diffusers' schedulers, which end in noise or an IndexError."""
+
+    @wraps(kind.set_timesteps)
+    def set_timesteps(self: Any, *arguments: Any, **options: Any) -> None:
+        kind.set_timesteps(self, *arguments, **options)
+        if self.timesteps[-1] < 0:  # a rounding error gives 61 trailing steps a 62nd
+            self.timesteps = self.timesteps[:-1]
+            self.num_inference_steps = len(self.timesteps)
+            if hasattr(self, "sigmas"):
+                self.sigmas = torch.cat([self.sigmas[:-2], self.sigmas[-1:]])
+        if hasattr(self, "set_begin_index"):  # or a first timestep that repeats is taken for the second
+            self.set_begin_index(0)
+
+    return type(kind.__name__, (kind,), {"set_timesteps": set_timesteps})
+
+
+def _zero_snr_betas(config: dict[str, Any]) -> list[float]:
+    """The rescaled betas, as the multistep solver has them: ending just short of an infinite sigma."""
+    signal = make_scheduler(config, Sampling("dpmpp-2m", 1)).alphas_cumprod.double()
+    return (1 - signal / torch.cat([signal.new_ones(1), signal[:-1]])).tolist()
 
 
 def make_schedule(config: dict[str, Any], sampling: Sampling) -> Schedule:
@@ -97,4 +144,5 @@ def _solve(config: str, sampling: Sampling) -> Schedule:
 
     terms, sums = (torch.cat(rows).flatten(1).double() for rows in (noises + predictions, [*inputs, latents]))
     weights = torch.linalg.solve(terms @ terms.T, terms @ sums.T).T
-    return Schedule(scheduler.timesteps, len(noises), weights.float().contiguous())
+    dtype = torch.float32 if isinstance(scheduler, diffusers.DPMSolverMultistepScheduler) else None
+    return Schedule(scheduler.timesteps, len(noises), weights.float().contiguous(), dtype)
