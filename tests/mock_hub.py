@@ -7,6 +7,8 @@ of that time. Only the sizes are replaced.
 import hashlib
 import json
 import re
+import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -195,28 +197,59 @@ class Hub(ThreadingHTTPServer):
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         self.downloads = []  # "owner/name/path" of each file sent
         self.refusal = None  # the status and error code to answer everything with
+        # Tests change the rest through monkeypatch, which puts it back.
+        self.commit = COMMIT  # where main is
+        self.busy = 0  # how many more requests get a 429
+        self.retry_after = 0
+        self.refuses_tokens = False
+        self.lost = None  # files whose paths hold this are listed, but refused
+        self.stall = None  # a Stall
+
+
+class Stall:
+    """Holds back the second half of the files whose paths hold `name`, until the block ends."""
+
+    def __init__(self, hub, name):
+        self.hub, self.name = hub, name
+        self.reached, self.over = threading.Event(), threading.Event()
+
+    def __enter__(self):
+        self.hub.stall = self
+        return self
+
+    def __exit__(self, *error):
+        self.hub.stall = None
+        self.over.set()
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path = unquote(urlsplit(self.path).path)
+        hub, path = self.server, unquote(urlsplit(self.path).path)
         match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
-        if self.server.refusal or not match or not (self.server.root / match[2]).is_dir():
-            status, code = self.server.refusal or (404, "RepoNotFound")
+        if hub.busy and match:
+            hub.busy -= 1
+            return self._answer(429, b"", {"Retry-After": hub.retry_after})
+        if hub.refuses_tokens and "Authorization" in self.headers:
+            return self._answer(401, b"", {"X-Error-Message": "Invalid credentials in Authorization header"})
+        if hub.refusal or not match or not (hub.root / match[2]).is_dir():
+            status, code = hub.refusal or (404, "RepoNotFound")
             return self._answer(status, b"", {"X-Error-Code": code})
         is_api, name, verb, file = match.groups()
-        folder = self.server.root / name
+        folder = hub.root / name
         if not is_api:
+            if hub.lost and hub.lost in path:
+                return self._answer(403, b"", {})
             content = (folder / file).read_bytes()
-            self.server.downloads += [f"{name}/{file}"] * (self.command == "GET")
-            return self._answer(200, content, {"X-Repo-Commit": COMMIT, "ETag": f'"{_digest(content)}"'})
+            hub.downloads += [f"{name}/{file}"] * (self.command == "GET")
+            return self._answer(200, content, {"X-Repo-Commit": hub.commit, "ETag": f'"{_digest(content)}"'})
         files = {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
         if verb == "tree":
             listing = [
                 {"type": "file", "path": p, "size": len(c), "oid": _digest(c)} for p, c in files.items()
             ]
         else:
-            listing = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
+            siblings = [{"rfilename": p, "size": len(c), "blobId": _digest(c)} for p, c in files.items()]
+            listing = {"id": name, "sha": hub.commit, "siblings": siblings}
         return self._answer(200, json.dumps(listing).encode(), {"Content-Type": "application/json"})
 
     do_HEAD = do_GET
@@ -227,7 +260,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # the download was stopped
+                self.wfile.write(body[: len(body) // 2])
+                if (stall := self.server.stall) and stall.name in self.path:
+                    stall.reached.set()
+                    stall.over.wait(60)
+                self.wfile.write(body[len(body) // 2 :])
 
     def log_message(self, *arguments):
         pass

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import RedirectResponse
 
 from sdfast.web.access import is_loopback
 from sdfast.web.cache import Cache
@@ -15,6 +16,17 @@ from sdfast.web.cache import Cache
 async def require_login(request: Request) -> None:
     if not await request.app.is_authenticated(request):
         raise HTTPException(401, "you are not logged in: log in from another tab, and this drawing stays")
+
+
+async def log_out(request: Request) -> RedirectResponse:
+    """End this browser's login. Gradio's own route ends everyone's, since all have the one user name."""
+    response = RedirectResponse("./", 302, headers={"Cache-Control": "no-store"})
+    for name, token in request.cookies.items():
+        if token in request.app.tokens:
+            response.delete_cookie(name)
+    for token in request.cookies.values():
+        request.app.tokens.pop(token, None)
+    return response
 
 
 async def require_own_page(request: Request) -> None:

@@ -16,6 +16,7 @@ from sdfast.inputs.parameters import png_info
 from sdfast.inputs.request import MAX_SIDE, Request
 from sdfast.inputs.scribble import output_size
 from sdfast.web import limits
+from sdfast.web.messages import SettingsError, without_paths
 from sdfast.web.worker import Task
 
 
@@ -43,7 +44,7 @@ class Pictures:
             "backend": self.backend,
             "milliseconds": sum(result.timings.values()),
             "timings": result.timings,
-            "notices": result.notices,
+            "notices": [without_paths(notice) for notice in result.notices],
         }
 
     def pngs(self) -> Iterator[bytes]:
@@ -77,9 +78,10 @@ def within_limits(request: Request, engine: Engine) -> Request:
     with open_image(request.scribble) as image:
         width, height = output_size(request.size, *image.size)
     if request.count * width * height > limits.MEGAPIXELS * 10**6:
-        raise SdfastError(
+        raise SettingsError(
             f"{request.count} images of {width}x{height} are past the limit of {limits.MEGAPIXELS} million "
-            "pixels at a time: ask for fewer or smaller ones"
+            "pixels at a time: ask for fewer or smaller ones",
+            ["count", "size"],
         )
     return request
 

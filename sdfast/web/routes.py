@@ -1,6 +1,7 @@
 """What the page calls. Gradio's queue would add more to a live frame than the GPU needs for it.
 
-A reply is JSON Lines: `status` lines, then the results or one `error`. Hanging up cancels the job.
+A reply is JSON Lines: `status` lines, then the results or one `error`, which has `fields` if it is about
+settings. Hanging up cancels the job.
 """
 
 import asyncio
@@ -20,10 +21,11 @@ from sdfast.web import limits
 from sdfast.web.comparison import comparison_events, measure
 from sdfast.web.controls import describe_controls, values_of
 from sdfast.web.guards import require_login
+from sdfast.web.messages import error_event
 from sdfast.web.model_cache import ModelCache
 from sdfast.web.pictures import Pictures, canvas_request
 from sdfast.web.uploads import read_upload
-from sdfast.web.worker import Task, Worker, in_plain_words
+from sdfast.web.worker import Task, Worker
 
 Event = dict[str, Any]
 _STATUS_SECONDS = 0.1
@@ -49,8 +51,9 @@ def page_routes(
     router = fastapi.APIRouter(prefix="/studio", dependencies=[*guards, fastapi.Depends(require_login)])
 
     @router.get("/setup")
-    def setup() -> Event:
+    def setup(request: fastapi.Request) -> Event:
         return {
+            "login": request.app.auth is not None,
             "controls": describe_controls(),
             "models": model_cache.models,
             "presets": model_cache.presets,
@@ -116,7 +119,7 @@ def _stream(worker: Worker, work: Callable[[Task], Iterable[Event]]) -> Streamin
             async for line in iterate_in_threadpool(map(_line, outcome.result())):
                 yield line
         except Exception as error:
-            yield _line({"error": str(in_plain_words(error))})
+            yield _line(error_event(error))
 
     # The header asks a reverse proxy to pass each line on at once.
     return StreamingResponse(lines(), media_type="application/jsonl", headers={"X-Accel-Buffering": "no"})

@@ -11,7 +11,7 @@ from fastapi import Depends
 from fastapi.middleware import Middleware
 from fastapi.staticfiles import StaticFiles
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.routing import Mount
+from starlette.routing import Mount, Route
 
 from sdfast.errors import SdfastError
 from sdfast.resources import resource
@@ -19,7 +19,7 @@ from sdfast.web import limits
 from sdfast.web.access import Access
 from sdfast.web.api import add_api
 from sdfast.web.cache import private_cache
-from sdfast.web.guards import FileGuard, require_own_page
+from sdfast.web.guards import FileGuard, log_out, require_own_page
 from sdfast.web.model_cache import ModelCache
 from sdfast.web.routes import page_routes
 from sdfast.web.worker import Worker
@@ -50,6 +50,7 @@ def serve(model_cache: ModelCache, access: Access) -> Iterator[Server]:
         app_options = {
             "routes": [
                 *page_routes(model_cache, worker, reader, guards).routes,
+                Route("/logout", log_out),
                 Mount("/studio/static", StaticFiles(directory=_STATIC)),
                 Mount("/studio/examples", StaticFiles(directory=resource("assets", "examples"))),
             ],

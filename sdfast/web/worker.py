@@ -1,13 +1,16 @@
 """One thread that does jobs in turn. CUDA graphs and fair timings both need the device to themselves."""
 
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any
 
 from sdfast.errors import Cancelled, SdfastError
+from sdfast.web.messages import in_plain_words
+
+STOPPED = "the server stopped before this was done"
 
 
 class Task:
@@ -26,6 +29,21 @@ class Task:
             raise Cancelled("cancelled")
         self.status = {"doing": doing, "done": done, "total": total}
 
+    def run(self) -> None:
+        with suppress(InvalidStateError):  # it was stopped, and has its outcome
+            try:
+                result = self.work(self)
+            except Exception as error:
+                self.outcome.set_exception(in_plain_words(error))
+            else:
+                self.outcome.set_result(result)
+
+    def stop(self, reason: SdfastError) -> None:
+        """Fail at once, while the work goes on to its next report."""
+        with suppress(InvalidStateError):
+            self.outcome.set_exception(reason)
+        self.cancelled = True
+
 
 class Worker:
     def __init__(self, room: int) -> None:
@@ -42,7 +60,7 @@ class Worker:
     def submit(self, work: Callable[[Task], Any], for_all: bool = False) -> Task:
         with self._changed:
             if self._closed:
-                raise SdfastError("the server is stopping")
+                raise SdfastError(STOPPED)
             if len(self._waiting) >= self._room:
                 raise SdfastError(
                     f"the server is busy, with {self._room} jobs waiting: try again in a moment"
@@ -62,19 +80,18 @@ class Worker:
                 return self._current.status | {"doing": "Next in line"}
             return {"doing": f"Waiting for {ahead + 1} other jobs"}
 
-    def cancel(self, task: Task) -> None:
+    def cancel(self, task: Task, reason: SdfastError | None = None) -> None:
         """Drop a waiting task, or stop a running one at its next report."""
         with self._changed:
-            task.cancelled = True
+            task.stop(reason or Cancelled("cancelled"))
             if task in self._waiting:
                 self._waiting.remove(task)
-                task.outcome.set_exception(Cancelled("cancelled"))
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             for task in filter(None, [*self._waiting, self._current]):
-                self.cancel(task)
+                self.cancel(task, SdfastError(STOPPED))
             self._changed.notify()
         self._thread.join(timeout=2)
 
@@ -89,17 +106,5 @@ class Worker:
             if self._closed:
                 return False
             task = self._current = self._waiting.popleft()
-        if task.outcome.set_running_or_notify_cancel():
-            try:
-                task.outcome.set_result(task.work(task))
-            except Exception as error:
-                task.outcome.set_exception(in_plain_words(error))
+        task.run()
         return True
-
-
-def in_plain_words(error: Exception) -> SdfastError:
-    """An error fit for the page, and free of a traceback's tensors. An unforeseen one is logged whole."""
-    if isinstance(error, SdfastError):
-        return SdfastError(str(error))
-    traceback.print_exception(error)
-    return SdfastError(f"the server ran into a fault ({type(error).__name__}); its log has the details")

@@ -95,12 +95,13 @@ def test_waiting_work_is_bounded_and_hanging_up_frees_it(url, spy):
         assert "busy" in render(url)["error"]
         for response in waiting:
             response.close()
-        until(lambda: "Next in line" in next_status(client, request))
+        probe = client.build_request("POST", request.url, json={"sketch": sketch(), "settings": {"seed": 0}})
+        until(lambda: "Next in line" in next_status(client, probe))
         running.close()
     until(lambda: spy.cancelled)
     spy.gate.set()
     assert "pngs" in render(url)
-    assert len(spy.finished) == 1
+    assert len([result for result in spy.finished if result.request.seed != 0]) == 1
 
 
 def next_status(client, request):
@@ -130,6 +131,18 @@ def test_a_bad_order_is_refused_in_words(url, spy, order, message):
     assert not spy.finished
 
 
+@pytest.mark.parametrize(
+    ("settings", "fields"),
+    [
+        ({"steps": 0, "sampler": "seed"}, ["steps", "sampler"]),
+        ({"control_start": 0.9, "control_end": 0.1}, ["control_start", "control_end"]),
+        ({"count": 12, "size": 2048}, ["count", "size"]),
+    ],
+)
+def test_an_error_about_settings_names_their_fields(url, settings, fields):
+    assert render(url, settings=settings)["fields"] == fields
+
+
 def test_settings_cannot_name_a_file(url, spy):
     render(url, settings={"scribble": str(TEAPOT)})
     assert spy.started[0][0].scribble.size == (128, 128)
@@ -143,6 +156,19 @@ def test_an_unforeseen_fault_is_logged_and_the_next_job_runs(capsys):
     with pytest.raises(SdfastError, match=r"a fault \(ZeroDivisionError\)"):
         failing.outcome.result()
     assert "Traceback" in capsys.readouterr().err
+
+
+def test_running_and_waiting_jobs_are_told_that_the_server_stopped():
+    def work(task):
+        while True:
+            task.report("Generating")
+            time.sleep(0.01)
+
+    worker = Worker(room=2)
+    tasks = [worker.submit(work), worker.submit(work)]
+    until(lambda: tasks[0].status["doing"] == "Generating")
+    worker.close()
+    assert all("the server stopped" in str(task.outcome.exception()) for task in tasks)
 
 
 def test_upload_limits(url):
@@ -226,6 +252,7 @@ def test_without_a_login_it_answers_only_its_own_page(url):
     assert httpx.get(url, headers={"Host": "other.invalid"}).status_code == 403
     for route in ("studio/open", "gradio_api/call/generate"):
         assert httpx.post(url + route, json={}, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+    assert httpx.get(f"{url}studio/setup").json()["login"] is False
     config = httpx.get(f"{url}config").json()
     assert config["analytics_enabled"] is False and config["run_history"] is False
 
@@ -240,6 +267,14 @@ def test_the_login_covers_every_route_and_the_cache_goes_with_the_server(make_mo
         client = Client(server.url, auth=("artist", "secret"), verbose=False, download_files=False)
         assert len(client.predict(handle_file(TEAPOT), api_name="/generate")[0]) == 1
         client.close()
+
+        with httpx.Client(base_url=server.url) as leaving, httpx.Client(base_url=server.url) as staying:
+            for browser in (leaving, staying):
+                browser.post("login", data={"username": "artist", "password": "secret"})
+            cookies = dict(leaving.cookies)
+            assert leaving.get("logout", follow_redirects=True).url == server.url
+            assert httpx.get(f"{server.url}studio/setup", cookies=cookies).status_code == 401
+            assert staying.get("studio/setup").json()["login"] is True
     assert not cache.exists()
 
 
