@@ -132,7 +132,58 @@ def test_a_change_takes_effect_at_once_and_leaves_no_drift_in_fp16(make_pipe, wr
     assert after.keys() == weights.keys() and all(torch.equal(after[key], weights[key]) for key in weights)
 
 
-DOWN, UP, _ = kohya(LAYERS[0])
+def test_a_change_touches_only_what_it_must(engine, write, factors, tmp_path, monkeypatch):
+    both, unet_only = write(kohya), tmp_path / "unet.safetensors"
+    save_file(dict(zip(kohya(LAYERS[0]), factors[LAYERS[0]], strict=False)), unet_only)
+    engine.set_loras([unet_only, both])
+
+    def state(network):
+        scales = [list(vars(module).get("scaling", {}).items()) for module in network.modules()]
+        return [*network.modules(), *map(id, network.parameters())], scales
+
+    text = state(engine.pipe.text_encoder)
+    monkeypatch.delattr("sdfast.models.lora.adapters.read_updates")
+    engine.set_loras([both])
+    assert state(engine.pipe.text_encoder) == text
+    parts, scales = state(engine.pipe.unet)
+    engine.set_loras([f"{both}:0.5"])
+    assert state(engine.pipe.unet) == (parts, [[(name, s / 2) for name, s in layer] for layer in scales])
+
+
+def test_a_file_that_was_written_again_is_read_again(engine, merged, write, draw, factors):
+    file = write(kohya)
+    file.rename(final := file.with_stem("final"))
+    save_file(dict(zip(kohya(LAYERS[0]), factors[LAYERS[0]], strict=False)), file)
+    engine.set_loras([f"{file}:0.8"])
+    file.write_bytes(final.read_bytes())
+    engine.set_loras([f"{file}:0.8"])
+    assert abs(draw(engine) - draw(merged)).max() <= 1
+
+
+def test_diffusers_own_methods_see_the_adapters_and_are_undone(engine, merged, write, draw):
+    pipe, loras, expected = engine.pipe, [f"{write(kohya)}:0.8"], draw(merged)
+    engine.set_loras([write(kohya)])
+    (name,) = pipe.get_active_adapters()
+    assert pipe.get_list_adapters() == {"unet": [name], "text_encoder": [name]}
+    pipe.set_adapters(name, 0.8)
+    assert abs(draw(engine) - expected).max() <= 1
+    for edit in (
+        pipe.disable_lora,
+        pipe.unet.unload_lora,
+        lambda: pipe.delete_adapters(name),
+        lambda: pipe.unet.load_lora_adapter(
+            write(diffusers), "unet", adapter_name="other", use_safetensors=True
+        ),
+    ):
+        edit()
+        assert abs(draw(engine) - expected).max() > 3
+        engine.set_loras(loras)
+        assert abs(draw(engine) - expected).max() <= 1
+    engine.set_loras([])
+    assert pipe.get_list_adapters() == {}
+
+
+DOWN, UP, ALPHA = kohya(LAYERS[0])
 
 
 @pytest.mark.parametrize(
@@ -145,7 +196,13 @@ DOWN, UP, _ = kohya(LAYERS[0])
         ),
         ({DOWN: torch.ones(2, 32)}, "half of the update"),
         ({DOWN: torch.full((2, 32), torch.nan), UP: torch.ones(32, 2)}, "damaged"),
-        ({DOWN.replace("lora_down.weight", "hada_w1_a"): torch.ones(2)}, "not a plain LoRA"),
+        (
+            {DOWN.replace("lora_down.weight", "oft_blocks"): torch.ones(2)},
+            "not a LoRA, .* holds .*oft_blocks",
+        ),
+        ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 3)}, "another family"),
+        ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 2), ALPHA: torch.tensor(torch.inf)}, "damaged"),
+        ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 2), ALPHA: torch.ones(2)}, "cannot load"),
         ({}, "holds no weights"),
         (None, "cannot load"),
     ],

@@ -17,7 +17,7 @@ from sdfast.inputs.request import Request
 from sdfast.models.assembly import Assembly
 from sdfast.models.catalog import read_catalog
 from sdfast.models.devices import choose_device, choose_dtype, device_notices, offload
-from sdfast.models.lora import fetch_lora, set_loras, split_weight
+from sdfast.models.lora import Adapters, fetch_lora, split_weight
 from sdfast.models.sources import DownloadError, label
 
 DEFAULT_MODEL = "sd15"
@@ -39,6 +39,7 @@ class Model:
     loras: tuple[str, ...] = ()
     hint: str | None = None  # what the model knows, for someone about to write a prompt
     _fetch_lora: Callable[[str], Path] = field(default=fetch_lora, repr=False)
+    _adapters: Adapters = field(default_factory=lambda: Adapters("lora"), init=False, repr=False)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -62,7 +63,8 @@ class Model:
         """Replace the LoRAs, each `FILE` or `FILE:WEIGHT`. If one cannot be used, nothing changes."""
         wanted = tuple(map(str, loras))
         sources = map(split_weight, self.own_loras + wanted)
-        set_loras(self.pipe, [(self._fetch_lora(source), weight) for source, weight in sources])
+        files = [(self._fetch_lora(source), weight) for source, weight in sources]
+        self._adapters.set(self.pipe, files, alone=True)
         self.loras = wanted
 
 

@@ -1,0 +1,119 @@
+"""Puts LoRAs into a pipeline as PEFT's own layers, touching only the layers that change.
+
+PEFT's `inject_adapter_in_model` matches every module against every target, and diffusers can only unload all.
+"""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+from sdfast.models.lora.files import read_updates
+from sdfast.models.lora.forms import Update
+from sdfast.models.lora.layers import Builder, activate, without_adapters
+from sdfast.models.lora.names import NETWORKS, LayerNames, Place
+from sdfast.models.sources import reading
+
+
+class Adapters:
+    """One group of a pipeline's LoRAs. The pipeline's own weights are never written to, so nothing drifts."""
+
+    def __init__(self, group: str) -> None:
+        self._group = group
+        self._sizes: dict[str, int] = {}  # how many layers each adapter was put into
+
+    def set(self, pipe: Any, loras: Sequence[tuple[Path, float]], *, alone: bool) -> None:
+        """Replace this group's adapters, or with `alone` all. If a file cannot be used, nothing changes."""
+        networks = {name: network for name in NETWORKS if (network := getattr(pipe, name, None)) is not None}
+        layers = {(name, path): layer for name in networks for path, layer in _layers(networks[name])}
+        wanted: dict[str, tuple[Path, float]] = {}
+        for file, strength in loras:
+            wanted[self._name(file, wanted)] = file, strength
+
+        # Counted afresh, since diffusers' own methods may have unloaded, fused or disabled an adapter.
+        working = Counter(name for layer in layers.values() for name in _working_adapters(layer))
+        kept = {name for name in wanted if working[name] == self._sizes.get(name)}
+        added = {}
+        if len(kept) < len(wanted):
+            names = LayerNames(layers, pipe.unet)
+            weights = {place: layer.weight for place, layer in layers.items()}
+            added = {
+                name: read_updates(wanted[name][0], names, weights) for name in wanted if name not in kept
+            }
+
+        def stays(name: str) -> bool:
+            return name in wanted or not (alone or name in self._sizes)
+
+        configs = {
+            part: {
+                name: config for name, config in getattr(network, "peft_config", {}).items() if stays(name)
+            }
+            | {name: config for name in added if (config := _config(part, added[name]))}
+            for part, network in networks.items()
+        }
+        builders = {name: Builder(name) for name in added}
+        strengths = {name: strength for name, (_, strength) in wanted.items()}
+        for (part, path), old in layers.items():
+            spent = alone and isinstance(old, BaseTunerLayer) and not _working_adapters(old)
+            layer = old.get_base_layer() if spent else old
+            for name, updates in added.items():
+                if update := updates.get((part, path)):
+                    layer = builders[name].add(layer, update)
+            if isinstance(layer, lora.LoraLayer):
+                activate(layer, strengths)
+                layer = without_adapters(layer, [name for name in layer.lora_A if not stays(name)])
+            if layer is not old:
+                networks[part].set_submodule(path, layer)
+        for part, network in networks.items():
+            if configs[part]:
+                network.peft_config = configs[part]  # where diffusers looks for adapters
+            elif hasattr(network, "peft_config"):
+                del network.peft_config
+                network._hf_peft_config_loaded = None
+        self._sizes = {name: working[name] if name in kept else len(added[name]) for name in wanted}
+
+    def _name(self, file: Path, taken: Mapping[str, Any]) -> str:
+        """A name that lasts as long as the file's contents, so that a new strength needs no reading."""
+        with reading(file):
+            status = file.stat()
+        version = repr((file.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        stem = re.sub(r"\W", "_", file.stem)
+        name = f"{self._group}_{stem}_{hashlib.sha256(version.encode()).hexdigest()[:8]}"
+        while name in taken:
+            name += "_"
+        return name
+
+
+def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every layer that a LoRA could change, by its path."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear | nn.Conv2d | BaseTunerLayer):
+            yield prefix + name, child
+        else:
+            yield from _layers(child, f"{prefix}{name}.")
+
+
+def _working_adapters(layer: Any) -> list[str]:
+    works = isinstance(layer, lora.LoraLayer) and not layer.merged and not layer.disable_adapters
+    return list(layer.lora_A) if works else []
+
+
+def _config(network: str, updates: Mapping[Place, Update]) -> LoraConfig | None:
+    own = {path: update for (owner, path), update in updates.items() if owner == network}
+    if not own:
+        return None
+    ((rank, alpha), _), *_ = Counter((update.rank, update.alpha) for update in own.values()).most_common(1)
+    return LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        rank_pattern={f"^{path}": update.rank for path, update in own.items() if update.rank != rank},
+        alpha_pattern={f"^{path}": update.alpha for path, update in own.items() if update.alpha != alpha},
+        target_modules=list(own),
+    )

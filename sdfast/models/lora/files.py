@@ -1,0 +1,118 @@
+"""Reads LoRA files in diffusers', PEFT's, kohya's and LyCORIS's formats.
+
+diffusers' own loader skips layers that it does not recognise, and can fail with half of a LoRA in place.
+Here a whole file is matched against the model first, so that it applies in full or not at all.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.utils.other import get_pattern_key
+from safetensors import safe_open
+from torch import Tensor
+
+from sdfast.errors import SdfastError
+from sdfast.models.lora.forms import ROLES, Misfit, Scaling, Update, factorize
+from sdfast.models.lora.names import NETWORKS, LayerNames, Place
+from sdfast.models.sources import locate, reading
+
+BUNDLED = "bundle_emb."  # the start of the keys of embeddings that ship inside a LoRA
+
+_ROLE = re.compile(rf"[._]({'|'.join(map(re.escape, ROLES))})(?:\.default)?(?:\.weight)?$")
+_PEFT_WEIGHTS, _PEFT_SETTINGS = "adapter_model.safetensors", "adapter_config.json"
+
+
+def split_weight(lora: str) -> tuple[str, float]:
+    """The two halves of `FILE[:WEIGHT]`. A colon that no number follows is part of the path."""
+    source, _, ending = lora.rpartition(":")
+    try:
+        weight = float(ending.replace(",", "."))
+    except ValueError:
+        return lora, 1.0
+    if not math.isfinite(weight) or abs(weight) > 100:
+        raise SdfastError(f"the weight of the LoRA {source} should be from -100 to 100, not {ending}")
+    return (source, weight) if source else (lora, 1.0)
+
+
+def fetch_lora(source: str) -> Path:
+    """The file of a LoRA that is named by path, folder or hub id."""
+    found = locate(source)
+    if isinstance(found, Path):
+        return found
+    file = found.fetch_only_file()
+    if _PEFT_SETTINGS in found.files:
+        found.fetch([_PEFT_SETTINGS])
+    return file
+
+
+def read_updates(file: Path, names: LayerNames, weights: Mapping[Place, Tensor]) -> dict[Place, Update]:
+    """What the file adds to each layer, on the device and in the precision of that layer's weight."""
+    updates = {}
+    with reading(file), safe_open(file, "pt") as stored:
+        settings = _peft_settings(file, stored.metadata() or {})
+        for name, keys in _keys_by_layer(file, stored.keys()).items():
+            try:
+                if (place := names.find(name)) is None:
+                    raise Misfit
+                weight = weights[place].detach()
+                alpha = keys.pop("alpha", None)
+                scaling = Scaling(float(stored.get_tensor(alpha))) if alpha else _scaling(settings, *place)
+                # Copied, since the file is only mapped into memory, and a trainer may write it again.
+                tensors = {
+                    role: stored.get_tensor(key).to(weight.device, copy=True) for role, key in keys.items()
+                }
+                update = factorize(tensors, scaling, weight)
+            except KeyError:
+                raise SdfastError(f"{file} is damaged: half of the update to {name} is missing") from None
+            except Misfit:
+                raise SdfastError(
+                    f"{file} is a LoRA for another family of models than this one's: {name} does not fit"
+                ) from None
+            updates[place] = Update(update.up.to(weight.dtype), update.down.to(weight.dtype), update.alpha)
+    if not updates:
+        raise SdfastError(f"{file} is not a LoRA: it holds no weights")
+    for (_, path), update in updates.items():
+        if not _is_finite(update):
+            raise SdfastError(f"{file} is damaged: the update to {path} is not finite")
+    return updates
+
+
+def _keys_by_layer(file: Path, keys: list[str]) -> dict[str, dict[str, str]]:
+    layers: dict[str, dict[str, str]] = {}
+    for key in keys:
+        if key.startswith(BUNDLED):
+            continue
+        if not (role := _ROLE.search(key)):
+            raise SdfastError(f"{file} is not a LoRA, LoHa, LoKr or DoRA: it holds {key}")
+        layers.setdefault(key[: role.start()], {})[ROLES[role[1]]] = key
+    return layers
+
+
+def _is_finite(update: Update) -> bool:
+    """The extremes show any NaN or infinity, in one pass and with no copy."""
+    extremes = torch.stack([*update.up.aminmax(), *update.down.aminmax()]).tolist()
+    return all(map(math.isfinite, [*extremes, update.alpha]))
+
+
+def _peft_settings(file: Path, header: Mapping[str, str]) -> dict[str, Any]:
+    """By `network.name`, as diffusers stores them in the header. PEFT itself writes a file beside."""
+    beside = file.with_name(_PEFT_SETTINGS)
+    if file.name == _PEFT_WEIGHTS and beside.is_file():
+        settings = json.loads(beside.read_bytes())
+        return {f"{network}.{name}": value for network in NETWORKS for name, value in settings.items()}
+    return dict(json.loads(header.get("lora_adapter_metadata", "{}")))
+
+
+def _scaling(settings: Mapping[str, Any], network: str, path: str) -> Scaling:
+    def setting(patterns: str, *names: str) -> Any:
+        by_layer = settings.get(f"{network}.{patterns}") or {}
+        usual = next((settings[key] for name in names if (key := f"{network}.{name}") in settings), None)
+        return by_layer.get(get_pattern_key(by_layer, path), usual)
+
+    alpha, rank = setting("alpha_pattern", "lora_alpha", "alpha"), setting("rank_pattern", "r")
+    return Scaling(alpha, rank, bool(settings.get(f"{network}.use_rslora")))
