@@ -1,38 +1,43 @@
 """From a user's drawing to the control map that the ControlNet was trained on: white strokes on black."""
 
+from contextlib import suppress
+from pathlib import Path
+
 import cv2
 import numpy as np
 from PIL import Image
 
 from sdfast.errors import SdfastError
-from sdfast.inputs.images import read_pixels
-from sdfast.inputs.request import MAX_SIDE, MIN_SIDE, Request, format_size
+from sdfast.inputs.images import open_image, read_pixels
+from sdfast.inputs.parameters import read_parameters
+from sdfast.inputs.request import MAX_SIDE, MIN_SIDE, Ink, Request, format_size
 from sdfast.inputs.strokes import (
     brightest_channel,
     find_dark_strokes,
     has_light_ink,
     quantile,
     resize,
-    resize_keeping_lines,
     trace,
 )
 
 
 def control_map(request: Request) -> Image.Image:
     """The request's scribble as white strokes on black, in mode L, at the size of the output."""
-    pixels, opacity = read_pixels(request.scribble)
-    if opacity is not None:
-        pixels = _put_on_paper(pixels, opacity, request.ink)
+    stored = _stored_scribble(request.scribble) if request.ink in ("auto", "photo") else None
+    ink: Ink = "light" if stored else request.ink
+    pixels, opacity = read_pixels(stored or request.scribble)
+    if opacity is not None and opacity.min() < 255:
+        pixels, ink = _put_on_paper(pixels, opacity, ink)
     height, width = pixels.shape[:2]
     canvas = output_size(request.size, width, height)
     size = canvas if isinstance(request.size, int) else _fit((width, height), canvas)
 
-    if request.ink == "photo":
+    if ink == "photo":
         strokes = trace(resize(pixels, size))
     else:
-        if request.ink == "light" or (request.ink == "auto" and has_light_ink(pixels)):
+        if ink == "light" or (ink == "auto" and has_light_ink(pixels)):
             pixels = cv2.bitwise_not(pixels)
-        strokes = find_dark_strokes(resize_keeping_lines(pixels, size))
+        strokes = find_dark_strokes(pixels, size, as_drawn=request.ink == "dark")
 
     if size != canvas:
         top, left = (canvas[1] - size[1]) // 2, (canvas[0] - size[0]) // 2
@@ -73,16 +78,41 @@ def _fit(size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
     return canvas if max(canvas[0] - width, canvas[1] - height) <= 8 else (width, height)
 
 
-def _put_on_paper(pixels: np.ndarray, opacity: np.ndarray, ink: str) -> np.ndarray:
-    """Fill what is transparent with a colour against which the strokes show."""
-    if opacity.min() == 255:
-        return pixels
+def _stored_scribble(source: Path | Image.Image) -> Image.Image | None:
+    """The scribble inside one of our own pictures, unless the picture has since been cropped or resized."""
+    with suppress(SdfastError), open_image(source) as image:
+        if image.format == "PNG" and "parameters" in image.info:
+            read_pixels(source)  # under its lock, since reading a PNG's text decodes it
+            stored = read_parameters(source, with_scribble=True)[0].get("scribble")  # type: ignore[arg-type]
+            return stored if stored and stored.size == image.size else None
+    return None
+
+
+def _put_on_paper(pixels: np.ndarray, opacity: np.ndarray, ink: Ink) -> tuple[np.ndarray, Ink]:
+    """Fill what is transparent with a colour against which the strokes show, and say which ink that makes."""
     visible = cv2.compare(opacity, int(opacity.max()) // 2, cv2.CMP_GT)
-    if cv2.countNonZero(visible) > visible.size / 2:  # the drawing has paper of its own
-        paper = [quantile(channel, 0.5, visible) for channel in cv2.split(pixels)]
-    else:
+    paper = [quantile(channel, 0.5, visible) for channel in cv2.split(pixels)]
+    if not _is_sheet(pixels, visible, paper):
         white_ink = quantile(brightest_channel(cv2.bitwise_not(pixels)), 0.995, visible) < 100
-        paper = [0 if ink == "light" or (ink == "auto" and white_ink) else 255] * 3
-    backdrop = Image.new("RGB", opacity.shape[::-1], tuple(paper))
-    backdrop.paste(Image.fromarray(pixels), mask=Image.fromarray(opacity))
-    return np.asarray(backdrop)
+        if ink == "auto":
+            ink = "light" if white_ink else "dark"
+        paper = [0 if ink == "light" else 255] * len(paper)
+    drawing = Image.fromarray(pixels)
+    backdrop = Image.new(drawing.mode, drawing.size, tuple(paper))
+    backdrop.paste(drawing, mask=Image.fromarray(opacity))
+    return np.asarray(backdrop), ink
+
+
+def _is_sheet(pixels: np.ndarray, visible: np.ndarray, colour: list[int]) -> bool:
+    """Whether what is visible is the drawing's own paper, with margins or holes, and not a large sticker."""
+    area = cv2.countNonZero(visible)
+    if area <= visible.size / 2:
+        return False
+    marks = cv2.compare(
+        brightest_channel(cv2.absdiff(pixels, np.array([*colour, 0.0, 0, 0][:4]))), 32, cv2.CMP_GT
+    )
+    if not cv2.countNonZero(cv2.min(marks, visible)):
+        return area > 0.95 * visible.size
+    outline = cv2.convexHull(cv2.findNonZero(cv2.subtract(visible, cv2.erode(visible, None, borderValue=0))))
+    width, height = cv2.minAreaRect(outline)[1]
+    return bool(min(colour) > 200 or cv2.contourArea(outline) > 0.95 * width * height)

@@ -27,12 +27,19 @@ def has_light_ink(pixels: np.ndarray) -> bool:
     return bool((light.astype(float) ** 3).sum() > (dark.astype(float) ** 3).sum())
 
 
-def find_dark_strokes(pixels: np.ndarray) -> np.ndarray:
-    """Ink is measured in the channel where it shows most, so that yellow counts as much as black."""
-    rough = _without_strokes(_sample(pixels))
-    if _is_flat(_grey(rough)):
-        return _threshold(_drawing_contrast(pixels, rough), _PALEST_BESIDE_BLACK)
-    return _remove_specks(_threshold(_photo_contrast(pixels), 255), min(pixels.shape[:2]) / 64)
+def find_dark_strokes(pixels: np.ndarray, size: tuple[int, int], as_drawn: bool) -> np.ndarray:
+    """The strokes at `size`. With `as_drawn`, line art is taken whole, pale hairlines too."""
+    line_art = _is_line_art(_grey(pixels))
+    fitted = resize_keeping_lines(pixels, size)
+    if line_art and pixels.ndim == 2 and fitted is pixels and (as_drawn or _is_black_and_white(pixels)):
+        return _threshold(cv2.bitwise_not(fitted), _PALEST_BESIDE_BLACK)
+    rough = _without_strokes(_sample(fitted))
+    flat = _is_flat(_grey(rough))
+    if line_art and not (flat and quantile(_grey(rough), 0.1) == 255):  # so much ink that it hides the paper
+        return _threshold(brightest_channel(cv2.bitwise_not(fitted)), _PALEST_BESIDE_BLACK)
+    if flat:
+        return _threshold(_drawing_contrast(fitted, rough), _PALEST_BESIDE_BLACK)
+    return _remove_specks(_threshold(_photo_contrast(fitted), 255), min(size) / 64)
 
 
 def trace(photo: np.ndarray) -> np.ndarray:
@@ -65,6 +72,23 @@ def brightest_channel(pixels: np.ndarray) -> np.ndarray:
 def quantile(grey: np.ndarray, share: float, mask: np.ndarray | None = None) -> int:
     counts = cv2.calcHist([grey], [0], mask, [256], [0, 256]).ravel().cumsum(dtype=np.float64)
     return int(np.searchsorted(counts, share * counts[-1]))
+
+
+def _is_line_art(grey: np.ndarray) -> bool:
+    """Whether it is dark ink on pure white, as a canvas gives: other tones lie only along edges."""
+    ink, paper = int(grey.min()), int(grey.max())
+    if ink >= _DEEPEST_SHADOW * 255 or paper < 255:
+        return paper == 0
+    step = max(1, min(grey.shape) // 64) | 1  # odd, so as not to fall in step with hatching
+    tones, below, right = grey[:-1:step, :-1:step], grey[1::step, :-1:step], grey[:-1:step, 1::step]
+    between = (tones > ink + 8) & (tones < paper)
+    level = tones[between].astype(np.int16)
+    smooth = (abs(level - below[between]) < 8) & (abs(level - right[between]) < 8)
+    return bool(np.count_nonzero(smooth) <= 0.005 * tones.size)
+
+
+def _is_black_and_white(grey: np.ndarray) -> bool:
+    return not ((grey > 0) & (grey < 255)).any()
 
 
 def _is_flat(grey: np.ndarray) -> bool:
@@ -119,9 +143,11 @@ def _without_strokes(pixels: np.ndarray) -> np.ndarray:
 
 def _threshold(contrast: np.ndarray, certain: int) -> np.ndarray:
     """Cut each stroke at its edge, however faint the ink. One above `certain` counts beside any other."""
-    inked = contrast[contrast > _FAINTEST_INK]
-    ink = quantile(inked, 0.9) if inked.size else 0
-    floor = max(_FAINTEST_INK, min(_STROKE_EDGE * ink, certain))
+    inked = contrast > _FAINTEST_INK
+    if np.count_nonzero(contrast >= math.ceil(certain / _STROKE_EDGE)) > 0.1 * np.count_nonzero(inked):
+        floor = float(certain)
+    else:
+        floor = max(_FAINTEST_INK, _STROKE_EDGE * quantile(contrast[inked], 0.9) if inked.any() else 0)
     edge = cv2.dilate(contrast, _square(5))  # then in place: fresh memory costs more than these passes
     cv2.max(cv2.convertScaleAbs(edge, edge, alpha=_STROKE_EDGE), floor, edge)
     return cv2.compare(contrast, edge, cv2.CMP_GT, edge)
