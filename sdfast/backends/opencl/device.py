@@ -11,12 +11,16 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+# pyopencl reads this on import. Its caches raise if damaged or read-only, and drivers keep their own.
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+
 import numpy as np
 import pyopencl as cl
 import torch
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 from torch import Tensor
 
+from sdfast.backends.opencl.cache import prepare_pocl
 from sdfast.errors import SdfastError
 from sdfast.resources import resource
 
@@ -142,6 +146,7 @@ class Device:
 
 def default_device() -> Device:
     """The one that PYOPENCL_CTX names, or else the first that is not the CPU, or else the CPU."""
+    prepare_pocl()
     if choice := os.environ.get("PYOPENCL_CTX"):
         try:
             return _open(cl.choose_devices(interactive=False)[0])
