@@ -11,8 +11,16 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from sdfast.errors import SdfastError
 from sdfast.inputs.request import Request
+from sdfast.inputs.text import read_text
 from sdfast.models.lora import split_weight
 from sdfast.resources import resource
+
+_USE_SLASHES = r"in double quotes a backslash starts an escape: write a path as 'C:\models' or with /"
+_TOML_TRAPS = {
+    r'"[^"]*\\': _USE_SLASHES,
+    "[\u2018\u2019\u201c\u201d]": "replace the curly quotes by straight ones",
+    "\u00a0": "replace the no-break spaces by ordinary ones",
+}
 
 
 class Preset(BaseModel):
@@ -36,6 +44,13 @@ class Preset(BaseModel):
                 own = getattr(self, key)
                 changes[key] = own + value if isinstance(value, tuple) else own | value
         return self.model_copy(update=changes)
+
+    @field_validator("base", "controlnet", "vae", "loras", check_fields=False)
+    @classmethod
+    def _check_sources(cls, sources: Any) -> Any:
+        if re.search(r"[\b\t\n\f\r]", "".join(sources or ())):  # "models\new" is valid TOML
+            raise ValueError(f"{sources!r} holds a control character: {_USE_SLASHES}")
+        return sources
 
     @field_validator("defaults")
     @classmethod
@@ -63,6 +78,11 @@ class Catalog(BaseModel):
     models: dict[str, Recipe] = {}
     presets: dict[str, Preset] = {}
 
+    @field_validator("version", mode="before")
+    @classmethod
+    def _unquote_version(cls, version: Any) -> Any:
+        return 1 if version == "1" else version
+
     def recipe(self, model: str, preset: str | None = None) -> Recipe:
         """A model under a preset, in any letter case. Another name is taken for a path or a hub id."""
         recipe = _find(self.models, model)
@@ -85,7 +105,7 @@ def read_catalog(config: str | Path | None = None) -> Catalog:
     files = [resource("configs", "models.toml"), resource("configs", "presets.toml")]
     for file in [*files, Path(config).expanduser()] if config else files:
         try:
-            added = Catalog.model_validate(tomllib.loads(file.read_text("utf-8-sig")))
+            added = Catalog.model_validate(_parse_toml(read_text(file)))
             _add(catalog.presets, added.presets, Preset(), file.parent)
             _add(catalog.models, added.models, Recipe(), file.parent)
             for name, recipe in catalog.models.items():
@@ -101,6 +121,17 @@ def read_catalog(config: str | Path | None = None) -> Catalog:
         except (ValueError, SdfastError) as error:
             raise SdfastError(f"{file}: {error}") from None
     return catalog
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    """tomllib says where a fault is. This adds why, if the line holds one of the usual causes."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        causes = [cause for trap, cause in _TOML_TRAPS.items() if re.search(trap, line)]
+        raise SdfastError(": ".join([str(error), *causes[:1]])) from None
 
 
 def _add(known: dict[str, Entry], added: dict[str, Entry], blank: Entry, folder: Path) -> None:
