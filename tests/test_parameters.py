@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 
 from sdfast import Request, SdfastError
+from sdfast.inputs.files import check_writable
 from sdfast.inputs.parameters import format_parameters, parse_parameters, png_info, read_parameters, save_png
 from sdfast.inputs.request import SAMPLERS, SCHEDULES
 
@@ -84,6 +85,19 @@ def test_automatic1111s_own_text_is_understood():
 def test_other_text_is_refused(text, cause):
     with pytest.raises(SdfastError, match=cause):
         parse_parameters(text)
+
+
+def test_a_folder_that_denies_writing_is_asked_once(tmp_path, monkeypatch):
+    asked = []
+
+    def deny(path, *_):
+        asked.append(path)
+        raise PermissionError(13, "Access is denied")
+
+    with monkeypatch.context() as denied, pytest.raises(SdfastError, match="Access is denied"):
+        denied.setattr("os.open", deny)
+        check_writable(tmp_path / "p.png")
+    assert len(asked) == 1
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(tmp_path, monkeypatch):

@@ -2,9 +2,8 @@
 
 import os
 import secrets
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sdfast.errors import SdfastError
@@ -18,7 +17,8 @@ def check_writable(path: Path) -> None:
         if path.exists() and not path.is_file():
             raise SdfastError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a file'}")
         nearest = next(folder for folder in path.resolve().parents if folder.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        with _draft_in(nearest) as draft:
+            draft.touch(exist_ok=False)
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
@@ -26,15 +26,23 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     with writing(path):
         target = path.resolve()  # through a link, not over it
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
-        try:
+        with _draft_in(target.parent) as draft:
             with draft.open("xb") as file:
                 file.writelines([content] if isinstance(content, bytes) else content)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    """Not `tempfile`, which on Windows takes a denial for a name in use, and tries other names for hours."""
+    draft = folder / DRAFTS.replace("*", secrets.token_hex(8))
+    try:
+        yield draft
+    finally:
+        with suppress(OSError):  # it is gone, or was never made
+            draft.unlink()
 
 
 @contextmanager
