@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -405,6 +406,78 @@ def test_running_out_of_memory_fails_only_the_job_that_cannot_fit(studio, monkey
     studio.run()
     assert studio.batches == [1]
     studio.assert_complete(6, kept)
+
+
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytes(2**60)])
+def test_the_hosts_memory_running_out_fails_only_that_job(idle, monkeypatch, allocate):
+    run = idle.engine.run
+
+    def run_greedily(jobs, kernels):
+        return allocate() if any(job.request.prompt == "house 1" for job in jobs) else run(jobs, kernels)
+
+    monkeypatch.setattr(idle.engine, "run", run_greedily)
+    idle.write_many(3)
+    assert "line 3: out of memory" in idle.run(status=1)
+    assert len(idle.stamps()) == 2
+
+
+@pytest.mark.parametrize("room", [1, 6, 12, 24])
+def test_a_full_temporary_folder_is_one_line(idle, monkeypatch, room):
+    connect = sqlite3.connect
+
+    def cramped(name):
+        database = connect(name)
+        database.execute(f"PRAGMA max_page_count = {room}")
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", cramped)
+    idle.write_many(100)
+    assert "in the temporary folder (database or disk is full)" in idle.run(status=1).splitlines()[-1]
+
+
+def test_a_sketch_edited_during_the_run_is_not_saved_under_its_old_id(idle, monkeypatch):
+    monkeypatch.setattr(ModelFlags, "load", lambda _: idle.draw("1.png", 3) or idle.engine)
+    idle.write_many(3)
+    assert "1.png changed during the run" in idle.run(status=1)
+    kept = idle.stamps()
+    assert len(kept) == 2
+    idle.run()
+    idle.assert_complete(3, kept)
+
+
+def test_the_manifest_keeps_every_digit_of_a_long_seed(idle):
+    idle.write(f"0.png,a,{2**64 - 1}", f"0.png,a,{2**53 - 1}")
+    idle.run()
+    seeds = [(record["seed"], record["settings"]["seed"]) for record in idle.records()]
+    assert seeds == [("18446744073709551615",) * 2, (2**53 - 1,) * 2]
+
+
+INTERRUPT_TWICE = """
+import signal
+from sdfast.cli.main import main
+from sdfast.batch import run
+
+def interrupted(*_):
+    try:
+        signal.raise_signal(signal.SIGINT)
+    finally:
+        print("cleaning up", flush=True)
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            print("still running", flush=True)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+run.run_batch = interrupted
+main(["batch", "jobs.csv", "-o", "out"])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX exit statuses")
+def test_a_second_interrupt_ends_the_process_at_once():
+    ended = subprocess.run([sys.executable, "-c", INTERRUPT_TWICE], cwd=ROOT, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (-signal.SIGINT, "cleaning up\n")
+    assert ended.stderr.strip() == "Saving what is finished. Another Ctrl-C stops at once."
 
 
 def test_an_interrupt_saves_what_is_finished(idle, monkeypatch):

@@ -58,6 +58,14 @@ VARIANTS = {
     "notes.csv": CLEAN.replace("guess_mode", "guess_mode,# notes").replace("true", "true,for Monday"),
     "remarks.csv": CLEAN.replace("guess_mode", "guess_mode,Notes,Comment").replace("true", "true,a,b"),
     "joined.csv": CLEAN.replace("in/", CLEAN.splitlines()[0] + "\nin/"),
+    "fenced.csv": f"```csv\n{CLEAN}```\n",
+    "full-width.csv": CLEAN.replace("7.5", "\uff17\uff0e\uff15"),
+    "excel.csv": SEMICOLONS.replace("\n", "\r\n").encode("cp1252"),
+    "excel-unicode.txt": SEMICOLONS.replace(";", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "big-endian.jsonl": f"\ufeff{CAT}\n{DOG}".encode("utf-16-be"),
+    "fenced.jsonl": f"```\n{CAT}\n{DOG[:-1]},}}\n```",
+    "array.json": f"[{CAT}, {DOG}]",
+    "indented.json": json.dumps(json.loads(f"[{CAT}, {DOG}]"), indent=2),
     "clean.jsonl": f"{CAT}\n{DOG}",
     "bom.JSONL": f"\ufeff{CAT}\r\n\r\n{{}}\r\n{DOG}\r\n",
     "title.ndjson": f"[draft] March's jobs\n{CAT},\n# later\n{DOG}\n",
@@ -162,14 +170,43 @@ def test_a_bad_json_line_spares_the_others(read, line, cause):
         ),
         ("jobs.csv", "scribble,Negative\n", "did you mean negative_prompt"),
         ("jobs.csv", "scribble,seed,Seed\n", "seed is given twice"),
-        ("jobs.csv", CLEAN.encode("cp1252"), "CSV UTF-8"),
-        ("jobs.json", f"[\n{CAT}\n]", "one JSON document"),
-        ("jobs.json", json.dumps(json.loads(CAT), indent=2), "one JSON document"),
+        ("jobs.xlsx", "PK", "saved as CSV"),
+        ("jobs.json", f"\n[\n{CAT},\n{DOG[:-1]} 7}}\n]", "not valid JSON: .* line 4"),
     ],
 )
 def test_a_file_that_cannot_be_understood_is_refused_with_the_cause(read, name, text, cause):
     with pytest.raises(SdfastError, match=cause):
         read(text, name)
+
+
+def test_a_bad_job_in_a_json_document_has_its_line(read):
+    rows = read(f'[\n{CAT},\n\n{{\n"scribble": 7}},\n{DOG}\n]', "jobs.json")
+    assert [(row.line, row.error is None) for row in rows] == [(2, True), (4, False), (6, True)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_no_short_text_is_taken_for_another_encoding(read, encoding):
+    for prompt in ("\u20ac5 ñandú", "é", "\u201cGröße\u201d \u2013 ½"):
+        assert read(f"scribble,prompt\ncat.png,{prompt}".encode(encoding))[0].fields["prompt"] == prompt
+
+
+def test_a_sketch_is_found_however_its_accents_are_stored(read, tmp_path):
+    (tmp_path / "cat.png").rename(tmp_path / "cafe\u0301.png")
+    assert read("scribble\ncafé.png")[0].error is None
+
+
+def test_a_sketch_may_have_the_longest_name(tmp_path):
+    Image.new("L", (16, 16)).save(tmp_path / f"{'a' * 250}.png")
+    (tmp_path / f"{'a' * 250}.txt").write_text("a cat")
+    assert [request.prompt for _, request in planned(list(read_rows(tmp_path, {})))] == ["a cat"]
+
+
+def test_newer_settings_count_only_when_they_are_given(read):
+    files = [
+        planned(read(f"scribble,sampler,Schedule,Clip skip\ncat.png,euler,{cells}"))[0][0]
+        for cells in (",", "Default,", "Karras,", ",2")
+    ]
+    assert files[0] == files[1] and len(set(files)) == 3
 
 
 def test_a_bad_flag_is_one_error(read):
@@ -178,9 +215,10 @@ def test_a_bad_flag_is_one_error(read):
 
 
 def test_a_folder_takes_prompts_from_text_files_and_then_the_flag(tmp_path):
-    for name in ("10.png", "2.JPG", "~3.webp", "4.gif"):
+    for name in ("10.png", "2.JPG", "~3.webp", "11.jfif"):
         Image.new("L", (16, 16)).save(tmp_path / name)
-    (tmp_path / "2.txt").write_text("\ufeffa cat\r\n")
+    (tmp_path / "4.svg").write_text("<svg/>")
+    (tmp_path / "2.txt").write_text("a cat\r\n", "utf-16")
     (tmp_path / "._2.JPG").write_text("a Mac's leftovers")
     (tmp_path / "old.png").mkdir()
 
@@ -188,6 +226,7 @@ def test_a_folder_takes_prompts_from_text_files_and_then_the_flag(tmp_path):
     assert [(row.source, row.fields["prompt"]) for row in rows if not row.error] == [
         ("2.JPG", "a cat"),
         ("10.png", "a dog"),
+        ("11.jfif", "a dog"),
         ("~3.webp", "a dog"),
     ]
     assert "not a PNG" in rows[1].error

@@ -73,6 +73,7 @@ def test_from_recalls_a_named_model_and_preset_and_notes_what_differs(run, tiny_
     ("line", "message"),
     [
         ("absent.png -o a.png", "cannot read absent.png"),
+        ("'\x1b[2J.png' -o a.png", r"cannot read \x1b[2J.png"),
         ("-o a.png", "name a scribble"),
         ("house.png -o a.png --steps 101", "steps should be from 1 to 100"),
         ("house.png -o a.png --prompt '(a:500)'", "the limit is 100"),

@@ -54,6 +54,11 @@ def test_only_unset_fields_take_the_models_defaults():
     assert request.seed >= 0
 
 
+def test_a_sampler_may_name_its_schedule():
+    request = Request(scribble="a.png", sampler="DPM++ SDE Karras").with_defaults({"schedule": "trailing"})
+    assert (request.sampler, request.schedule) == ("dpmpp-sde", "karras")
+
+
 def test_a_schedule_is_checked_against_the_sampler_that_will_run():
     request, preset = (
         Request(scribble="a.png", schedule="karras"),

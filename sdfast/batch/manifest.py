@@ -8,6 +8,7 @@ from typing import Any
 
 from sdfast.batch.plan import Picture
 from sdfast.errors import SdfastError
+from sdfast.inputs.request import MAX_EXACT_INTEGER
 
 VERSION = 1
 _OPENING = b'{"version": '
@@ -23,7 +24,9 @@ def describe(picture: Picture, model: Mapping[str, str], **outcome: Any) -> Reco
         return record
     settings = {"scribble": Path(row.fields["scribble"]).as_posix()}
     settings |= request.model_dump(exclude={"scribble", "count"})
-    return record | {"id": picture.id, "seed": request.seed, "settings": settings, "model": dict(model)}
+    if request.seed > MAX_EXACT_INTEGER:  # JavaScript and jq would round it to another seed
+        settings["seed"] = str(request.seed)
+    return record | {"id": picture.id, "seed": settings["seed"], "settings": settings, "model": dict(model)}
 
 
 def encode(record: Record) -> bytes:

@@ -48,20 +48,20 @@ def plan_pictures(rows: Iterable[Row], defaults: Mapping[str, Any], weights: str
     pictures: Spool[Picture] = Spool()
     repeats: Spool[int] = Spool()
     for number, row in enumerate(rows):
-        try:
-            planned = [Picture(row)] if row.error else _expand(row, number, defaults, weights, repeats)
-            for picture in list(planned):
-                pictures.add(picture)
-        except SdfastError as error:  # the row does not go with the model's defaults
-            pictures.add(Picture(replace(row, error=str(error))))
+        for picture in [Picture(row)] if row.error else _expand(row, number, defaults, weights, repeats):
+            pictures.add(picture)
     return pictures
 
 
 def _expand(
     row: Row, number: int, defaults: Mapping[str, Any], weights: str, repeats: Spool[int]
 ) -> Iterator[Picture]:
-    request = row.request(defaults)
-    size = output_size(request.size, *row.pixels)
+    try:
+        request = row.request(defaults)
+        size = output_size(request.size, *row.pixels)
+    except SdfastError as error:  # the row does not go with the model's defaults
+        yield Picture(replace(row, error=str(error)))
+        return
     group = repr((size, request.sampler, request.schedule, request.steps, request.eta, request.guidance > 1))
     settings = request.model_dump(exclude={"scribble", "count"}, exclude_defaults=True)
     settings |= request.model_dump(include=_FIRST_FIELDS)

@@ -13,6 +13,7 @@ from sdfast.batch.manifest import Record
 from sdfast.batch.plan import Picture
 from sdfast.batch.rows import Row
 from sdfast.batch.shard import Shard
+from sdfast.terminal import printable
 
 _LOG_INTERVAL = 10  # seconds
 _RATE_WINDOW = 60
@@ -32,8 +33,7 @@ class Tally:
         self._first_places: dict[str, str] = {}
 
     def say(self, text: str) -> None:
-        plain = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-        self._console.out(self._prefix + plain, highlight=False)
+        self._console.out(self._prefix + printable(text), highlight=False)
 
     def review(self, rows: Iterable[Row]) -> None:
         """Reports bad rows and skipped columns, while the user can still stop at no cost."""

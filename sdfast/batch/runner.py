@@ -1,10 +1,12 @@
 """Keeps the GPU busy: while it makes one batch, threads read the next ones and write the last."""
 
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -20,6 +22,7 @@ from sdfast.inputs.parameters import png_info, save_png
 _THREADS = min(4, os.cpu_count() or 1)  # for reading, and as many for writing
 _USUAL_BATCH = 8
 _MEMORY_FOR_WEIGHTS, _MEMORY_PER_PIXEL = 3.5 * 2**30, 0.75 * 2**30 / 512**2  # bytes, both generous
+_OUT_OF_MEMORY = "DefaultCPUAllocator|bad_alloc|Insufficient memory"
 
 Batch = list[tuple[Picture, PreparedRequest]]
 
@@ -68,7 +71,10 @@ class Runner:
         def prepare(picture: Picture) -> tuple[Picture, PreparedRequest] | None:
             assert picture.request
             try:
-                return picture, self._engine.prepare(picture.request)
+                with _within_memory():
+                    job = self._engine.prepare(picture.request)
+                picture.row.check_unchanged()
+                return picture, job
             except SdfastError as error:
                 self._finish(picture, error=str(error))
                 return None
@@ -98,7 +104,8 @@ class Runner:
         elif pad and self._pads and jobs[0].shape == self._full_shape:
             jobs += jobs[-1:] * spare  # quicker than choosing kernels and capturing a graph for one more size
         try:
-            results = self._engine.run(jobs, self._kernels)
+            with _within_memory():
+                results = self._engine.run(jobs, self._kernels)
         except SdfastError as error:
             fault = str(error)  # the error itself would keep the failed batch's tensors
         else:
@@ -124,3 +131,14 @@ class Runner:
         self._output.record(record)
         with self._reporting:
             self._report(picture, record)
+
+
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    """The host's memory running out is the job's fault. PyTorch and OpenCV have no class for it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error)):
+            raise SdfastError("out of memory: try a smaller size, or close other programs") from None
+        raise

@@ -4,6 +4,7 @@ import csv
 import difflib
 import json
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -17,6 +18,7 @@ Entry = tuple[int, dict[str, Any] | SdfastError]  # a row's first line, and its 
 _SEPARATORS = ",;\t|"
 _HEADER_REACH = 50  # lines
 _MISSPELLING = 0.68  # a likeness to a field that "negative" has, and "notes" and "comment" do not
+_NEXT_VALUE = re.compile(r"[^\s,\[\]]")
 _FIELDS = Request.model_fields
 _TEXTS = {name for name, field in _FIELDS.items() if field.annotation is str}
 _FRACTIONS = {name for name, field in _FIELDS.items() if field.annotation is float}
@@ -46,19 +48,37 @@ def read_csv(lines: Iterator[str]) -> Iterator[Entry]:
 
 
 def read_json_lines(lines: Iterator[str]) -> Iterator[Entry]:
-    """One object a line. A file that holds one JSON document instead is refused."""
+    """One object a line, or one JSON document that lists them."""
     begun = False
     for number, line in enumerate(map(str.strip, lines), 1):
         if not begun and re.match(r"\[\s*({|$)|{$", line):
-            raise SdfastError("it is one JSON document: write each job as an object on a line of its own")
+            yield from _read_json_document("\n" * (number - 1) + line + "\n" + "".join(lines))
+            return
         begun = begun or any(mark in line for mark in "{}")
         if not (begun and line) or line.startswith(("#", "//")):  # a title, an empty line or a comment
             continue
+        yield from _json_entry(number, line)
+
+
+def _read_json_document(text: str) -> Iterator[Entry]:
+    """Past a fault in a document there is no telling where the next job starts, so that fault is raised."""
+    decoder, number, counted, end = json.JSONDecoder(), 1, 0, 0
+    while found := _NEXT_VALUE.search(text, end):
+        start = found.start()
+        number, counted = number + text.count("\n", counted, start), start
         try:
-            if fields := _from_json(line):
-                yield number, fields
-        except SdfastError as error:
-            yield number, error
+            end = decoder.raw_decode(text, start)[1]
+        except (RecursionError, ValueError) as error:
+            raise SdfastError(f"not valid JSON: {error}") from None
+        yield from _json_entry(number, text[start:end])
+
+
+def _json_entry(number: int, text: str) -> Iterator[Entry]:
+    try:
+        if fields := _from_json(text):
+            yield number, fields
+    except SdfastError as error:
+        yield number, error
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
@@ -134,7 +154,9 @@ def _from_cells(columns: list[str], cells: list[str], separator: str) -> dict[st
 
 def _from_json(line: str) -> dict[str, Any]:
     try:
-        pairs = json.loads(line.removesuffix(","), object_pairs_hook=tuple)  # a dict would hide repeated keys
+        pairs = json.loads(
+            re.sub(r",\s*}$", "}", line.removesuffix(",")), object_pairs_hook=tuple
+        )  # a dict would hide repeated keys
     except json.JSONDecodeError as error:
         raise SdfastError(f"not valid JSON at column {error.colno}: {error.msg}") from None
     except (RecursionError, ValueError):
@@ -150,6 +172,8 @@ def _from_json(line: str) -> dict[str, Any]:
 
 
 def _from_text(name: str, text: str) -> str:
+    if name in _FRACTIONS | _WHOLE_NUMBERS:
+        text = unicodedata.normalize("NFKC", text)  # an East Asian keyboard types full-width digits
     if name in _WHOLE_NUMBERS and re.fullmatch(r"[1-9]\d{0,2}([.,'\s])\d{3}(\1\d{3})*", text):
         if re.fullmatch(r"\d+[.,]000", text):  # a whole number whether that marks thousands or decimals
             raise SdfastError(f"{name} {text!r} is ambiguous: write it with no separator")

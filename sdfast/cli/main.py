@@ -3,6 +3,7 @@
 Commands import torch and diffusers inside their functions, so that help and bad input are answered at once.
 """
 
+import io
 import logging
 import os
 import pkgutil
@@ -17,6 +18,7 @@ from typer.core import TyperGroup
 
 from sdfast.cli import commands
 from sdfast.errors import SdfastError
+from sdfast.terminal import printable
 
 
 class _Commands(TyperGroup):
@@ -31,12 +33,14 @@ class _Commands(TyperGroup):
             raise  # as in `sdfast ... | head`, which typer ends quietly
         except OSError as error:
             _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+        except MemoryError:
+            _fail("out of memory", 1)
         except KeyboardInterrupt:
             _fail("interrupted", 130)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    print("error:", printable(" ".join(message.splitlines())), file=sys.stderr)
     raise typer.Exit(status)
 
 
@@ -65,4 +69,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     logging.getLogger("sdfast").addHandler(logging.NullHandler())  # commands show a result's notices instead
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot spell every file's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(arguments, prog_name="sdfast")

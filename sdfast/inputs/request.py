@@ -3,6 +3,7 @@
 import difflib
 import re
 import secrets
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -127,6 +128,18 @@ class Request(BaseModel):
     def _given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _split_sampler(cls, fields: Any) -> Any:
+        """Takes a sampler and a schedule as one name, such as `DPM++ SDE Karras`."""
+        name = normalise_choice(fields.get("sampler")) if isinstance(fields, dict) else None
+        if isinstance(name, str) and name not in SAMPLERS:
+            sampler, _, schedule = name.replace("sgm-uniform", "trailing").rpartition("-")
+            agrees = normalise_choice(fields.get("schedule", schedule)) in ("default", schedule)
+            if sampler in SAMPLERS and schedule in get_args(ScheduleType) and agrees:
+                return fields | {"sampler": sampler, "schedule": schedule}
+        return fields
+
     @field_validator("scribble", mode="before")
     @classmethod
     def _check_scribble(cls, value: Any) -> Any:
@@ -200,7 +213,7 @@ def normalise_choice(value: Any) -> Any:
     """Take any letter case, and spellings such as `DPM++ 2M Karras`, `euler_ancestral` or `SGM Uniform`."""
     if not isinstance(value, str):
         return value
-    name = re.sub(r"[\s_]+", "-", value.strip().lower())
+    name = re.sub(r"[\s_]+", "-", unicodedata.normalize("NFKC", value).strip().lower()).removesuffix(".")
     name = name.replace("++", "pp").replace("ancestral", "a").replace("uni-pc", "unipc")
     return _SYNONYMS.get(name, name)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sdfast.cli.options import KernelsFlag, ModelFlags, RequestFlags, shared_flags
+from sdfast.terminal import printable
 
 if TYPE_CHECKING:
     from sdfast.engine import Engine
@@ -41,6 +42,7 @@ def batch(
     A table's columns are scribble and the settings below, whose flags fill in what a row leaves out. Run
     again, it makes only the pictures that are missing or changed.
     """
+    from sdfast.batch.interrupts import second_interrupt_kills
     from sdfast.batch.run import run_batch
     from sdfast.batch.shard import Shard
 
@@ -49,9 +51,10 @@ def batch(
     def load() -> "Engine":
         return dataclasses.replace(model, device=shard.claim_device(model.device)).load()
 
-    tally = run_batch(jobs, output, settings, load, shard, kernels == "on", batch_size)
+    with second_interrupt_kills():
+        tally = run_batch(jobs, output, settings, load, shard, kernels == "on", batch_size)
     if shard.rank == 0:
-        print(typer.format_filename(output / "index.html"), flush=True)
+        print(printable(typer.format_filename(output / "index.html")), flush=True)
     shard.wait_for_all()
     if tally.failed:
         raise typer.Exit(1)
