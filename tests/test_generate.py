@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from typer.testing import CliRunner
 
 from sdfast import Engine, Request
@@ -67,6 +68,18 @@ def test_from_recalls_a_named_model_and_preset_and_notes_what_differs(run, tiny_
     assert "had VAE 'tiny'; this one has 'none'" in second.stderr
     with Image.open("b.png") as image:
         assert "Model: mine, Preset: pair" in image.text["parameters"]
+
+
+def test_from_takes_what_it_can_of_another_tools_picture(run, quick):
+    info = PngInfo()
+    info.add_text("parameters", "a fox\nSteps: 2, Sampler: Heun\x1b[2J, Seed: 5, Size: 32x16, Model: dream")
+    Image.new("L", (8, 8)).save("theirs.png", pnginfo=info)
+    result = run(f"house.png --from theirs.png -o a.png {quick}")
+    assert result.stdout == "a.png: 32x16, seed 5\n"
+    assert result.stderr.splitlines()[:2] == [
+        r"note: Not taken from the picture: sampler: Heun\x1b[2J.",
+        "note: The earlier picture had Model 'dream'; this one has 'tiny'.",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,9 @@ from sdfast.inputs.request import Request, format_size
 
 _VERSION = 1
 _SCRIBBLE_KEY = "sdfast-scribble"  # the control map, as a base64 PNG
+_MAX_LENGTH = 200_000  # room for every prompt, repeated as nothing but escapes
 _NEGATIVE = "Negative prompt:"
-_PAIR = re.compile(r'\s*(\w[\w /-]*):\s*("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
+_KEY = re.compile(r"\s*(\w[^:,]{0,100}):\s*")
 _SAMPLER_NAMES = {
     "ddim": "DDIM",
     "unipc": "UniPC",
@@ -50,6 +51,7 @@ _FIELDS = {
     "Exact negative prompt": "negative_prompt",
 }
 _CONTROL_FIELDS = {"Weight": "strength", "Guidance Start": "control_start", "Guidance End": "control_end"}
+KNOWN_KEYS = {*_FIELDS, "ControlNet 0"}
 _GUESS_MODE = "ControlNet is more important"
 
 
@@ -107,11 +109,15 @@ def format_parameters(
 
 
 def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """The `Request` fields in a `parameters` text, still to be validated, and its last line's pairs."""
-    head, _, last_line = text.rstrip().rpartition("\n")
-    pairs = _split(last_line)
-    if "Steps" not in pairs:
+    """The `Request` fields in a `parameters` text, still to be validated, and its settings as pairs."""
+    lines = text[:_MAX_LENGTH].rstrip().split("\n")
+    place = next((n for n in reversed(range(len(lines))) if "Steps" in _split(lines[n])), None)
+    if place is None:
         raise SdfastError("its parameters do not end in a line such as 'Steps: 20, Sampler: DDIM, ...'")
+    head, pairs = "\n".join(lines[:place]), _split(lines[place])
+    for line in lines[place + 1 :]:  # extensions add lines, such as Dynamic Prompts' `Template:`
+        if key := _KEY.match(line):
+            pairs.setdefault(key[1], line[key.end() :])
     if pairs.get("sdfast", str(_VERSION)) != str(_VERSION):
         raise SdfastError("its parameters were written by a newer sdfast")
     prompt, _, negative = f"\n{head}".partition(f"\n{_NEGATIVE}")
@@ -169,12 +175,17 @@ def _quote(value: str) -> str:
 
 
 def _split(line: str) -> dict[str, str]:
-    pairs = {}
-    while match := _PAIR.match(line):
-        key, value = match.groups()
-        pairs[key] = value.strip()
-        if value.startswith('"'):
-            with suppress(ValueError):
-                pairs[key] = json.loads(value)
-        line = line[match.end() :]
+    """`Key: value, ...`, where a value in JSON may hold commas. A piece that has no key is skipped."""
+    pairs, start, decoder = {}, 0, json.JSONDecoder()
+    line = f"{line},"
+    while start < len(line):
+        if key := _KEY.match(line, start):
+            start = key.end()
+            value, end = None, line.index(",", start)
+            if line[start] in '"{[':
+                with suppress(ValueError, RecursionError):
+                    value, end = decoder.raw_decode(line, start)
+            pairs[key[1]] = value if isinstance(value, str) else line[start:end].strip()
+            start = end
+        start = line.index(",", start) + 1
     return pairs

@@ -40,7 +40,10 @@ MIN_SIDE, MAX_SIDE = 8, 2048
 MAX_SEED = 2**64 - 1
 MAX_EXACT_INTEGER = 2**53 - 1  # of a float, and so of JavaScript and most readers of JSON
 MAX_PROMPT_LENGTH = 5000
-_SYNONYMS = {"automatic": "default", "normal": "default", "sgm-uniform": "trailing", "simple": "trailing"}
+_SYNONYMS = {  # AUTOMATIC1111's and ComfyUI's names of schedules
+    **dict.fromkeys(("automatic", "uniform", "normal", "ddim-uniform"), "default"),
+    **dict.fromkeys(("sgm-uniform", "simple"), "trailing"),
+}
 
 
 class RequestError(SdfastError, ValueError):

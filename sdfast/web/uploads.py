@@ -1,15 +1,17 @@
 """A file that was given to the page: a sketch to draw on, or an earlier picture with its settings."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from sdfast.errors import SdfastError
 from sdfast.inputs.images import open_image
 from sdfast.inputs.parameters import read_parameters
-from sdfast.inputs.request import MAX_SIDE, Request, format_size
+from sdfast.inputs.recall import Recalled, recall
+from sdfast.inputs.request import MAX_EXACT_INTEGER, MAX_SIDE, Request, format_size
 from sdfast.inputs.scribble import control_map, output_size
 from sdfast.web.controls import values_of
 from sdfast.web.pictures import png_url
@@ -18,38 +20,52 @@ _CANVAS_SIDE = 512
 
 
 def read_upload(content: bytes, ink: str) -> dict[str, Any]:
-    """`sketch`, black on white for the canvas; or `settings`, `model` and `preset`; or all of them."""
+    """`sketch`, black on white for the canvas; or `settings`, `model`, `preset` and `notices`; or both."""
     with tempfile.TemporaryDirectory(prefix="sdfast-") as folder:
         path = Path(folder, "upload")
         path.write_bytes(content)
         try:
-            with open_image(path) as image:
-                has_settings, size = "parameters" in getattr(image, "text", {}), image.size
-            return _earlier_picture(path) if has_settings and ink != "photo" else _sketch(path, size, ink)
+            recalled = recall(path)
+            if recalled and not recalled.foreign:
+                return _earlier_picture(
+                    recalled, read_parameters(path, with_scribble=True)[0].get("scribble")
+                )
+            if recalled and ink != "photo":
+                return _earlier_picture(recalled, None)
+            return _sketch(path, ink)
         except SdfastError as error:
             raise SdfastError(str(error).replace(str(path), "this file")) from None
 
 
-def _sketch(path: Path, size: tuple[int, int], ink: str) -> dict[str, Any]:
+def _sketch(path: Path, ink: str) -> dict[str, Any]:
+    with open_image(path) as image:
+        size = image.size
     too_long = max(size) * _CANVAS_SIDE > min(size) * MAX_SIDE
     canvas = (2 * _CANVAS_SIDE,) * 2 if too_long else _CANVAS_SIDE
     return _for_canvas(Request(scribble=path, size=canvas, ink=ink))
 
 
-def _earlier_picture(path: Path) -> dict[str, Any]:
-    fields, recorded = read_parameters(path)
+def _earlier_picture(recalled: Recalled, scribble: Image.Image | None) -> dict[str, Any]:
+    fields = dict(recalled.fields)
+    if recalled.foreign and "size" in fields:  # it is another drawing's, and would pin the canvas's shape
+        recalled = replace(recalled, left={"size": format_size(fields.pop("size"))} | recalled.left)
     values = values_of(fields)
-    restored: dict[str, Any] = {
-        "settings": {name: values[name] for name in fields.keys() - {"ink"}},
-        "model": recorded.get("Model"),
-        "preset": recorded.get("Preset"),
+    settings, notices = {name: values[name] for name in fields.keys() - {"ink"}}, recalled.notices
+    if (seed := values["seed"]) > MAX_EXACT_INTEGER:
+        settings["seed"] = seed % 2**32  # all that the noise reads
+        notices.append(f"Seed {seed} is too long for a browser: {settings['seed']} gives the same picture.")
+    restored = {
+        "settings": settings,
+        "model": recalled.labels.get("Model"),
+        "preset": recalled.labels.get("Preset"),
+        "notices": notices,
     }
-    if scribble := read_parameters(path, with_scribble=True)[0].get("scribble"):
-        # Kept at its own size, so that the same picture comes out again.
-        restored |= _for_canvas(Request(scribble=scribble, size=scribble.size, ink="light"))
-        if output_size(Request(scribble=scribble, **fields).size, *scribble.size) != scribble.size:
-            restored["settings"]["size"] = format_size(scribble.size)
-    return restored
+    if scribble is None:
+        return restored
+    # Kept at its own size, so that the same picture comes out again.
+    if output_size(Request(scribble=scribble, **fields).size, *scribble.size) != scribble.size:
+        settings["size"] = format_size(scribble.size)
+    return restored | _for_canvas(Request(scribble=scribble, size=scribble.size, ink="light"))
 
 
 def _for_canvas(request: Request) -> dict[str, Any]:

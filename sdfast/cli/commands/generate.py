@@ -14,9 +14,11 @@ from sdfast.cli.options import KernelsFlag, ModelFlags, RequestFlags, shared_fla
 from sdfast.errors import SdfastError
 from sdfast.inputs.files import check_writable
 from sdfast.inputs.images import read_pixels
-from sdfast.inputs.parameters import png_info, read_parameters, save_png
-from sdfast.inputs.request import Request, format_size
+from sdfast.inputs.parameters import png_info, save_png
+from sdfast.inputs.recall import Recalled, recall
+from sdfast.inputs.request import Request, format_size, overlay
 from sdfast.inputs.weights import parse_weights
+from sdfast.terminal import printable
 
 if TYPE_CHECKING:
     from sdfast.engine import Engine, Result
@@ -50,13 +52,16 @@ def generate(
     model: ModelFlags,
 ) -> None:
     """Turn a scribble into a picture."""
-    fields, recorded = read_parameters(earlier, with_scribble=scribble is None) if earlier else ({}, {})
+    recalled = recall(earlier, with_scribble=scribble is None) if earlier else Recalled({}, {})
+    if recalled is None:
+        raise SdfastError(f"{earlier} carries no generation parameters")
+    fields = dict(recalled.fields)
     if scribble:
         fields.pop("ink", None)  # it described the earlier scribble
         fields["scribble"] = scribble
     if "scribble" not in fields:
         raise SdfastError(f"{earlier} holds no scribble: name one" if earlier else "name a scribble file")
-    request = Request(**fields | settings)
+    request = Request(**overlay(fields, settings))
 
     # Loading a model takes long, so whatever can be refused is refused first.
     read_pixels(request.scribble)
@@ -64,9 +69,11 @@ def generate(
     parse_weights(request.negative_prompt)
     _check_outputs(output, request.count, save_control, scribble)
 
-    engine = _recall_model(model, recorded).load()
-    if recorded:
-        _compare_models(recorded, engine.model.labels)
+    for notice in recalled.notices:
+        _note(notice)
+    engine = _recall_model(model, recalled).load()
+    if recalled.labels:
+        _compare_models(recalled, engine.model.labels)
     if engine.model.hint:
         _note(engine.model.hint)
     request = request.with_defaults(engine.model.defaults)
@@ -77,7 +84,8 @@ def generate(
         _note(notice)
     for index, (image, path) in enumerate(zip(result.images, paths, strict=True)):
         save_png(image, path, png_info(result.request, result.control, engine.model.labels, index))
-        print(f"{typer.format_filename(path)}: {format_size(image.size)}, seed {request.seed + index}")
+        name = printable(typer.format_filename(path))
+        print(f"{name}: {format_size(image.size)}, seed {request.seed + index}")
     if save_control:
         save_png(result.control, save_control)
     code = f"the {engine.backend.name} backend" if kernels == "on" else "stock diffusers"
@@ -100,24 +108,26 @@ def _check_outputs(output: Path, count: int, control: Path | None, scribble: Pat
     return paths
 
 
-def _recall_model(flags: ModelFlags, recorded: Mapping[str, str]) -> ModelFlags:
+def _recall_model(flags: ModelFlags, recalled: Recalled) -> ModelFlags:
     """Take an earlier picture's model and preset, but only known names: a PNG must not choose a download."""
-    if not recorded:
+    if not (recorded := recalled.labels):
         return flags
     from sdfast.models.catalog import read_catalog
 
     catalog = read_catalog(flags.config)
     model, preset = flags.model or recorded.get("Model"), recorded.get("Preset")
     if model and not flags.model and model.lower() not in map(str.lower, catalog.models):
+        if recalled.foreign:  # its very picture cannot be had anyway
+            return flags
         raise SdfastError(f"the earlier picture was made with {model!r}: give that or another with --model")
     presets = catalog.presets | catalog.recipe(model or "sd15").presets
     known = preset in {name.lower() for name in presets}
     return dataclasses.replace(flags, model=model, preset=flags.preset or (preset if known else None))
 
 
-def _compare_models(recorded: Mapping[str, str], labels: Mapping[str, str]) -> None:
-    for part in ("Model", "ControlNet", "VAE", "LoRAs"):
-        then, now = recorded.get(part, "none"), labels.get(part, "none")
+def _compare_models(recalled: Recalled, labels: Mapping[str, str]) -> None:
+    for part in recalled.labels if recalled.foreign else ("Model", "ControlNet", "VAE", "LoRAs"):
+        then, now = recalled.labels.get(part, "none"), labels.get(part, "none")
         if then != now:
             _note(f"The earlier picture had {part} {then!r}; this one has {now!r}.")
 
@@ -135,4 +145,4 @@ def _run(engine: "Engine", request: Request, kernels: bool) -> "Result":
 
 
 def _note(text: str) -> None:
-    print("note:", text, file=sys.stderr)
+    print("note:", printable(text), file=sys.stderr)
