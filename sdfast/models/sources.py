@@ -1,6 +1,5 @@
 """Where weights come from: a .safetensors file, a folder, or a repository on the hub."""
 
-import glob
 import json
 import re
 from collections.abc import Iterator
@@ -9,31 +8,25 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub import errors
-from huggingface_hub.file_download import repo_folder_name
-
 from sdfast.errors import SdfastError
+from sdfast.models.downloads import DownloadError, Remote, first_line
+from sdfast.models.waits import read_ahead
+
+__all__ = ["DownloadError", "Repository", "label", "locate", "reading"]
 
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth", ".pkl")
 _NO_PICKLES = "pickled weights can run code, so sdfast reads only .safetensors"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_SOURCE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/[^/.][^/]*)*)/?", re.ASCII)  # a repository, a path in it
 _WEIGHTS = re.compile(r"(?:diffusion_pytorch_)?model(?:\.(fp16))?(?:-\d+-of-\d+)?\.safetensors")
-_HUB_TIMEOUT = 10  # seconds
-
-
-class DownloadError(SdfastError):
-    def __init__(self, repository: str, reason: str) -> None:
-        super().__init__(f"cannot download {repository}: {reason.rstrip('.')}")
-        self.repository = repository
 
 
 class Repository:
-    """A folder or a hub repository, from which only the files that are needed get fetched."""
+    """A folder, here or in a hub repository, from which only the files that are needed get fetched."""
 
     def __init__(self, name: str, folder: Path | None = None) -> None:
         self.name, self._folder = name, folder
-        self._commit = ""
+        repository, self._subfolder = _split(name) if folder is None else (name, "")
+        self._remote = Remote(repository, self._subfolder)
         self._unreachable: DownloadError | None = None  # why an earlier download stands in for the hub
 
     def __str__(self) -> str:
@@ -41,19 +34,19 @@ class Repository:
 
     @cached_property
     def files(self) -> list[str]:
-        """Paths from the root. When the hub cannot be reached, those of an earlier download."""
-        if self._folder is None:
+        """Paths from the folder. When the hub cannot be reached, those of an earlier download."""
+        if (folder := self._folder) is None:
             try:
-                with self._downloading():
-                    info = hub.HfApi().model_info(self.name, timeout=_HUB_TIMEOUT)
-                self._commit = str(info.sha)
-                return [file.rfilename for file in info.siblings or []]
+                listed = map(PurePosixPath, self._remote.list_files())
             except DownloadError as error:
-                self._folder, self._unreachable = self._cached(), error
-                if self._folder is None:
-                    raise
-        paths = (path for pattern in ("*", "*/*") for path in self._folder.glob(pattern) if path.is_file())
-        return sorted(path.relative_to(self._folder).as_posix() for path in paths)
+                folder = self._fall_back(self._remote.earlier_copy(), error)
+            else:
+                inside = [name for name in listed if PurePosixPath(self._subfolder) in name.parents]
+                if self._subfolder and not inside:
+                    raise SdfastError(f"{self._remote.name} has no folder {self._subfolder}")
+                return [str(name.relative_to(self._subfolder)) for name in inside]
+        paths = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
+        return sorted(path.relative_to(folder).as_posix() for path in paths)
 
     @cached_property
     def configs(self) -> Path:
@@ -76,13 +69,14 @@ class Repository:
 
     def fetch(self, names: list[str]) -> Path:
         """The local folder, holding at least these files."""
-        if self._folder:
-            return self._folder
-        snapshot = self._cache / "snapshots" / self._commit
-        if all((snapshot / name).is_file() for name in names):
-            return snapshot  # spares a request and a progress bar
-        with self._downloading():
-            return Path(hub.snapshot_download(self.name, allow_patterns=list(map(glob.escape, names))))
+        place = PurePosixPath(label(self.name), names[0] if len(names) == 1 else "")
+        shown = str(place.parent if len(names) == 1 else place)  # as in stable-diffusion-v1-5/unet
+        folder = self._folder or self._download(names, shown)
+        if self._unreachable and not all((folder / name).is_file() for name in names):
+            raise self._unreachable
+        with reading(self):
+            read_ahead(shown, (folder / name for name in names))
+        return folder
 
     def fetch_weights(self, part: str, half: bool) -> tuple[Path, str | None]:
         """A network's folder and the variant in it: `fp16` if that is wanted, or if there is no other."""
@@ -108,35 +102,22 @@ class Repository:
             raise SdfastError(f"{self} holds {len(names)} .safetensors files: give the path of one")
         return self.fetch(names) / names[0]
 
-    @property
-    def _cache(self) -> Path:
-        return Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type="model"))
-
-    def _cached(self) -> Path | None:
-        main = self._cache / "refs" / "main"
-        return self._cache / "snapshots" / main.read_text().strip() if main.is_file() else None
-
-    @contextmanager
-    def _downloading(self) -> Iterator[None]:
+    def _download(self, names: list[str], shown: str) -> Path:
+        paths = [str(PurePosixPath(self._subfolder, name)) for name in names]
         try:
-            yield
-        except errors.GatedRepoError:
-            reason = "it is gated: accept its terms on the hub, then run `hf auth login`"
-        except errors.RepositoryNotFoundError:
-            reason = "there is no such folder here and no such public model on the hub"
-        except errors.HfHubHTTPError as error:
-            reason = f"the hub answered with status {error.response.status_code}"
-        except errors.OfflineModeIsEnabled:
-            reason = "HF_HUB_OFFLINE is set"
-        except Exception as error:  # the HTTP client's own types differ between releases of the hub library
-            reason = _first_line(error.__cause__ or error)
-        else:
-            return
-        raise DownloadError(self.name, reason)
+            return self._remote.fetch(paths, shown) / self._subfolder
+        except DownloadError as error:
+            return self._fall_back(self._remote.copy_holding(paths), error)
+
+    def _fall_back(self, copy: Path | None, error: DownloadError) -> Path:
+        if copy is None:
+            raise error
+        self._folder, self._unreachable = copy / self._subfolder, error
+        return self._folder
 
 
 def locate(source: str) -> Path | Repository:
-    """A single file or a repository. What exists on disk wins over a hub id."""
+    """A single file, fetched if need be, or a repository. What exists on disk wins over the hub."""
     path = Path(source).expanduser()
     with reading(source):
         if path.is_dir():
@@ -146,10 +127,37 @@ def locate(source: str) -> Path | Repository:
         if path.is_file():
             if path.suffix.lower() != ".safetensors":
                 raise SdfastError(f"cannot load {source}: it is not a .safetensors file")
+            read_ahead(label(source), [path])
             return path
-    if _HUB_ID.fullmatch(source) and path.suffix.lower() != ".safetensors":
-        return Repository(source)
+    if _HUB_SOURCE.fullmatch(source):
+        repository, inside = _split(source)
+        mistyped = inside and Path(path.parts[0]).is_dir()  # a path that starts here is not sent to the hub
+        if not mistyped and path.suffix.lower() != ".safetensors":
+            return Repository(source)
+        if not mistyped and inside:
+            return _hub_file(repository, inside)
     raise SdfastError(f"cannot load {source}: there is no such file or folder")
+
+
+def _hub_file(repository: str, name: str) -> Path:
+    remote = Remote(repository, within=name)
+    try:
+        if name not in remote.list_files():
+            raise SdfastError(f"{repository} has no file {name}")
+        snapshot = remote.fetch([name], label(name))
+    except DownloadError:
+        if not (copy := remote.earlier_copy()):
+            raise
+        snapshot = copy
+    with reading(f"{repository}/{name}"):
+        read_ahead(label(name), [snapshot / name])
+    return snapshot / name
+
+
+def _split(source: str) -> tuple[str, str]:
+    """A hub repository's id, and the path within it."""
+    owner, name, *inside = source.rstrip("/").split("/")
+    return f"{owner}/{name}", "/".join(inside)
 
 
 def label(source: str) -> str:
@@ -165,8 +173,4 @@ def reading(source: object) -> Iterator[None]:
     except SdfastError:
         raise
     except Exception as error:
-        raise SdfastError(f"cannot load {source}: {_first_line(error)}") from error
-
-
-def _first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+        raise SdfastError(f"cannot load {source}: {first_line(error)}") from error
