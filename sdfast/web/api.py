@@ -1,44 +1,58 @@
 """The `/generate` endpoint, for gradio_client. Its parameters are the fields of `Request`."""
 
+import asyncio
 import inspect
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from fastapi.concurrency import run_in_threadpool
+from gradio.context import LocalContext
+from pydantic import TypeAdapter, ValidationError
 
-from sdfast.errors import SdfastError
+from sdfast.errors import Cancelled, SdfastError
 from sdfast.inputs.request import Request
 from sdfast.web.cache import Cache
 from sdfast.web.controls import SETTINGS
-from sdfast.web.model_cache import ModelCache
+from sdfast.web.jobs import Job
+from sdfast.web.loader import Loader
+from sdfast.web.messages import error_event
 from sdfast.web.pictures import Pictures
 from sdfast.web.worker import Worker
 
+_POLL_SECONDS = 0.1
 
-def add_api(model_cache: ModelCache, worker: Worker, cache: Cache) -> None:
+
+def add_api(loader: Loader, worker: Worker, cache: Cache) -> None:
     """Call within `gr.Blocks`."""
 
-    def run(scribble: Any, model: str | None, preset: str | None, kernels: bool, **settings: Any) -> Pictures:
+    async def run(
+        scribble: Any, model: str | None, preset: str | None, kernels: Any, **settings: Any
+    ) -> Pictures:
         if not (isinstance(scribble, dict) and "path" in scribble):
             raise SdfastError("scribble should be handle_file(PATH)")
         given = {name: value for name, value in settings.items() if value is not None}
-        request, choice = Request(scribble=Path(scribble["path"]), **given), model_cache.choose(model, preset)
-        task = worker.submit(
-            lambda task: Pictures.generate(
-                model_cache.open(choice, task).engine, request, bool(kernels), task
-            )
-        )
+        request, kernels = Request(scribble=Path(scribble["path"]), **given), _read_switch(kernels)
+        engine = (await loader.open(loader.models.choose(model, preset), job := Job())).engine
         try:
-            return task.outcome.result()
+            return await job.run(worker, lambda task: Pictures.generate(engine, request, kernels, task))
         except SdfastError as error:
             raise SdfastError(str(error).replace(str(request.scribble), "the scribble")) from None
 
-    def generate(*values: Any) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    async def generate(*values: Any) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """Turn a scribble into PNG files with their settings. What is left out takes the model's default."""
+        outcome = asyncio.create_task(run(**signature.bind(*values).arguments))
         try:
-            pictures = run(**signature.bind(*values).arguments)
-        except SdfastError as error:
-            raise gr.Error(str(error), print_exception=False) from None
+            while not (await asyncio.wait([outcome], timeout=_POLL_SECONDS))[0]:
+                if await _client_has_left():
+                    raise Cancelled("cancelled")
+            return await run_in_threadpool(store, outcome.result())
+        except Exception as error:
+            raise gr.Error(error_event(error)["error"], print_exception=False) from None
+        finally:
+            outcome.cancel()
+
+    def store(pictures: Pictures) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         cache.trim()
         seed = pictures.result.request.seed
         paths = [cache.store(f"sdfast-{seed + index}.png", png) for index, png in enumerate(pictures.pngs())]
@@ -60,3 +74,20 @@ def add_api(model_cache: ModelCache, worker: Worker, cache: Cache) -> None:
     generate.__signature__ = signature  # type: ignore[attr-defined]
     generate.__annotations__ = {each.name: each.annotation for each in parameters}
     gr.api(generate, api_name="generate", concurrency_limit=None)  # the worker does the queueing
+
+
+def _read_switch(kernels: Any) -> bool:
+    """Gradio passes values on as they were sent, whatever the parameter's type."""
+    try:
+        return kernels is None or TypeAdapter(bool).validate_python(kernels)
+    except ValidationError:
+        raise SdfastError(f"kernels should be true or false, not {repr(kernels)[:60]}") from None
+
+
+async def _client_has_left() -> bool:
+    """Gradio notes this in its queue, but acts on it only between the outputs of a generator."""
+    blocks, request = LocalContext.blocks.get(None), LocalContext.request.get(None)
+    if event_id := LocalContext.event_id.get(None):
+        event = blocks and blocks._queue.event_ids_to_events.get(event_id)
+        return bool(event and not event.alive)
+    return bool(request and await request.is_disconnected())  # a call that bypassed the queue

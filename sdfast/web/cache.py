@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sdfast.web import limits
-
-_VARIABLE = "GRADIO_TEMP_DIR"
+from sdfast.web.environment import variable
 
 
 class Cache:
@@ -41,13 +40,7 @@ class Cache:
 
 @contextmanager
 def private_cache() -> Iterator[Cache]:
-    previous = os.environ.get(_VARIABLE)
     with tempfile.TemporaryDirectory(prefix="sdfast-") as folder:
         cache = Cache(Path(folder).resolve())
-        os.environ[_VARIABLE] = str(cache.folder)
-        try:
+        with variable("GRADIO_TEMP_DIR", str(cache.folder)):
             yield cache
-        finally:
-            del os.environ[_VARIABLE]
-            if previous is not None:
-                os.environ[_VARIABLE] = previous

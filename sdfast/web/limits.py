@@ -1,8 +1,9 @@
-"""What one visitor can ask of the server, besides the ranges of `Request`. docs/web.md lists them."""
+"""What one visitor can ask of the server, besides the ranges of `Request`. docs/serving.md lists them."""
 
 UPLOAD_MB = 32
 CACHE_MB = 256  # the API's uploads and results; the page keeps no files
 MEGAPIXELS = 16  # of all the pictures of one request
 WAITING_JOBS = 16
 WAITING_UPLOADS = 4
+LOADING_MODELS = 4
 COMPARISON_RUNS = 30

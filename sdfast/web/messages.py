@@ -10,7 +10,7 @@ from sdfast.errors import SdfastError
 from sdfast.inputs.request import RequestError
 from sdfast.web.controls import SETTINGS
 
-ANY_PATH = re.compile(r"[/\\]")
+_ANY_PATH = re.compile(r"[/\\]")
 _ABSOLUTE_PATH = re.compile(r"""(?:^|[\s'"`(=])(?:~?/\S|[A-Za-z]:[/\\]|\\\\)""")
 
 
@@ -40,6 +40,12 @@ def error_event(error: Exception) -> dict[str, Any]:
     if isinstance(error, SettingsError):
         return {"error": str(error), "fields": error.fields}
     return {"error": without_paths(str(error))}
+
+
+def why_not_loaded(model: object, message: str) -> str:
+    """Here a relative path is the server's too, and a hub id cannot be told from one."""
+    message = re.sub(r"cannot download \S+:", "cannot download it:", message)
+    return f"{model} could not be loaded: {without_paths(message, _ANY_PATH)}"
 
 
 def without_paths(message: str, path: re.Pattern[str] = _ABSOLUTE_PATH) -> str:

@@ -1,22 +1,22 @@
-"""The models and presets that the page may choose from, loaded when first wanted."""
+"""The models and presets that the page may choose from, and those of them that are in memory."""
 
 import gc
-import time
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
-from PIL import Image
 
 from sdfast.engine import Engine
-from sdfast.errors import Cancelled, SdfastError
-from sdfast.inputs.request import Request
-from sdfast.web.worker import Task
+from sdfast.errors import SdfastError
+from sdfast.web.messages import why_not_loaded
 
-_BUILT_IN = "mini"
-_QUICK_SECONDS = 1.0
+BUILT_IN = "mini"
+_ALWAYS_KEPT = 2  # more stay only while memory is plentiful
 
 
 class ModelChoice(NamedTuple):
@@ -28,25 +28,29 @@ class ModelChoice(NamedTuple):
 
 
 class Loaded(NamedTuple):
+    choice: ModelChoice
     engine: Engine
     live: bool  # whether the picture should follow the pen unless the user says otherwise
 
 
 @dataclass
 class ModelCache:
-    """Only the worker's thread opens models."""
+    """Adding and dropping models touch the device: they need the worker's thread, or the worker paused."""
 
     load: Callable[[ModelChoice], Engine]
     models: list[str]
     presets: list[str]
     first: ModelChoice  # what a page opens on
     fall_back: bool = False  # to the built-in model, if the first cannot be had
-    room: int = 2  # models in memory at once
+    room: int = 4  # the most models in memory
     banner: str | None = field(default=None, init=False)  # why the built-in model stands in
     _wanted: ModelChoice | None = field(default=None, init=False)  # what it stands in for
-    _loaded: dict[ModelChoice, Loaded] = field(
-        default_factory=dict, init=False
-    )  # the least recently used first
+    _loaded: dict[ModelChoice, Loaded] = field(default_factory=dict, init=False)  # in order of last use
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
+
+    @property
+    def count(self) -> int:
+        return len(self._loaded)
 
     def choose(self, model: str | None, preset: str | None) -> ModelChoice | None:
         """Check a visitor's names, which are never taken for paths or hub ids. None is the first choice."""
@@ -55,60 +59,59 @@ class ModelCache:
                 raise SdfastError(f"this server has no such {kind}: choose from {', '.join(offered)}")
         return ModelChoice(model or self.first.model, preset or None) if model or preset else None
 
-    def open_first(self, task: Task) -> None:
-        try:
-            self.open(self.first, task)
-        except SdfastError as error:
-            if isinstance(error, Cancelled) or not self.fall_back:
-                raise
-            self._wanted, self.first = self.first, ModelChoice(_BUILT_IN)
-            cause = str(error).partition(f"--model {_BUILT_IN}")[0].rstrip(". ")  # that advice is being taken
-            self.banner = (
-                f"{self._wanted} could not be loaded: {cause}. To get Stable Diffusion 1.5, put that right "
-                f"and choose {self._wanted.model} under Model (3 GB from huggingface.co), "
-                "or start sdfast with --model and your own copy."
-            )
-            self.open(self.first, task)
-
-    def open(self, choice: ModelChoice | None, task: Task) -> Loaded:
-        choice = choice or self.first
-        self._loaded[choice] = (
-            self._loaded.pop(choice) if choice in self._loaded else self._fetch(choice, task)
+    def stand_in(self, error: SdfastError) -> None:
+        """Open on the built-in model, since the first choice failed."""
+        cause = str(error).partition(f"--model {BUILT_IN}")[0].rstrip(". ")  # that advice is being taken
+        self.banner = (
+            f"{why_not_loaded(self.first, cause)}. To get Stable Diffusion 1.5, put that right "
+            f"and choose {self.first.model} under Model (3 GB from huggingface.co), "
+            "or start sdfast with --model and your own copy."
         )
-        if self._wanted and choice.model == self._wanted.model:
-            self.first, self._wanted, self.banner = choice, None, None
-        return self._loaded[choice]
+        self._wanted, self.first = self.first, ModelChoice(BUILT_IN)
 
-    def keep(self, count: int) -> None:
-        """Unload all but the `count` models that were used last."""
-        while len(self._loaded) > count:
-            del self._loaded[next(iter(self._loaded))]
-            gc.collect()
-            torch.cuda.empty_cache()
+    def get(self, choice: ModelChoice) -> Loaded | None:
+        with self._lock:
+            if loaded := self._loaded.pop(choice, None):
+                self._loaded[choice] = loaded
+        return loaded
 
-    def _fetch(self, choice: ModelChoice, task: Task) -> Loaded:
-        task.report(f"Loading {choice}")
-        self.keep(self.room - 1)
-        engine = self.load(choice)
-        quick = _warm_up(engine, task)
-        return Loaded(engine, live=quick or choice.model == _BUILT_IN)
+    def add(self, loaded: Loaded) -> None:
+        with self._lock:
+            self._loaded[loaded.choice] = loaded
+        if self._wanted and loaded.choice.model == self._wanted.model:
+            self.first, self._wanted, self.banner = loaded.choice, None, None
+        while self.count > self.room or (self.count > _ALWAYS_KEPT and self._short_of_memory(loaded)):
+            self.drop_oldest(sparing=loaded.choice)
+
+    def keep_only(self, choice: ModelChoice) -> None:
+        while self.count > (choice in self._loaded):
+            self.drop_oldest(sparing=choice)
+
+    def drop_oldest(self, sparing: ModelChoice | None = None) -> None:
+        with self._lock:
+            if oldest := next((choice for choice in self._loaded if choice != sparing), None):
+                del self._loaded[oldest]
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _short_of_memory(self, newest: Loaded) -> bool:
+        """Whether the largest model could not be loaded twice more: once for the next load, once for work."""
+        with self._lock:
+            largest = max(_weight_bytes(loaded.engine) for loaded in self._loaded.values())
+        return _free_bytes(newest.engine.pipe.device) < 2 * largest
 
 
-def _warm_up(engine: Engine, task: Task) -> bool:
-    """Pay for the first picture now, and find out whether the next takes under a second."""
-    request = Request(scribble=Image.new("L", (512, 512), "white"), count=1)
-    deadline = float("inf")
+def _weight_bytes(engine: Engine) -> int:
+    networks = [part for part in engine.pipe.components.values() if isinstance(part, torch.nn.Module)]
+    return sum(weight.nbytes for network in networks for weight in network.parameters())
 
-    def progress(done: int, total: int) -> None:
-        # Not `report`, which can cancel: a loaded model is worth finishing.
-        task.status = {"doing": "Warming up", "done": done, "total": total}
-        if time.perf_counter() > deadline:
-            raise Cancelled
 
-    progress(0, 1)
-    if engine.pipe.device.type != "cpu":  # a CPU compiles nothing, and may need minutes for a picture
-        engine.generate(request, progress=progress)
-    deadline = time.perf_counter() + _QUICK_SECONDS
-    with suppress(Cancelled):
-        engine.generate(request, progress=progress)
-    return time.perf_counter() < deadline
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, which psutil does not see
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free

@@ -7,22 +7,25 @@ settings. Hanging up cancels the job.
 import asyncio
 import json
 import tomllib
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from functools import partial
 from typing import Annotated, Any
 
 import fastapi
-from fastapi.concurrency import iterate_in_threadpool
+from fastapi.concurrency import iterate_in_threadpool, run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from sdfast.inputs.request import MAX_SIDE
+from sdfast.inputs.request import MAX_SIDE, Request
 from sdfast.resources import resource
 from sdfast.web import limits
 from sdfast.web.comparison import comparison_events, measure
 from sdfast.web.controls import describe_controls, values_of
 from sdfast.web.guards import require_login
+from sdfast.web.jobs import Job
+from sdfast.web.loader import Loader
 from sdfast.web.messages import error_event
-from sdfast.web.model_cache import ModelCache
+from sdfast.web.model_cache import Loaded
 from sdfast.web.pictures import Pictures, canvas_request
 from sdfast.web.uploads import read_upload
 from sdfast.web.worker import Task, Worker
@@ -44,10 +47,9 @@ class Order(Selection):
     runs: Annotated[int, Field(ge=1, le=limits.COMPARISON_RUNS)] = 5
 
 
-def page_routes(
-    model_cache: ModelCache, worker: Worker, reader: Worker, guards: list[Any]
-) -> fastapi.APIRouter:
+def page_routes(loader: Loader, worker: Worker, reader: Worker, guards: list[Any]) -> fastapi.APIRouter:
     """`worker` has the device; `reader` decodes uploads, which need not wait for it."""
+    model_cache = loader.models
     router = fastapi.APIRouter(prefix="/studio", dependencies=[*guards, fastapi.Depends(require_login)])
 
     @router.get("/setup")
@@ -63,9 +65,10 @@ def page_routes(
 
     @router.post("/open")
     async def open_model(selection: Selection) -> StreamingResponse:
-        def work(task: Task) -> Iterable[Event]:
-            choice = model_cache.choose(selection.model, selection.preset) or model_cache.first
-            engine, live = model_cache.open(choice, task)
+        async def work(job: Job) -> Iterable[Event]:
+            choice, engine, live = await loader.open(
+                model_cache.choose(selection.model, selection.preset), job
+            )
             about = {
                 "defaults": values_of(engine.model.defaults),
                 "hint": engine.model.hint,
@@ -74,46 +77,45 @@ def page_routes(
             }
             return [choice._asdict() | about]
 
-        return _stream(worker, work)
+        return _stream(work)
 
     @router.post("/render")
     async def render(order: Order) -> StreamingResponse:
-        def work(task: Task) -> Iterable[Event]:
-            request = canvas_request(order.sketch, order.settings)
-            engine = model_cache.open(model_cache.choose(order.model, order.preset), task).engine
-            return Pictures.generate(engine, request, order.kernels, task).events(order.draft)
+        def work(model: Loaded, request: Request, task: Task) -> Iterable[Event]:
+            return Pictures.generate(model.engine, request, order.kernels, task).events(order.draft)
 
-        return _stream(worker, work)
+        return _stream(partial(carry_out, order, work))
 
     @router.post("/compare")
     async def compare(order: Order) -> StreamingResponse:
-        def work(task: Task) -> Iterable[Event]:
-            request = canvas_request(order.sketch, order.settings)
-            engine = model_cache.open(model_cache.choose(order.model, order.preset), task).engine
-            if engine.pipe.device.type == "cuda":
-                model_cache.keep(1)  # another model's weights would count towards the peak of memory
-            return comparison_events(measure(engine, request, order.runs, task))
+        def work(model: Loaded, request: Request, task: Task) -> Iterable[Event]:
+            if model.engine.pipe.device.type == "cuda":
+                model_cache.keep_only(model.choice)  # others' weights would count towards the peak of memory
+            return comparison_events(measure(model.engine, request, order.runs, task))
 
-        return _stream(worker, work)
+        return _stream(partial(carry_out, order, work))
+
+    async def carry_out(order: Order, work: Callable[..., Iterable[Event]], job: Job) -> Iterable[Event]:
+        request = await run_in_threadpool(canvas_request, order.sketch, order.settings)
+        model = await loader.open(model_cache.choose(order.model, order.preset), job)
+        return await job.run(worker, partial(work, model, request))
 
     @router.post("/upload")
     async def upload(request: fastapi.Request, ink: str = "auto") -> StreamingResponse:
         content = await request.body()
-        return _stream(reader, lambda task: [read_upload(content, ink)])
+        return _stream(lambda job: job.run(reader, lambda task: [read_upload(content, ink)]))
 
     return router
 
 
-def _stream(worker: Worker, work: Callable[[Task], Iterable[Event]]) -> StreamingResponse:
+def _stream(work: Callable[[Job], Coroutine[Any, Any, Iterable[Event]]]) -> StreamingResponse:
     async def lines() -> AsyncIterator[str]:
         try:
-            task = worker.submit(work)
-            outcome = asyncio.wrap_future(task.outcome)
+            outcome = asyncio.create_task(work(job := Job()))
             try:
                 while not (await asyncio.wait([outcome], timeout=_STATUS_SECONDS))[0]:
-                    yield _line({"status": worker.status(task)})
+                    yield _line({"status": job.status()})
             finally:
-                worker.cancel(task)
                 outcome.cancel()
             # Events are lazy, so that pictures are encoded here while the worker starts on its next job.
             async for line in iterate_in_threadpool(map(_line, outcome.result())):

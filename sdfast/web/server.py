@@ -1,6 +1,8 @@
 """Puts the page, its routes and the API on one Gradio server."""
 
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -19,7 +21,9 @@ from sdfast.web import limits
 from sdfast.web.access import Access
 from sdfast.web.api import add_api
 from sdfast.web.cache import private_cache
+from sdfast.web.environment import variable
 from sdfast.web.guards import FileGuard, log_out, require_own_page
+from sdfast.web.loader import Loader
 from sdfast.web.model_cache import ModelCache
 from sdfast.web.routes import page_routes
 from sdfast.web.worker import Worker
@@ -31,6 +35,14 @@ _START = 'import(new URL("studio/static/main.js", document.baseURI)).then((main)
 class Server(NamedTuple):
     url: str
     opening: Future[None]  # of the first model, which the page does not wait for
+    threads: Callable[[], list[threading.Thread]]  # those that run jobs
+
+    def wait_for_jobs(self, seconds: float) -> bool:
+        """Once stopped, give the jobs this long to reach their next report. Returns whether all ended."""
+        deadline = time.monotonic() + seconds
+        for thread in self.threads():
+            thread.join(max(0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self.threads())
 
 
 @contextmanager
@@ -39,17 +51,18 @@ def serve(model_cache: ModelCache, access: Access) -> Iterator[Server]:
         private_cache() as cache,
         closing(Worker(limits.WAITING_JOBS)) as worker,
         closing(Worker(limits.WAITING_UPLOADS)) as reader,
+        closing(Loader(model_cache, worker)) as loader,
     ):
         with gr.Blocks(title="sdfast", analytics_enabled=False, fill_width=True) as blocks:
             page = (_STATIC / "page.html").read_text("utf-8")
             gr.HTML(page, js_on_load=_START, apply_default_css=False)
-            add_api(model_cache, worker, cache)
+            add_api(loader, worker, cache)
         blocks.queue(max_size=limits.WAITING_JOBS)
 
         guards = [*([Depends(require_own_page)] if access.private else []), Depends(FileGuard(cache))]
         app_options = {
             "routes": [
-                *page_routes(model_cache, worker, reader, guards).routes,
+                *page_routes(loader, worker, reader, guards).routes,
                 Route("/logout", log_out),
                 Mount("/studio/static", StaticFiles(directory=_STATIC)),
                 Mount("/studio/examples", StaticFiles(directory=resource("assets", "examples"))),
@@ -57,11 +70,15 @@ def serve(model_cache: ModelCache, access: Access) -> Iterator[Server]:
             "dependencies": guards,
             "middleware": [Middleware(RequestBodyLimitMiddleware, max_body_size=limits.UPLOAD_MB * 2**20)],
         }
-        opening = worker.submit(model_cache.open_first, for_all=True).outcome
         try:
-            yield Server(_launch(blocks, access, app_options), opening)
+            # Gradio calls its own address as it starts. Downloads begin afterwards, and keep the proxy.
+            with variable("no_proxy", "*"):
+                url = _launch(blocks, access, app_options)
+            loader.start()
+            yield Server(url, loader.opening.outcome, lambda: [worker.thread, reader.thread, *loader.threads])
         finally:
-            worker.close()  # first, or the server would wait for the replies that wait for it
+            for each in (loader, worker, reader):
+                each.close()  # first, or the server would wait for the replies that wait for it
             blocks.close(verbose=False)
 
 

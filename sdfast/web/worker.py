@@ -2,9 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sdfast.errors import Cancelled, SdfastError
@@ -16,10 +16,10 @@ STOPPED = "the server stopped before this was done"
 class Task:
     """A job's outcome, and what it is doing meanwhile."""
 
-    def __init__(self, work: Callable[["Task"], Any], for_all: bool = False) -> None:
-        self.work = work
-        self.for_all = for_all  # whoever waits behind it takes its status for their own
+    def __init__(self, work: Callable[["Task"], Any], urgent: bool = False) -> None:
+        self.work, self.urgent = work, urgent
         self.outcome: Future[Any] = Future()  # fails with SdfastError alone
+        self.outcome.set_running_or_notify_cancel()  # so that one who stops waiting for it cannot cancel it
         self.status: dict[str, Any] = {"doing": "Starting"}
         self.cancelled = False
 
@@ -53,32 +53,54 @@ class Worker:
         self._current: Task | None = None
         self._closed = False
         self._changed = threading.Condition()
-        # A daemon, so that Ctrl+C need not wait for a download.
-        self._thread = threading.Thread(target=self._run, name="sdfast-worker", daemon=True)
-        self._thread.start()
+        # A daemon, so that Ctrl+C need not wait for a slow step.
+        self.thread = threading.Thread(target=self._run, name="sdfast-worker", daemon=True)
+        self.thread.start()
 
-    def submit(self, work: Callable[[Task], Any], for_all: bool = False) -> Task:
+    def submit(self, work: Callable[[Task], Any], urgent: bool = False) -> Task:
+        """An urgent task goes before the ordinary ones, and is never refused as one too many."""
         with self._changed:
             if self._closed:
                 raise SdfastError(STOPPED)
-            if len(self._waiting) >= self._room:
+            urgent_ones = sum(task.urgent for task in self._waiting)
+            if not urgent and len(self._waiting) - urgent_ones >= self._room:
                 raise SdfastError(
                     f"the server is busy, with {self._room} jobs waiting: try again in a moment"
                 )
-            self._waiting.append(task := Task(work, for_all))
+            self._waiting.insert(urgent_ones if urgent else len(self._waiting), task := Task(work, urgent))
             self._changed.notify()
         return task
 
+    @contextmanager
+    def paused(self, doing: str) -> Iterator[None]:
+        """Wait for the current job, and start no other until the block ends."""
+        granted, over = threading.Event(), threading.Event()
+
+        def pause(task: Task) -> None:
+            task.report(doing)
+            granted.set()
+            over.wait()
+
+        outcome = self.submit(pause, urgent=True).outcome
+        outcome.add_done_callback(lambda _: granted.set())
+        try:
+            granted.wait()
+            if outcome.done():
+                raise SdfastError(STOPPED)
+            yield
+        finally:
+            over.set()
+
     def status(self, task: Task) -> dict[str, Any]:
-        """The task's own status, or that of its wait."""
+        """The task's own status, or its place in line and what it is waiting for."""
         with self._changed:
             if task not in self._waiting or not self._current:
                 return task.status
-            if self._current.for_all:
-                return self._current.status
+            now = self._current.status
+            reason = f"(now {now['doing'][0].lower()}{now['doing'][1:]})"
             if (ahead := self._waiting.index(task)) == 0:
-                return self._current.status | {"doing": "Next in line"}
-            return {"doing": f"Waiting for {ahead + 1} other jobs"}
+                return now | {"doing": f"Next in line {reason}"}
+            return {"doing": f"Waiting for {ahead + 1} other jobs {reason}"}
 
     def cancel(self, task: Task, reason: SdfastError | None = None) -> None:
         """Drop a waiting task, or stop a running one at its next report."""
@@ -93,7 +115,6 @@ class Worker:
             for task in filter(None, [*self._waiting, self._current]):
                 self.cancel(task, SdfastError(STOPPED))
             self._changed.notify()
-        self._thread.join(timeout=2)
 
     def _run(self) -> None:
         while self._do_next():

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,10 +25,9 @@ from sdfast.inputs.parameters import read_parameters
 from sdfast.resources import resource
 from sdfast.web import limits
 from sdfast.web.access import Access
-from sdfast.web.model_cache import ModelChoice
 from sdfast.web.pictures import encode, png_url
 from sdfast.web.server import serve
-from sdfast.web.worker import Task, Worker
+from sdfast.web.worker import Worker
 
 TEAPOT = resource("assets", "examples", "teapot.png")
 
@@ -96,7 +96,7 @@ def test_waiting_work_is_bounded_and_hanging_up_frees_it(url, spy):
         for response in waiting:
             response.close()
         probe = client.build_request("POST", request.url, json={"sketch": sketch(), "settings": {"seed": 0}})
-        until(lambda: "Next in line" in next_status(client, probe))
+        until(lambda: "Next in line (now generating)" in next_status(client, probe))
         running.close()
     until(lambda: spy.cancelled)
     spy.gate.set()
@@ -222,6 +222,8 @@ def test_the_api_gives_the_pictures_that_the_page_gives(url, client):
 def test_the_api_takes_only_uploads_and_configured_models(url, client, spy):
     with pytest.raises(AppError, match="no such model"):
         client.predict(handle_file(TEAPOT), model="someone/model", api_name="/generate")
+    with pytest.raises(AppError, match="kernels should be true or false, not 'maybe'"):
+        client.predict(handle_file(TEAPOT), kernels="maybe", api_name="/generate")
     with pytest.raises(AppError, match="should be handle_file"):
         client.predict(str(TEAPOT), api_name="/generate")
     with pytest.raises(AppError, match="the scribble is not a PNG"):
@@ -229,6 +231,30 @@ def test_the_api_takes_only_uploads_and_configured_models(url, client, spy):
     for path in (str(TEAPOT), f"{url}studio/examples/teapot.png"):
         for file in ({"path": path}, {"path": path, "meta": {"_type": "gradio.FileData"}}):
             assert httpx.post(f"{url}gradio_api/call/generate", json={"data": [file]}).status_code == 400
+    assert not spy.finished
+
+
+@pytest.mark.parametrize(
+    ("kernels", "backend"), [("false", None), ("Off", None), (0, None), ("true", "torch")]
+)
+def test_the_api_reads_a_switch_given_as_text(client, kernels, backend):
+    _, details = client.predict(handle_file(TEAPOT), model="other", kernels=kernels, api_name="/generate")
+    assert details["backend"] == backend
+
+
+@pytest.mark.parametrize("queued", [True, False])
+def test_an_api_job_ends_when_its_client_leaves(url, spy, queued):
+    path = httpx.post(f"{url}gradio_api/upload", files={"files": ("a.png", TEAPOT.read_bytes())}).json()[0]
+    call = {"data": [{"path": path, "meta": {"_type": "gradio.FileData"}}]}
+    spy.gate.clear()
+    if queued:
+        event = httpx.post(f"{url}gradio_api/call/generate", json=call).json()["event_id"]
+        with httpx.stream("GET", f"{url}gradio_api/call/generate/{event}"):
+            until(lambda: spy.started)
+    else:
+        with pytest.raises(httpx.ReadTimeout):
+            httpx.post(f"{url}gradio_api/run/generate", json=call, timeout=2)
+    until(lambda: spy.cancelled)
     assert not spy.finished
 
 
@@ -278,22 +304,6 @@ def test_the_login_covers_every_route_and_the_cache_goes_with_the_server(make_mo
     assert not cache.exists()
 
 
-def test_the_model_cache_keeps_the_models_used_last(make_model_cache):
-    model_cache, loads = make_model_cache(model="MINI"), []
-    engine = model_cache.load(model_cache.first)
-    model_cache.load = lambda choice: loads.append(str(choice)) or engine
-    for choice in (
-        None,
-        ModelChoice("other"),
-        None,
-        ModelChoice("mini", "rough"),
-        None,
-        ModelChoice("other"),
-    ):
-        model_cache.open(choice, Task(print))
-    assert loads == ["mini", "other", "mini (rough)", "other"]
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -315,6 +325,21 @@ def test_another_host_needs_a_login_or_an_opt_out(host):
         Access.from_flags(host, None, auth=None, no_auth=False)
     assert Access.from_flags(host, None, auth="artist:a:b", no_auth=False).login == ("artist", "a:b")
     assert Access.from_flags(host, None, auth=None, no_auth=True).open_to_all
+
+
+def test_it_starts_behind_a_proxy_with_no_exemption_and_leaves_it_to_downloads(make_model_cache, monkeypatch):
+    model_cache = make_model_cache(model="other")
+    load, proxies = model_cache.load, []
+    model_cache.load = lambda choice: proxies.append(urllib.request.getproxies()) or load(choice)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with serve(model_cache, Access()) as server:
+            server.opening.result()
+            assert httpx.get(server.url, trust_env=False).status_code == 200
+    assert proxies == [{"http": os.environ["http_proxy"]}]
 
 
 def test_a_port_in_use(make_model_cache):

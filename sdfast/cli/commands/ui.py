@@ -1,11 +1,13 @@
 """`sdfast ui`: the web app."""
 
 import dataclasses
+import os
 import signal
 import sys
 import time
 import webbrowser
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -46,7 +48,8 @@ def ui(
     from sdfast.web.server import serve
 
     model_cache = model_cache_for(model)
-    with suppress(KeyboardInterrupt), serve(model_cache, access) as server:
+    server = None
+    with _stoppable(), serve(model_cache, access) as server:
         print(f"sdfast is at {server.url}", flush=True)
         if browse:
             webbrowser.open(server.url)
@@ -54,13 +57,21 @@ def ui(
         if model_cache.banner:
             print(f"note: opening on {model_cache.first}.", model_cache.banner, file=sys.stderr)
         print(f"{model_cache.first} is ready. Ctrl+C stops the server.", flush=True)
-        _wait_to_be_stopped()
+        while True:
+            time.sleep(3600)
+    if server and not server.wait_for_jobs(seconds=2):
+        os._exit(0)  # Python aborts if it shuts down around a thread that is inside PyTorch
 
 
-def _wait_to_be_stopped() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a service manager's stop cleans up too
-    while True:
-        time.sleep(3600)
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """Ctrl+C ends the block quietly, and so does a service manager's stop."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def model_cache_for(flags: ModelFlags) -> "ModelCache":
@@ -90,5 +101,5 @@ def model_cache_for(flags: ModelFlags) -> "ModelCache":
         presets=presets,
         first=ModelChoice(name, flags.preset and flags.preset.lower()),
         fall_back=as_shipped,
-        room=1 if flags.low_memory else 2,
+        room=1 if flags.low_memory else ModelCache.room,
     )

@@ -1,0 +1,27 @@
+"""A visitor's request, followed through whatever it has to wait for."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from sdfast.web.worker import Task, Worker
+
+Outcome = TypeVar("Outcome")
+
+
+class Job:
+    def __init__(self) -> None:
+        self.status: Callable[[], dict[str, Any]] = lambda: {"doing": "Starting"}
+
+    async def follow(self, task: Task, status: Callable[[], dict[str, Any]]) -> Any:
+        self.status = status
+        return await asyncio.wrap_future(task.outcome)
+
+    async def run(self, worker: Worker, work: Callable[[Task], Outcome]) -> Outcome:
+        """Cancelling this coroutine cancels the work."""
+        task = worker.submit(work)
+        try:
+            return await self.follow(task, partial(worker.status, task))
+        finally:
+            worker.cancel(task)

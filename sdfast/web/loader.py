@@ -1,0 +1,189 @@
+"""Loads models, each on a thread of its own, so that a download or a slow disk holds up nobody else."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from PIL import Image
+
+from sdfast.engine import Engine
+from sdfast.errors import Cancelled, SdfastError
+from sdfast.inputs.request import Request
+from sdfast.models.waits import watched_by
+from sdfast.web import limits
+from sdfast.web.jobs import Job
+from sdfast.web.messages import why_not_loaded
+from sdfast.web.model_cache import BUILT_IN, Loaded, ModelCache, ModelChoice
+from sdfast.web.worker import STOPPED, Task, Worker
+
+_GRACE_SECONDS = 1.0  # for which a load outlives its last visitor, whose next live frame may want it too
+_QUICK_SECONDS = 1.0
+_OUT_OF_MEMORY = re.compile("out of memory|fit in the free memory")
+
+
+class _Load(Task):
+    """One model's load, shared by all who want it.
+
+    While diffusers and transformers build a network they change PyTorch for the whole process: its default
+    dtype, and where parameters go. So a load pauses the worker, except while it waits for the hub or a disk.
+    """
+
+    def __init__(self, choice: ModelChoice, work: Callable[["_Load"], Loaded], worker: Worker) -> None:
+        super().__init__(lambda task: work(self))
+        self._doing, self._worker = f"Loading {choice}", worker
+        self._turn = ExitStack()
+        self.status = {"doing": self._doing}
+        self.visitors, self.last_left = 0, time.monotonic()
+
+    def report(self, doing: str, done: int | None = None, total: int | None = None) -> None:
+        self.cancelled |= not self.visitors and time.monotonic() > self.last_left + _GRACE_SECONDS
+        super().report(doing, done, total)
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        with self._turn, watched_by(self):
+            self._take_turn()
+            yield
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._turn.close()
+        try:
+            yield
+        finally:
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        self.report(self._doing)
+        self._turn.enter_context(self._worker.paused(self._doing))
+
+
+class Loader:
+    def __init__(self, models: ModelCache, worker: Worker) -> None:
+        self.models, self._worker = models, worker
+        self.opening = Task(self._open_first)  # which no visitor's Cancel stops
+        self._loads: dict[ModelChoice, _Load] = {}
+        self.threads: WeakSet[threading.Thread] = WeakSet()
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        self._start(self.opening)
+
+    async def open(self, choice: ModelChoice | None, job: Job) -> Loaded:
+        """A model that is ready for pictures. None is the first choice, or what stands in for it."""
+        try:
+            if choice is None and not self.opening.outcome.done():
+                await job.follow(
+                    self.opening, lambda: self._loads.get(self.models.first, self.opening).status
+                )
+            choice = choice or self.models.first
+            if loaded := self.models.get(choice):
+                return loaded
+            with self._joined(choice) as load:
+                return await job.follow(load, lambda: load.status)
+        except SdfastError as error:
+            reason = STOPPED if self._closed else why_not_loaded(choice or self.models.first, str(error))
+            raise SdfastError(reason) from None
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for task in (self.opening, *self._loads.values()):
+                task.stop(SdfastError(STOPPED))
+
+    def _open_first(self, task: Task) -> None:
+        try:
+            with self._joined(self.models.first) as load:
+                load.outcome.result()
+        except SdfastError as error:
+            if self._closed or not self.models.fall_back:
+                raise
+            self.models.stand_in(error)
+            with self._joined(self.models.first) as load:
+                load.outcome.result()
+
+    @contextmanager
+    def _joined(self, choice: ModelChoice) -> Iterator[_Load]:
+        """The model's load, which goes on while anyone is within this block."""
+        with self._lock:
+            if self._closed:
+                raise SdfastError(STOPPED)
+            load = self._loads.get(choice)
+            if load is None or load.cancelled:
+                if len(self._loads) >= limits.LOADING_MODELS:
+                    raise SdfastError("the server is busy loading other models: try again in a moment")
+                load = self._loads[choice] = _Load(choice, partial(self._load, choice), self._worker)
+                self._start(load)
+            if load.visitors >= limits.WAITING_JOBS:
+                raise SdfastError("the server is busy, with many jobs waiting for it: try again in a moment")
+            load.visitors += 1
+        try:
+            yield load
+        finally:
+            with self._lock:
+                load.last_left = time.monotonic()
+                load.visitors -= 1
+
+    def _load(self, choice: ModelChoice, load: _Load) -> Loaded:
+        """Other models go only once this one works, or when it is memory that it lacks."""
+        try:
+            while not (loaded := self.models.get(choice)):
+                try:
+                    return self._build(choice, load)
+                except SdfastError as error:
+                    if not (_OUT_OF_MEMORY.search(str(error)) and self.models.count):
+                        raise
+                with load.building():
+                    self.models.drop_oldest()
+            return loaded
+        finally:
+            with self._lock:
+                if self._loads.get(choice) is load:
+                    del self._loads[choice]
+
+    def _build(self, choice: ModelChoice, load: _Load) -> Loaded:
+        with load.building():
+            engine = self.models.load(choice)
+
+        def finish(task: Task) -> Loaded:
+            def show(done: int, total: int) -> None:
+                task.report(
+                    "Warming up", done, total
+                )  # not the load's: a model that is here is worth keeping
+                load.status = task.status
+
+            loaded = Loaded(choice, engine, live=_warm_up(engine, show) or choice.model == BUILT_IN)
+            self.models.add(loaded)
+            return loaded
+
+        return self._worker.submit(finish, urgent=True).outcome.result()
+
+    def _start(self, task: Task) -> None:
+        thread = threading.Thread(target=task.run, name="sdfast-loader", daemon=True)
+        thread.start()
+        self.threads.add(thread)
+
+
+def _warm_up(engine: Engine, show: Callable[[int, int], Any]) -> bool:
+    """Pay for the first picture now, and find out whether the next takes under a second."""
+    request = Request(scribble=Image.new("L", (512, 512), "white"), count=1)
+    deadline = float("inf")
+
+    def progress(done: int, total: int) -> None:
+        show(done, total)
+        if time.perf_counter() > deadline:
+            raise Cancelled
+
+    progress(0, 1)
+    if engine.pipe.device.type != "cpu":  # a CPU compiles nothing, and may need minutes for a picture
+        engine.generate(request, progress=progress)
+    deadline = time.perf_counter() + _QUICK_SECONDS
+    with suppress(Cancelled):
+        engine.generate(request, progress=progress)
+    return time.perf_counter() < deadline

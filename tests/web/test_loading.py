@@ -1,0 +1,154 @@
+"""Models being downloaded, loaded and dropped while the server has visitors."""
+
+import asyncio
+import json
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+from huggingface_hub import constants
+from mock_hub import BASE, Stall
+from test_server import render, sketch, until
+
+from sdfast import SdfastError
+from sdfast.models.assembly import Assembly
+from sdfast.models.waits import waiting
+from sdfast.web import loader as loading
+from sdfast.web import model_cache as caching
+from sdfast.web.access import Access
+from sdfast.web.jobs import Job
+from sdfast.web.loader import Loader
+from sdfast.web.messages import error_event, why_not_loaded
+from sdfast.web.model_cache import ModelChoice
+from sdfast.web.server import serve
+from sdfast.web.worker import Worker
+
+
+@contextmanager
+def waiting_for(url, route, doing, **order):
+    """A visitor who has been shown this status, and hangs up when the block ends."""
+    with httpx.stream("POST", f"{url}studio/{route}", json=order, timeout=60) as response:
+        events = map(json.loads, response.iter_lines())
+        assert any(event["status"]["doing"].startswith(doing) for event in events)
+        yield events
+
+
+def partial_files():
+    return list(Path(constants.HF_HUB_CACHE).rglob("*.incomplete"))
+
+
+def test_a_download_is_shown_shared_and_cancelled_and_holds_up_nobody_else(
+    hub, make_model_cache, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loading, "_GRACE_SECONDS", 0.1)
+    (tmp_path / "models.toml").write_text("""
+        models.other = { extends = "mini", defaults = { size = 64, steps = 1 } }
+        models.third = { extends = "other" }
+    """)
+    model_cache = make_model_cache(model="other", config=tmp_path / "models.toml")
+    unet = f"{BASE}/unet/diffusion_pytorch_model.safetensors"
+    downloading = "Downloading stable-diffusion-v1-5/unet"
+    with Stall(hub, "unet/diffusion") as stall, ExitStack() as visitors:
+        with serve(model_cache, Access()) as server:
+            server.opening.result()
+            with waiting_for(server.url, "render", downloading, model="sd15", sketch=sketch()):
+                with waiting_for(server.url, "open", downloading, model="sd15"):
+                    assert stall.reached.wait(30)
+                assert "pngs" in render(server.url)
+                assert "pngs" in render(server.url, model="third")  # which has yet to be loaded
+                assert partial_files() and hub.downloads.count(unet) == 1
+            until(lambda: not partial_files())
+
+            events = visitors.enter_context(waiting_for(server.url, "open", downloading, model="sd15"))
+        assert list(events)[-1]["error"] == "the server stopped before this was done"
+
+
+@pytest.fixture(scope="module")
+def engine(make_model_cache):
+    return make_model_cache().load(ModelChoice("other"))
+
+
+@pytest.fixture
+def visit(make_model_cache, engine, monkeypatch):
+    """Opens models by name, which are all one engine but for the broken `sd15`. Returns those that loaded."""
+    models, loads = make_model_cache(), []
+    real = models.load
+
+    def load(choice):
+        loads.append(choice.model)
+        return real(choice) if choice.model == "sd15" else engine
+
+    def open_models(*names):
+        loads.clear()
+        for name in names:
+            asyncio.run(loader.open(ModelChoice(name), Job()))
+        return "".join(loads)
+
+    models.load = load
+    monkeypatch.setattr(loading, "_warm_up", lambda engine, show: True)
+    monkeypatch.setattr(caching.gc, "collect", lambda: None)
+    monkeypatch.setattr(caching, "_free_bytes", lambda device: 10**12)
+    with closing(Worker(room=4)) as worker, closing(Loader(models, worker)) as loader:
+        open_models.models, open_models.worker = models, worker
+        yield open_models
+
+
+def test_three_models_stay_while_memory_is_plentiful_and_the_two_used_last_otherwise(visit, monkeypatch):
+    assert visit(*"abcabcabc") == "abc"
+    assert visit(*"daeacb") == "deb"
+    monkeypatch.setattr(caching, "_free_bytes", lambda device: 10**6)
+    assert visit(*"afaga") == "fg"
+    assert visit.models.count == 2
+
+
+def test_a_broken_model_evicts_nothing_and_keeps_its_path_to_the_log(visit, web_config, capsys):
+    visit.models.room = 1
+    visit("a")
+    with pytest.raises(SdfastError) as refusal:
+        visit("sd15")
+    assert str(refusal.value) == "sd15 could not be loaded: there is no such file or folder"
+    assert str(web_config.parent) in capsys.readouterr().err
+    assert visit("a") == ""
+
+
+def test_a_model_that_lacks_only_memory_takes_the_place_of_the_oldest(visit, make_model_cache, monkeypatch):
+    def too_large(*arguments):
+        raise torch.OutOfMemoryError
+
+    visit(*"ab")
+    fits, real = visit.models.load, make_model_cache().load
+    monkeypatch.setattr(Assembly, "__init__", too_large)
+    visit.models.load = lambda choice: real(ModelChoice("mini")) if visit.models.count > 1 else fits(choice)
+    assert visit(*"cb") == "c"
+    assert not visit.models.get(ModelChoice("a"))
+
+
+def test_pictures_are_made_while_a_load_waits_but_not_while_it_changes_pytorch(visit, engine):
+    def load(choice):
+        torch.set_default_dtype(torch.float16)
+        picture = visit.worker.submit(lambda task: torch.get_default_dtype())
+        seen.append(visit.worker.status(picture)["doing"])
+        torch.set_default_dtype(torch.float32)
+        with waiting():
+            seen.append(picture.outcome.result(30))
+        return engine
+
+    visit.models.load, seen = load, []
+    visit("a")
+    assert seen == ["Next in line (now loading a)", torch.float32]
+
+
+@pytest.mark.parametrize(
+    "path", ["/home/ann/My Models/x.safetensors", "~/My Models/x", r"C:\My Models\x", r"\\nas\My Models\x"]
+)
+def test_no_form_of_path_reaches_a_visitor(path):
+    for message, shown in {
+        f"cannot load {path}: it is damaged": "it is damaged",
+        f"[Errno 13] Permission denied: '{path}'": "[Errno 13] Permission denied",
+        f"{path} is a LoRA, not a VAE": "the server's log has the details",
+    }.items():
+        assert error_event(SdfastError(message)) == {"error": shown}
+        relative = message.replace(path, "My Models/x")
+        assert why_not_loaded("dream", relative) == f"dream could not be loaded: {shown}"
