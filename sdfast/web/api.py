@@ -23,8 +23,8 @@ from sdfast.web.worker import Worker
 _POLL_SECONDS = 0.1
 
 
-def add_api(loader: Loader, worker: Worker, cache: Cache) -> None:
-    """Call within `gr.Blocks`."""
+def add_api(blocks: gr.Blocks, loader: Loader, worker: Worker, cache: Cache) -> None:
+    """Call within `with blocks`."""
 
     async def run(
         scribble: Any, model: str | None, preset: str | None, kernels: Any, **settings: Any
@@ -63,17 +63,31 @@ def add_api(loader: Loader, worker: Worker, cache: Cache) -> None:
         return inspect.Parameter(name, kind, default=default, annotation=annotation)
 
     types = {name: Request.model_fields[name].annotation for name in SETTINGS} | {"size": int | str}
+    settings = [parameter(name, annotation) for name, annotation in types.items()]
+    split = SETTINGS.index("ink") + 1  # callers may count on places, so newer settings go last
     parameters = [
         parameter("scribble", gr.FileData, inspect.Parameter.empty),
-        *(parameter(name, annotation) for name, annotation in types.items()),
+        *settings[:split],
         parameter("model", str),
         parameter("preset", str),
         parameter("kernels", bool, True),
+        *settings[split:],
     ]
     signature = inspect.Signature(parameters, return_annotation=tuple[list[gr.FileData], dict])
     generate.__signature__ = signature  # type: ignore[attr-defined]
     generate.__annotations__ = {each.name: each.annotation for each in parameters}
     gr.api(generate, api_name="generate", concurrency_limit=None)  # the worker does the queueing
+    _allow_short_calls(blocks)
+
+
+def _allow_short_calls(blocks: gr.Blocks) -> None:
+    """Over plain HTTP Gradio wants a value for every parameter, so each new setting would break callers."""
+    preprocess = blocks.preprocess_data
+
+    def padded(function: Any, values: list[Any], *rest: Any, **options: Any) -> Any:
+        return preprocess(function, values + [None] * (len(function.inputs) - len(values)), *rest, **options)
+
+    blocks.preprocess_data = padded  # type: ignore[method-assign, assignment]
 
 
 def _read_switch(kernels: Any) -> bool:

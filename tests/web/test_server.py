@@ -245,7 +245,7 @@ def test_the_api_reads_a_switch_given_as_text(client, kernels, backend):
 @pytest.mark.parametrize("queued", [True, False])
 def test_an_api_job_ends_when_its_client_leaves(url, spy, queued):
     path = httpx.post(f"{url}gradio_api/upload", files={"files": ("a.png", TEAPOT.read_bytes())}).json()[0]
-    call = {"data": [{"path": path, "meta": {"_type": "gradio.FileData"}}]}
+    call = {"data": [{"path": path, "meta": {"_type": "gradio.FileData"}}]}  # the rest may be left out
     spy.gate.clear()
     if queued:
         event = httpx.post(f"{url}gradio_api/call/generate", json=call).json()["event_id"]
@@ -253,7 +253,7 @@ def test_an_api_job_ends_when_its_client_leaves(url, spy, queued):
             until(lambda: spy.started)
     else:
         with pytest.raises(httpx.ReadTimeout):
-            httpx.post(f"{url}gradio_api/run/generate", json=call, timeout=2)
+            httpx.post(f"{url}gradio_api/run/generate", json=call, timeout=1)
     until(lambda: spy.cancelled)
     assert not spy.finished
 

@@ -7,7 +7,7 @@ import sys
 import time
 import webbrowser
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -49,7 +49,8 @@ def ui(
 
     model_cache = model_cache_for(model)
     server = None
-    with _stoppable(), serve(model_cache, access) as server:
+    with _stoppable(), ExitStack() as stack:
+        server = stack.enter_context(serve(model_cache, access))
         print(f"sdfast is at {server.url}", flush=True)
         if browse:
             webbrowser.open(server.url)
