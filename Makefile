@@ -2,7 +2,11 @@
 PYTHON ?= python3
 # The release that the tests run on. Any from 2.11 on should do: make run TORCH=torch
 TORCH ?= torch==2.13.0
+# Processes that share out the test files. Small models gain more from these than from threads.
+WORKERS ?= 2
 BIN := .venv/bin
+# Python compiles the modules that it imports, which are a small part of those installed.
+INSTALL := $(BIN)/python -m pip install --no-compile
 
 .PHONY: run test lint
 
@@ -10,7 +14,7 @@ run: .venv/has-app
 	$(BIN)/python app.py $(ARGS)
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -20,9 +24,9 @@ lint: .venv/has-dev
 # The empty files record a finished installation, so that an interrupted one is taken up again.
 .venv/has-app: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install "$(TORCH)" --editable .
+	$(INSTALL) "$(TORCH)" --editable .
 	touch $@
 
 .venv/has-dev: .venv/has-app
-	$(BIN)/python -m pip install --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@

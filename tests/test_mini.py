@@ -56,7 +56,7 @@ def test_unseen_outlines_are_filled_in_the_right_colours(engine):
 @pytest.mark.parametrize("kernels", [True, False])
 def test_the_object_lands_where_it_was_drawn(engine, kernels):
     for scribble, inside in (LEFT, RIGHT):
-        marks = mark(draw(engine, scribble, kernels=kernels), inside)
+        marks = mark(draw(engine, scribble, kernels=kernels, **QUICK), inside)
         assert marks.overlap > 0.9
         assert marks.colours == ("red", "blue")
 
@@ -98,13 +98,13 @@ def test_wood_is_brown_unless_painted(engine):
 )
 def test_other_words_do_no_harm(engine, prompt):
     scribble, inside = LARGE
-    marks = mark(draw(engine, scribble, prompt), inside)
+    marks = mark(draw(engine, scribble, prompt, steps=4), inside)
     assert marks.overlap > 0.9
     assert marks.colours == ("red", "blue")
 
 
 def test_strength_0_ignores_the_scribble(engine):
-    first, second = (draw(engine, scribble, strength=0) for scribble, _ in (LEFT, RIGHT))
+    first, second = (draw(engine, scribble, strength=0, **QUICK) for scribble, _ in (LEFT, RIGHT))
     assert np.array_equal(first, second)
     assert max(mark(first, inside).overlap for _, inside in (LEFT, RIGHT)) < 0.6
 
@@ -129,7 +129,7 @@ def test_kernels_on_and_off_agree(options):
         assert psnr >= 40
     assert engine.backend.name.startswith("cuda" if options["device"] == "cuda" else "torch")
     scribble, inside = LARGE
-    assert mark(draw(engine, scribble), inside).overlap > 0.9
+    assert mark(draw(engine, scribble, **QUICK), inside).overlap > 0.9
 
 
 def test_the_folder_is_small_and_in_fp16():
@@ -150,7 +150,7 @@ def run(hub, tmp_path, monkeypatch):
 
 
 def test_the_command_draws_offline_and_lists_what_mini_knows(run):
-    result = run(f"generate sketches/left.png -o out.png --model mini --seed 1 --prompt '{PLAIN}'")
+    result = run(f"generate sketches/left.png -o out.png --model mini --seed 1 --steps 4 --prompt '{PLAIN}'")
     assert result.exit_code == 0
     assert all(word in result.stderr for word in (*COLOURS, *MATERIALS))
     with Image.open("out.png") as picture:
