@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sdfast.blocks.swap import accelerate, restore
+    from sdfast.adapter.swap import accelerate, restore
     from sdfast.engine import Engine, Result
     from sdfast.errors import Cancelled, SdfastError
     from sdfast.inputs.request import Request
@@ -17,8 +17,8 @@ _HOMES = {
     "Request": "inputs.request",
     "Result": "engine",
     "SdfastError": "errors",
-    "accelerate": "blocks.swap",
-    "restore": "blocks.swap",
+    "accelerate": "adapter.swap",
+    "restore": "adapter.swap",
 }
 
 

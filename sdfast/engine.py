@@ -1,30 +1,37 @@
-"""One request to images. Owns the lock and the caches."""
+"""One request to images. Owns the lock and the packed model."""
 
 import gc
 import threading
 import time
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from PIL import Image
 
+from sdfast.adapter.accelerator import Accelerator
+from sdfast.adapter.swap import install, stock
+from sdfast.backends import create_backend
 from sdfast.backends.reference import Backend
-from sdfast.blocks.forwards import Accelerator
-from sdfast.blocks.swap import install, is_installed, stock
-from sdfast.errors import SdfastError
+from sdfast.backends.streams import WHOLE_DEVICE
+from sdfast.errors import KernelError, SdfastError
 from sdfast.inputs.prompt import Prompts
 from sdfast.inputs.request import Request
 from sdfast.inputs.scribble import control_map, scribble_notices
 from sdfast.models import Model, load_model
+from sdfast.models.devices import choose_device, choose_dtype
+from sdfast.models.family import Text
 from sdfast.sampling.decode import decode_images
+from sdfast.sampling.packed import PackedStages
 from sdfast.sampling.schedule import Sampling
-from sdfast.sampling.spec import ImageSpec, Progress
-from sdfast.sampling.stages import FusedStages, StockStages
+from sdfast.sampling.spec import Batch, Control, ImageSpec, Progress
+from sdfast.sampling.stock import StockStages
 from sdfast.stopwatch import Stopwatch
+
+Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True)
@@ -56,9 +63,11 @@ class PreparedRequest:
 
     def spec(self, index: int) -> ImageSpec:
         r = self.request
-        return ImageSpec(
-            r.seed + index, self.control, r.guidance, r.strength, r.guess_mode, r.control_start, r.control_end
-        )
+        scribble = Control(self.control, r.strength, r.control_start, r.control_end)
+        return ImageSpec(r.seed + index, r.guidance, r.guess_mode, {0: scribble})
+
+
+Wanted = Sequence[tuple[PreparedRequest, int]]  # images, each by its job and its index there
 
 
 class Engine:
@@ -70,7 +79,6 @@ class Engine:
         if not hasattr(self.pipe, "controlnet"):
             raise SdfastError(f"the engine needs a ControlNet pipeline, not {type(self.pipe).__name__}")
         self._accelerator = Accelerator(backend, force)
-        self._fused = FusedStages(self.pipe, self._accelerator)
         self._lock, self._tokenizer_lock = threading.RLock(), threading.Lock()
         self.backend  # noqa: B018 (a backend that cannot run is refused now, not at the first picture)
 
@@ -79,6 +87,9 @@ class Engine:
         cls, name: str | Path = "sd15", *, backend: str | None = None, force: bool = False, **options: Any
     ) -> Self:
         """Loads a model by name, hub id or path; docs/models.md lists the options."""
+        device = choose_device(options.get("device"))
+        with suppress(SdfastError):  # its kernels compile while the weights load, and its faults wait
+            create_backend(backend, device, choose_dtype(options.get("dtype"), device))
         return cls(load_model(name, **options), backend=backend, force=force)
 
     @property
@@ -92,7 +103,6 @@ class Engine:
     def set_loras(self, loras: Sequence[str]) -> None:
         """Replaces the LoRAs, each `FILE` or `FILE:WEIGHT`, between two pictures."""
         with self._lock:
-            self._fused.expect_changes()
             self.model.set_loras(loras)
 
     def generate(self, request: Request, kernels: bool = True, progress: Progress | None = None) -> Result:
@@ -117,16 +127,32 @@ class Engine:
         """Generates jobs of one shape as one batch. Their results share the batch's timings."""
         if len({job.shape for job in jobs}) != 1:
             raise ValueError("the jobs of a batch must have one shape")
+        with self._lock, torch.no_grad():
+            try:
+                return self._run(jobs, kernels, progress)
+            except KernelError as error:
+                self._accelerator.do_without_kernels(error)
+            return self._run(jobs, kernels, progress)
+
+    def _run(self, jobs: Sequence[PreparedRequest], kernels: bool, progress: Progress | None) -> list[Result]:
         notices = list(self.model.notices)
-        with self._lock, torch.no_grad(), self._stages(kernels) as (stages, stopwatch):
-            wanted = [[(job, index) for index in range(job.request.count)] for job in jobs]
-            batches = [sum(wanted, [])] if stages.mixes_requests else wanted  # noqa: RUF017
-            images = (
-                image for batch in batches for image in self._fit(stages, batch, stopwatch, notices, progress)
-            )
+        with self._stages(kernels) as (stages, stopwatch):
+
+            def render(wanted: Wanted) -> list[Image.Image]:
+                batch = make_batch(stages, wanted)
+                stopwatch.finish("prompt")
+                latents = stages.denoise(batch, progress)
+                stopwatch.finish("denoise")
+                images = decode_images(self.pipe, stages.decode, latents, notices)
+                stopwatch.finish("decode")
+                return images
+
+            by_job = [[(job, index) for index in range(job.request.count)] for job in jobs]
+            batches = [sum(by_job, [])] if stages.mixes_requests else by_job  # noqa: RUF017
+            images = (image for wanted in batches for image in self._fit(render, wanted))
             pictures = [[next(images) for _ in range(job.request.count)] for job in jobs]
             timings = {"inputs": sum(job.milliseconds for job in jobs)} | stopwatch.read()
-            notices += self._accelerator.fallbacks if kernels else []
+        notices += self._accelerator.fallbacks if kernels else []
         return [
             Result(images, job.control, timings, job.request, list(dict.fromkeys(notices + job.notices)))
             for job, images in zip(jobs, pictures, strict=True)
@@ -134,55 +160,64 @@ class Engine:
 
     @contextmanager
     def _stages(self, kernels: bool) -> Iterator[tuple[StockStages, Stopwatch]]:
-        unet = self.pipe.unet  # `_execution_device` walks every layer, which only offloading calls for
-        device = self.pipe._execution_device if hasattr(unet, "_hf_hook") else next(unet.parameters()).device
         if not kernels:
             with stock(self.pipe):  # switching sides is no part of stock's time
-                yield StockStages(self.pipe), Stopwatch(device)
+                yield StockStages(self.pipe), Stopwatch(self._device)
             return
-        stopwatch = Stopwatch(device)
-        if not is_installed(self.pipe, self._accelerator):
-            install(self.pipe, self._accelerator)
-        self._fused.begin()
-        yield self._fused, stopwatch
+        stopwatch, graphs = Stopwatch(self._device), self._accelerator.graphs_for(self._device)
+        install(self.pipe, self._accelerator)
+        model = self._within_memory(lambda: self._accelerator.packed_model(self.pipe), tries=2)
+        if model is None:
+            raise SdfastError(f"out of memory while packing {self.model.name}: try the low-memory mode")
+        with graphs.streams.working():
+            yield PackedStages(self.pipe, model, graphs), stopwatch
 
-    def _fit(
-        self, stages: StockStages, batch: list[tuple[PreparedRequest, int]], *context: Any
-    ) -> list[Image.Image]:
+    @property
+    def _device(self) -> torch.device:
+        unet = self.pipe.unet  # `_execution_device` walks every layer, which only offloading calls for
+        return self.pipe._execution_device if hasattr(unet, "_hf_hook") else next(unet.parameters()).device
+
+    def _fit(self, render: Callable[[Wanted], list[Image.Image]], wanted: Wanted) -> list[Image.Image]:
         """Renders a batch, in halves if it does not fit in memory."""
-        if len(batch) == 1 or not self.model.low_memory:
-            try:
-                return self._render(stages, batch, *context)
-            except torch.OutOfMemoryError:
-                pass  # the traceback holds tensors until this block ends
-            self._accelerator.graphs.clear()
-            gc.collect()
-            torch.cuda.empty_cache()
-        if len(batch) == 1:
-            width, height = batch[0][0].control.size
+        alone = len(wanted) == 1
+        if (alone or not self.model.low_memory) and (
+            images := self._within_memory(lambda: render(wanted), 1 + alone)
+        ):
+            return images
+        if alone:
+            width, height = wanted[0][0].control.size
             raise SdfastError(f"out of memory at {width}x{height}: try a smaller size or the low-memory mode")
-        half = len(batch) // 2
-        return self._fit(stages, batch[:half], *context) + self._fit(stages, batch[half:], *context)
+        half = len(wanted) // 2
+        return self._fit(render, wanted[:half]) + self._fit(render, wanted[half:])
 
-    def _render(
-        self,
-        stages: StockStages,
-        batch: list[tuple[PreparedRequest, int]],
-        stopwatch: Stopwatch,
-        notices: list[str],
-        progress: Progress | None,
-    ) -> list[Image.Image]:
-        def denoise() -> torch.Tensor:
-            embedded = {job: job.prompts.tokens.embed(stages.encode_text) for job in dict(batch)}
-            text = torch.stack([embedded[job] for job, _ in batch], dim=1).flatten(0, 1)
-            stopwatch.finish("prompt")
-            specs, request = [job.spec(index) for job, index in batch], batch[0][0].request
-            return stages.denoise(specs, text, Sampling.of(request), progress)
+    def _within_memory(self, work: Callable[[], Outcome], tries: int) -> Outcome | None:
+        """None if memory ran out each time. Each time that it does, the graphs give theirs up."""
+        for _ in range(tries):
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:  # the traceback holds tensors until this block ends
+                if not isinstance(
+                    error, MemoryError | torch.OutOfMemoryError
+                ) and "allocate memory" not in str(error):
+                    raise
+            with WHOLE_DEVICE:
+                self._accelerator.graphs_for(self._device).clear()
+                gc.collect()
+                torch.cuda.empty_cache()
+        return None
 
-        latents = denoise()
-        if stages.catch_up():
-            latents = denoise()
-        stopwatch.finish("denoise")
-        images = decode_images(self.pipe, stages.decode, latents, notices)
-        stopwatch.finish("decode")
-        return images
+
+def make_batch(stages: StockStages, wanted: Wanted) -> Batch:
+    """Encodes each job's prompts once, for all of its images."""
+    first = wanted[0][0]
+    encoded = {job: stages.encode_prompts(job.prompts, job.request.clip_skip) for job in dict(wanted)}
+    parts = zip(*(encoded[job] for job, _ in wanted), strict=True)
+    text = Text(*(None if part[0] is None else torch.stack(part, dim=1).flatten(0, 1) for part in parts))  # type: ignore[arg-type]
+    added = stages.family.added_conditioning(text, first.control.size)
+    return Batch(
+        [job.spec(index) for job, index in wanted],
+        first.control.size,
+        Sampling.of(first.request),
+        text,
+        added,
+    )

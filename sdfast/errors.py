@@ -7,3 +7,10 @@ class SdfastError(Exception):
 
 class Cancelled(SdfastError):
     """Raised by a progress callback to stop a generation between steps."""
+
+
+class KernelError(SdfastError):
+    """A kernel could not be compiled, loaded or launched."""
+
+    def __str__(self) -> str:
+        return f"the CUDA kernels cannot run: {super().__str__()}"

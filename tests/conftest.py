@@ -1,6 +1,7 @@
 import os
 import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -96,3 +97,20 @@ def opencl():
         return opencl_backend().device
     except SdfastError as absent:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(absent))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request, make_pipe, monkeypatch):
+    """Where to test graphs and parked weights: on a GPU, and on a CPU with stand-ins for them."""
+    from recording import Parking, TapeRecorder
+
+    from sdfast.backends import recorder
+
+    if request.param == "cuda":
+        return SimpleNamespace(
+            device="cuda",
+            pipe=lambda: make_pipe("cuda", torch.float16),
+            is_parked=lambda tensor: not tensor.untyped_storage().resizable(),
+        )
+    monkeypatch.setattr(recorder, "recorder_for", lambda streams: TapeRecorder())
+    return SimpleNamespace(device="cpu", pipe=make_pipe, is_parked=Parking(monkeypatch).holds)

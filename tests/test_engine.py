@@ -131,10 +131,10 @@ def test_out_of_memory_splits_the_batch_and_spares_later_jobs(engine, base, monk
     expected = engine.generate(base.replace(count=3)).images
     denoise, room = Denoiser.__call__, [1]
 
-    def cramped(self, specs, *arguments):
-        if len(specs) > room[0]:
+    def cramped(self, batch, *arguments):
+        if len(batch.specs) > room[0]:
             raise torch.OutOfMemoryError
-        return denoise(self, specs, *arguments)
+        return denoise(self, batch, *arguments)
 
     monkeypatch.setattr(Denoiser, "__call__", cramped)
     assert distance(engine.generate(base.replace(count=3)).images, expected) <= 1

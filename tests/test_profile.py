@@ -1,6 +1,6 @@
 import gzip
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +9,8 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from sdfast import Engine, Request
+from sdfast.backends.operands import Epilogue, Linear
 from sdfast.backends.reference import Backend
-from sdfast.backends.weights import Linear
 from sdfast.bench import profile
 from sdfast.bench.work import Work, counting
 from sdfast.cli.main import app
@@ -60,25 +60,23 @@ def test_an_unknown_block_lists_the_known_ones(sdfast):
 
 
 def test_work_on_the_vendors_kernels_is_counted_once_and_not_as_ours():
-    recorded = []
-
-    @contextmanager
-    def recording():
-        yield recorded
-
-    backend = SimpleNamespace(recording=recording, plan_for=lambda call: call.plan)
+    observers = []
+    planner = SimpleNamespace(plan=lambda call: call.plan)
+    backend = SimpleNamespace(
+        observed=lambda observer: nullcontext(observers.append(observer)), planner=planner
+    )
     with counting(backend) as counter:
-        recorded.append(SimpleNamespace(plan=(1,), flops=1000, bytes_moved=10))
-        recorded.append(SimpleNamespace(plan=None, flops=48, bytes_moved=104))
+        observers[0](SimpleNamespace(plan=(1,), flops=1000, bytes_moved=10))
+        observers[0](SimpleNamespace(plan=None, flops=48, bytes_moved=104))
         Backend().linear(torch.ones(2, 3), Linear(torch.ones(4, 3)))
-    assert counter.total == Work(flops=1048, our_flops=1000, bytes_moved=114) and not recorded
+    assert counter.total == Work(flops=1048, our_flops=1000, bytes_moved=114)
 
 
 def test_the_bare_product_leaves_out_bias_and_epilogue():
     ops = pytest.importorskip("sdfast.bench.ops")
     x, layer = torch.randn(2, 3), Linear(torch.randn(4, 3), torch.randn(4))
     with ops._Products() as seen:
-        Backend().linear(x, layer, residual=torch.randn(2, 4))
+        Backend().linear(x, layer, Epilogue(residual=torch.randn(2, 4)))
     (product,) = seen.products
     torch.testing.assert_close(product(), x @ layer.weight.T)
 

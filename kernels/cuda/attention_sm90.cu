@@ -1,5 +1,9 @@
-// Flash attention on wgmma. Each warpgroup serves 64 queries, and one more feeds a ring of stages. A stage holds
-// one tile's keys and the previous tile's values, whose products are issued together.
+// Flash attention on wgmma. Each warpgroup serves 64 queries, and one more feeds a ring of stages by cp.async.
+//
+// The queries go to shared memory once. Then, for each tile of keys, a warpgroup waits until the stage is full,
+// multiplies its queries by the keys, and releases the stage; the softmax turns those logits into weights, in the same
+// registers, which are the left operand of the product with the values. A stage holds one tile's keys and the previous
+// tile's values, so that the two products are issued together. The sums leave through the queries' shared memory.
 // Defined by the host, besides those of attention.cuh: BLOCKS_PER_SM.
 
 #include "hopper.cuh"
@@ -81,6 +85,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
     UNROLL for (int k = 0; k < KEY_TILE / 16; ++k) wgmma<true>(sums, weights[k], values + k * 16 * 8);
   };
 
+  // The first stage has only keys.
   wait_for_stage();
   multiply_keys();
   wgmma_commit();
@@ -102,6 +107,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
     softmax.weigh(weights, logits, sums, p.scale, keys_left, false);
   }
 
+  // The last stage has only values.
   pin(sums);
   wait_for_stage();
   multiply_values();

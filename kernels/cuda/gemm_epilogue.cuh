@@ -4,16 +4,16 @@
 // (with GEGLU, 4 values and their gates). The epilogue then moves whole vectors straight from registers.
 //
 // Defined by the host: FINISH, one of the following, and as 0 or 1:
-//   ADDEND     a residual or a time embedding is added last
-//   NORMALISE  each row is divided by the spread of its inputs. With centred weights, that is a LayerNorm
-//   MOMENTS    sums and sums of squares of the output are written too, for a GroupNorm
-//   ROW_SUMS   and those of each row, for a kernel that will NORMALISE it
+//   ADDEND             a residual or a time embedding is added last
+//   NORMALISE          each row is divided by the spread of its inputs. With centred weights, that is a LayerNorm
+//   GROUP_STATISTICS   sums and sums of squares of the output are written too, for a GroupNorm
+//   ROW_STATISTICS     and those of each row, for a kernel that will NORMALISE it
 
 #include "gemm_problem.cuh"
 
 enum Finish { PLAIN, GEGLU, ACTIVATE_OR_SCALE };
 
-// The weight row behind column n of the accumulators. On Hopper a tensor map's strides do the same.
+// The weight row behind column n of the accumulators. With TMA a tensor map's strides do the same.
 __device__ inline int weight_row(const Arguments& p, int n) {
   const int block = n / 32, j = n / 8 % 4, quarter = n / 2 % 4, e = n % 2;
   return FINISH == GEGLU ? e * p.outputs + 16 * block + 4 * quarter + j : 32 * block + 8 * quarter + 2 * j + e;
@@ -47,7 +47,7 @@ struct RowSpreads {
       float2 parts[8];
       UNROLL for (int i = 0; i < 8; ++i) {
         const int strip = first + i / 2 * 4, row = min(place.own_row(i % 2), p.rows - 1);
-        parts[i] = strip < p.input_strips ? reinterpret_cast<const float2*>(p.input_sums)[strip * p.rows + row] : float2{};
+        parts[i] = strip < p.input_strips ? reinterpret_cast<const float2*>(p.input_statistics)[strip * p.rows + row] : float2{};
       }
       UNROLL for (int i = 0; i < 8; ++i) sums[i % 2].x += parts[i].x, sums[i % 2].y += parts[i].y;
     }
@@ -101,6 +101,7 @@ struct Strip {
     sums[4 * i] += v.x, sums[4 * i + 1] += v.y, sums[4 * i + 2] += v.z, sums[4 * i + 3] += v.w;
   }
 
+  // In order: divide by the spread, add the bias, SiLU, scale, add the addend, ReLU or GEGLU, round, store.
   // Addends that are not LOADED yet are loaded one block ahead.
   template <bool LOADED>
   __device__ void finish(const Arguments& p, const Place& place, Addends<WIDTH>& addends, const RowSpreads& spreads) {
@@ -134,24 +135,24 @@ struct Strip {
           store_if(inside, outputs[h] + 16 * block, uint2{pack(gated(0), gated(1)), pack(gated(2), gated(3))});
         } else {
           store_if(inside, outputs[h] + 32 * block, y.packed());
-          UNROLL for (int i = 0; MOMENTS && i < 8; ++i) at(block, h, i) = y.at[i];
+          UNROLL for (int i = 0; GROUP_STATISTICS && i < 8; ++i) at(block, h, i) = y.at[i];  // for measure
         }
-        if (ROW_SUMS) {
+        if (ROW_STATISTICS) {
           float2 more = row_sums[h];
           UNROLL for (float value : y.at) more.x += value, more.y += value * value;
           row_sums[h] = inside ? more : row_sums[h];
         }
       }
     }
-    UNROLL for (int h = 0; ROW_SUMS && h < 2; ++h) {
+    UNROLL for (int h = 0; ROW_STATISTICS && h < 2; ++h) {
       const float2 total = {sum_over_lanes<4>(row_sums[h].x), sum_over_lanes<4>(row_sums[h].y)};
       if (threadIdx.x % 4 == 0 && place.own_row(h) < p.rows)
-        reinterpret_cast<float2*>(p.row_sums)[u32(place.column) / WIDTH * p.rows + place.own_row(h)] = total;
+        reinterpret_cast<float2*>(p.row_statistics)[u32(place.column) / WIDTH * p.rows + place.own_row(h)] = total;
     }
   }
 
   // After finish: for each pair of columns, the sum and the sum of squares over the 16 rows, in the pair's place.
-  __device__ void measure(float* moments) {
+  __device__ void measure(float* statistics) {
     const int lane = threadIdx.x % 32;
     UNROLL for (int block = 0; block < BLOCKS; ++block) {
       float v[8];
@@ -165,17 +166,17 @@ struct Strip {
         UNROLL for (int i = 0; i < count; ++i)
           v[i] = (upper ? v[i + count] : v[i]) + __shfl_xor_sync(ALL_LANES, upper ? v[i] : v[i + count], 4 * count);
       }
-      moments[32 * block + 8 * (lane % 4) + lane / 4] = v[0];
+      statistics[32 * block + 8 * (lane % 4) + lane / 4] = v[0];
     }
   }
 };
 
-// 128 threads add up the moments of four strips, which start at `row`, and store them.
-__device__ inline void store_moments(const Arguments& p, const Tile& tile, int row, const float (*strips)[TILE_N]) {
-  float* moments = p.moments + u64(row / 64 * p.phases + tile.phase) * p.outputs + tile.column;
+// 128 threads add up the statistics of four strips, which start at `row`, and store them.
+__device__ inline void store_group_statistics(const Arguments& p, const Tile& tile, int row, const float (*strips)[TILE_N]) {
+  float* statistics = p.group_statistics + u64(row / 64 * p.phases + tile.phase) * p.outputs + tile.column;
   UNROLL for (int first = 0; first < TILE_N; first += 128) {
     const int n = first + threadIdx.x % 128;
     if (n < TILE_N && tile.column + n < p.outputs && row < p.rows)
-      moments[n] = (strips[0][n] + strips[1][n]) + (strips[2][n] + strips[3][n]);
+      statistics[n] = (strips[0][n] + strips[1][n]) + (strips[2][n] + strips[3][n]);
   }
 }

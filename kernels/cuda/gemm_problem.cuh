@@ -4,15 +4,15 @@
 // the channels of up to two bypass inputs, which have a weight matrix of their own. A linear layer has one tap.
 //
 // Defined by the host: TILE_M, TILE_N, TILE_K, STAGES, and
-//   SPLIT     the blocks that share a tile's reduction
-//   PATCHES   Hopper: above 0 if each 64 rows are a cell of 8x8 pixels. One patch of the input, the cell and its
-//             rim, then serves all taps, so the reduction takes taps before channels. This many are in flight
+//   SPLIT   the blocks that share a tile's reduction
+//   HALOS   above 0 if each 64 rows are a cell of 8x8 pixels. One halo tile of the input, the cell and its rim, then
+//           serves all taps, so the reduction takes taps before channels. This many are in flight
 
 #include "primitives.cuh"
 
 // What the first load needs comes first, to lie in few lines of the constant cache.
 struct Arguments {
-  int run_length;  // Hopper: the tiles that a block computes in turn
+  int run_length;  // wgmma: the tiles that a block computes in turn
   int tiles;
   Divisor band_tiles;    // tiles with the same rows: column_tiles for each phase
   Divisor column_tiles;
@@ -23,7 +23,7 @@ struct Arguments {
   int pointwise;      // windows are the input's own pixels
   Divisor windows_x;  // in an image
   Divisor windows_y;
-  Divisor inner_steps;  // a tap's steps, or with patches the taps
+  Divisor inner_steps;  // a tap's steps, or with halo tiles the taps
   Divisor taps_x;
   int taps_y;
   int stride_y;
@@ -48,14 +48,15 @@ struct Arguments {
   const half* addend;
   const float* scale;
   half* output;
-  float* moments;
-  float* row_sums;          // [strips across, rows, 2]: the output's sums and sums of squares
-  const float* input_sums;  // the same of the input
+  float* group_statistics;        // [bands of 64 rows, outputs / 2, 2]
+  float* row_statistics;          // [strips across, rows, 2]: the output's sums and sums of squares
+  const float* input_statistics;  // the same of the input
   int input_strips;
-  float* partials;  // sm_80's split K: each block's sums
+  float* partials;  // mma.sync's split K: each block's sums
   int* arrivals;    // and a counter for each tile, zero between launches
 };
 
+// Neighbouring tiles share their rows, so that blocks which run together read the same input.
 struct Tile {
   int row, column, phase;
 
@@ -77,8 +78,9 @@ struct Share {
   }
 };
 
+// The pixel behind a row of the product.
 __device__ inline u32 pixel_of(const Arguments& p, u32 row) {
-  if (!PATCHES) return row;
+  if (!HALOS) return row;
   const u32 along = row / 64 * 8;  // with the image's lines of cells laid end to end
   return along + (7 * (along / p.windows_x) + row / 8 % 8) * p.windows_x.value + row % 8;
 }
@@ -95,16 +97,16 @@ struct Window {
   }
 };
 
-// A position in the reduction.
+// A position in the reduction: which input, tap and channels a step reads, and where their weights start.
 struct Cursor {
   int input = 0, tap_y = 0, tap_x = 0, channel = 0, channels, weight_column = 0;
 
   __device__ Cursor(const Arguments& p, u32 step) : channels(p.channels[0]) {
     if (SPLIT == 1) return;
     if (step < p.tap_steps) {
-      const u32 outer = step / p.inner_steps, inner = step % p.inner_steps, tap = PATCHES ? inner : outer;
+      const u32 outer = step / p.inner_steps, inner = step % p.inner_steps, tap = HALOS ? inner : outer;
       tap_y = tap / p.taps_x, tap_x = tap % p.taps_x;
-      channel = (PATCHES ? outer : inner) * TILE_K, weight_column = tap * channels;
+      channel = (HALOS ? outer : inner) * TILE_K, weight_column = tap * channels;
     } else {
       input = 1, channel = (step - p.tap_steps) * TILE_K, channels = p.channels[1];
       if (channel >= channels) {
@@ -115,10 +117,10 @@ struct Cursor {
     weight_column += channel;
   }
 
-  __device__ bool starts_patch() const { return tap_x + tap_y == 0; }
+  __device__ bool starts_halo() const { return tap_x + tap_y == 0; }
 
   __device__ void advance(const Arguments& p) {
-    if (PATCHES && input == 0) {
+    if (HALOS && input == 0) {
       weight_column += channels;
       if (next_tap(p)) return;
       weight_column = channel;
@@ -127,7 +129,7 @@ struct Cursor {
     if (channel < channels) return;
     weight_column -= channel - channels, channel = 0;
     if (input == 0) {
-      if (!PATCHES && next_tap(p)) return;
+      if (!HALOS && next_tap(p)) return;
       weight_column = 0;
     }
     channels = ++input == 1 ? p.channels[1] : p.channels[2];

@@ -7,7 +7,7 @@ constexpr int THREADS = 128, WARP_M = TILE_M / (4 / WARPS_N), WARP_N = TILE_N / 
 constexpr int ROW_BYTES = 2 * TILE_K, STAGE_BYTES = (TILE_M + TILE_N) * ROW_BYTES;
 constexpr int VECTORS = TILE_K / 8, ROWS_PER_PASS = THREADS / VECTORS;
 constexpr bool EARLY_ADDENDS = !ADDEND || WARP_N < 160;  // all at once, if registers allow
-static_assert(TILE_K == 32 && !PATCHES);
+static_assert(TILE_K == 32 && !HALOS);
 
 // Swizzled, so that the eight rows of an ldmatrix fall in different banks.
 __device__ inline u32 place(int row, int vector) { return row * ROW_BYTES + 16 * (vector ^ (row / 2 % 4)); }
@@ -120,17 +120,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_sm80(const __grid_con
   start_successor();
 
   if (SPLIT > 1 && !gather_split(p, strips)) return;
-  const auto moments = reinterpret_cast<float(*)[TILE_N]>(shared);
-  if (MOMENTS) __syncthreads();  // everyone has left the stages
+  const auto statistics = reinterpret_cast<float(*)[TILE_N]>(shared);
+  if (GROUP_STATISTICS) __syncthreads();  // everyone has left the stages
   UNROLL for (int s = 0; s < STRIPS; ++s) {
     const Place place = place_of(s);
     Addends<WARP_N> addends;
     if (EARLY_ADDENDS) addends.load(p, place);
     strips[s].finish<EARLY_ADDENDS>(p, place, addends, spreads[s]);
-    if (MOMENTS) strips[s].measure(moments[warp_row / 16 + s] + warp_column);
+    if (GROUP_STATISTICS) strips[s].measure(statistics[warp_row / 16 + s] + warp_column);
   }
-  if (MOMENTS) {
+  if (GROUP_STATISTICS) {
     __syncthreads();
-    UNROLL for (int row = 0; row < TILE_M; row += 64) store_moments(p, tile, tile.row + row, moments + row / 16);
+    UNROLL for (int row = 0; row < TILE_M; row += 64) store_group_statistics(p, tile, tile.row + row, statistics + row / 16);
   }
 }

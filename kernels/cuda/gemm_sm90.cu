@@ -1,45 +1,57 @@
-// Linear layers and direct convolutions on wgmma. One thread feeds a ring of stages by TMA, which pads the image,
-// and either gathers each tap's windows or feeds a second ring with patches. Each warpgroup multiplies 64 rows.
+// Linear layers and direct convolutions on wgmma.
+//
+// A tile's way through a block:
+//   1. One thread, the producer, asks TMA for each step's weights, which land in a ring of stages in shared memory.
+//      The step's input goes into the same stage: plain rows, or one tap's windows, which TMA gathers and pads. With
+//      HALOS it goes into a second ring instead, once for all taps.
+//   2. A stage's `full` barrier counts the bytes as they land. Each warpgroup of consumers waits for it, and multiplies
+//      its 64 rows by the weights straight from shared memory, into registers.
+//   3. Each consumer warp then arrives at the stage's `empty` barrier, and the producer fills the stage again.
+//   4. After the last step, the epilogue goes from those registers to global memory.
 // A block computes a run of tiles, so that the next one's loads hide behind an epilogue; or else a cluster splits one
-// tile's reduction.
+// tile's reduction, and adds up through shared memory before step 4.
+//
 // Defined by the host, besides those of the two headers:
-//   REGISTERS  the most that a thread may use
-//   RELAY      1 if two warpgroups take whole tiles in turn instead, so that one multiplies during the other's epilogue
+//   REGISTERS   the most that a thread may use
+//   PING_PONG   1 if two warpgroups take whole tiles in turn, so that one multiplies during the other's epilogue
 
 #include "hopper.cuh"
 #include "gemm_epilogue.cuh"
 
 constexpr int WARPS = TILE_M / 16, GROUPS = WARPS / 4;
-constexpr int STRIPS = 1 + RELAY;         // of 16 rows, that a warp has in a tile
+constexpr int STRIPS = 1 + PING_PONG;         // of 16 rows, that a warp has in a tile
 constexpr int THREADS = 32 * WARPS + 32;  // the first warp after those that multiply loads
-constexpr int INPUT_BYTES = PATCHES ? 0 : TILE_M * 128, STAGE_BYTES = INPUT_BYTES + TILE_N * 128;
-constexpr int PATCH_BYTES = 13 << 10;  // 10x10 pixels, up to a whole number of the swizzle's periods
+constexpr int INPUT_BYTES = HALOS ? 0 : TILE_M * 128, STAGE_BYTES = INPUT_BYTES + TILE_N * 128;
+constexpr int HALO_BYTES = 13 << 10;  // 10x10 pixels, up to a whole number of the swizzle's periods
 constexpr int EARLY_STEPS = 2;  // whose weights are requested before the previous kernel ends; more delay the inputs
 constexpr bool WIDE = STRIPS * TILE_M * TILE_N > 128 * 160;  // then a whole warpgroup stands by the loader, only to give up its registers
 using Registers = RegisterShares<GROUPS, 1>;
-constexpr int OTHER_REGISTERS = 28 + 8 * (NORMALISE + ROW_SUMS) + (FINISH == ACTIVATE_OR_SCALE) * (TILE_N < 128 ? 8 : 32);
+constexpr int OTHER_REGISTERS = 28 + 8 * (NORMALISE + ROW_STATISTICS) + (FINISH == ACTIVATE_OR_SCALE) * (TILE_N < 128 ? 8 : 32);
 constexpr bool EARLY_ADDENDS = TILE_N / 8 * (4 * STRIPS + 1 + 2 * ADDEND) + OTHER_REGISTERS <= (WIDE ? Registers::CONSUMER : REGISTERS);
-static_assert(TILE_K == 64 && (!RELAY || (GROUPS == 2 && SPLIT == 1)));
+static_assert(TILE_K == 64 && (!PING_PONG || (GROUPS == 2 && SPLIT == 1)));
 
+// READY: the rings' barriers are set up. TURN + g: warpgroup g may start multiplying. MEASURED + g: its strips'
+// statistics are in shared memory, or have left it.
 enum NamedBarrier { READY = 1, TURN, MEASURED = TURN + 2 };
 
 struct Maps {
   TensorMap inputs[3], weights[2];
 };
 
-// The host's GemmPlan.shared_bytes mirrors this.
+// The host's WgmmaPlan mirrors this.
 struct Shared {
   static constexpr int QUADS = Strip<TILE_N>::QUADS, PARTIALS = ceil_div(WARPS, SPLIT) * (SPLIT - 1);
-  char tiles[STAGES * STAGE_BYTES + PATCHES * GROUPS * PATCH_BYTES];
-  u64 ring_barriers[2 * (STAGES + PATCHES)], partials_arrived[WARPS];
+  char tiles[STAGES * STAGE_BYTES + HALOS * GROUPS * HALO_BYTES];
+  u64 ring_barriers[2 * (STAGES + HALOS)], partials_arrived[WARPS];
   float4 rest[1];
 
   __device__ u32 stage(int index) const { return shared_address(tiles) + index * STAGE_BYTES; }
-  __device__ u32 patch(int index, int group) const { return stage(STAGES) + (index * GROUPS + group) * PATCH_BYTES; }
+  __device__ u32 halo(int index, int group) const { return stage(STAGES) + (index * GROUPS + group) * HALO_BYTES; }
   __device__ float4* partial(int index) { return rest + index * 32 * QUADS + threadIdx.x % 32; }
-  __device__ auto moments() { return reinterpret_cast<float(*)[TILE_N]>(rest + PARTIALS * 32 * QUADS); }
+  __device__ auto statistics() { return reinterpret_cast<float(*)[TILE_N]>(rest + PARTIALS * 32 * QUADS); }
 };
 
+// The tiles that this block computes, and its rank among those that share them.
 struct Run {
   int first, end, rank = SPLIT > 1 ? blockIdx.x : 0;
 
@@ -49,31 +61,31 @@ struct Run {
   }
 };
 
-// A bypass has one tap, so its patch is the cell with no rim.
-__device__ void load_patches(const Arguments& p, const Maps& maps, Shared& shared, const Tile& tile, const Cursor& cursor,
-                             Pipeline<PATCHES>& patches) {
+// A bypass has one tap, so its halo tile is the cell with no rim.
+__device__ void load_halos(const Arguments& p, const Maps& maps, Shared& shared, const Tile& tile, const Cursor& cursor,
+                             Pipeline<HALOS>& halos) {
   const int rim = cursor.input == 0, side = 8 + 2 * rim;
-  patches.wait_until_empty();
-  patches.full().arrive_expecting(GROUPS * side * side * 128);
+  halos.wait_until_empty();
+  halos.full().arrive_expecting(GROUPS * side * side * 128);
   UNROLL for (int group = 0; group < GROUPS; ++group) {
     const Window corner(p, pixel_of(p, tile.row + 64 * group));
-    maps.inputs[cursor.input].load_pixels(shared.patch(patches.stage, group), patches.full(), cursor.channel,
+    maps.inputs[cursor.input].load_pixels(shared.halo(halos.stage, group), halos.full(), cursor.channel,
                                           corner.x + 1 - rim, corner.y + 1 - rim, corner.image);
   }
-  patches.advance();
+  halos.advance();
 }
 
-// Walks a cell's 8x8 pixels over a patch, tap by tap. A Cursor would take longer than a small tile's products.
+// Walks a cell's 8x8 pixels over a halo tile, tap by tap. A Cursor would take longer than a small tile's products.
 struct Taps {
   u64 descriptor;
   int x, left = 0;
 
-  __device__ void start(const Arguments& p, const Tile& tile, u32 patch, u32 step) {
+  __device__ void start(const Arguments& p, const Tile& tile, u32 halo, u32 step) {
     const int rim = step < p.tap_steps;
     const u32 tap = SPLIT > 1 ? step % p.inner_steps : 0;
     x = tap % p.taps_x, left = rim ? p.inner_steps.value - tap : 1;
     const int corner = 10 * (tap / p.taps_x + tile.phase / 2) + x + tile.phase % 2;
-    descriptor = tile_descriptor(patch + 128 * rim * corner, 16, 8 + 2 * rim);
+    descriptor = tile_descriptor(halo + 128 * rim * corner, 16, 8 + 2 * rim);
   }
 
   __device__ void advance(const Arguments& p) {
@@ -83,7 +95,7 @@ struct Taps {
   }
 };
 
-__device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pipeline<STAGES> ring, Pipeline<PATCHES> patches) {
+__device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pipeline<STAGES> ring, Pipeline<HALOS> halos) {
   const Run run(p);
   const Share share(p, run.rank);
   const auto load_weights = [&](const Tile& tile, const Cursor& cursor, const Pipeline<STAGES>& slot) {
@@ -92,6 +104,7 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
                                                   u32(tile.phase * p.columns + tile.column) / 32);
   };
 
+  // The first tile's first weights need not wait for the kernel before this one. Its inputs must.
   int index = run.first, loaded = min(share.steps, EARLY_STEPS);
   do {
     const Tile tile(p, index);
@@ -100,12 +113,12 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
     const Window window(p, tile.row);
     if (loaded) wait_for_predecessor();
     _Pragma("unroll 1") for (int step = 0; step < share.steps; ++step, cursor.advance(p), ring.advance()) {
-      if (PATCHES && (step == 0 || cursor.starts_patch())) load_patches(p, maps, shared, tile, cursor, patches);
+      if (HALOS && (step == 0 || cursor.starts_halo())) load_halos(p, maps, shared, tile, cursor, halos);
       if (step >= loaded) {
         ring.wait_until_empty();
         load_weights(tile, cursor, ring);
       }
-      if (PATCHES) continue;
+      if (HALOS) continue;
       if (cursor.input > 0 || p.pointwise) {
         maps.inputs[cursor.input].load(shared.stage(ring.stage), ring.full(), cursor.channel, tile.row);
       } else {
@@ -116,7 +129,7 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
     loaded = 0;
   } while (++index < run.end);
 
-  start_successor();
+  start_successor();  // all loads are on their way, so the next kernel may set itself up
 }
 
 // Split K: each strip has one owner in the cluster. The others send it their sums, which it adds in their order.
@@ -137,15 +150,15 @@ __device__ void gather_split(Shared& shared, int rank, int warp, int owner, Stri
   }
 }
 
-__device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> ring, Pipeline<PATCHES> patches, int warp) {
+__device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> ring, Pipeline<HALOS> halos, int warp) {
   const Run run(p);
   const Share share(p, run.rank);
-  const int group = warp / 4, first_cell = RELAY ? 0 : group, owner = warp * SPLIT / WARPS;
+  const int group = warp / 4, first_cell = PING_PONG ? 0 : group, owner = warp * SPLIT / WARPS;
   const bool owns = SPLIT == 1 || run.rank == owner;
   const u64 first_stage = tile_descriptor(shared.stage(0));
   RowSpreads spreads[STRIPS];
-  int index = run.first + RELAY * group;
-  if (RELAY && index >= run.end) return;
+  int index = run.first + PING_PONG * group;
+  if (PING_PONG && index >= run.end) return;
   wait_for_predecessor();
 
   _Pragma("unroll 1") do {
@@ -154,10 +167,10 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
     if (NORMALISE && owns && (index < run.first + STRIPS || tile.column < STRIPS * TILE_N)) {  // new rows
       UNROLL for (int s = 0; s < STRIPS; ++s) spreads[s].load(p, place(s));
     }
-    if (RELAY && index > run.first) {  // past the other's tile
+    if (PING_PONG && index > run.first) {  // past the other's tile
       ring.skip(p.steps);
-#if PATCHES
-      patches.skip(p.tap_steps / p.inner_steps + p.steps - p.tap_steps);
+#if HALOS
+      halos.skip(p.tap_steps / p.inner_steps + p.steps - p.tap_steps);
 #endif
       meet(TURN + group, 256);
     }
@@ -167,45 +180,48 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
 
     // A stage is released one step late, so that the tensor cores always have a product queued.
     Pipeline<STAGES> previous = ring;
-    Pipeline<PATCHES> patch = patches, previous_patch = patches;
+    Pipeline<HALOS> halo = halos, previous_halo = halos;
     int step = 0;
     _Pragma("unroll 1") do {  // a loop that might not run would make the assembler serialise the products
-      const bool new_patch = PATCHES && taps.left == 0;
-      if (new_patch) {
-        previous_patch = patch, patch = patches, patches.advance();
-        taps.start(p, tile, shared.patch(patch.stage, first_cell), share.first_step + step);
-        patch.wait_until_full();
+      const bool new_halo = HALOS && taps.left == 0;
+      if (new_halo) {
+        previous_halo = halo, halo = halos, halos.advance();
+        taps.start(p, tile, shared.halo(halo.stage, first_cell), share.first_step + step);
+        halo.wait_until_full();
       }
-      constexpr int CELL = (PATCHES ? PATCH_BYTES : 64 * 128) >> 4;
+      constexpr int CELL = (HALOS ? HALO_BYTES : 64 * 128) >> 4;
       const u64 stage = first_stage + ring.stage * (STAGE_BYTES >> 4), weights = stage + (INPUT_BYTES >> 4);
-      const u64 inputs = PATCHES ? taps.descriptor : stage + first_cell * CELL;
+      const u64 inputs = HALOS ? taps.descriptor : stage + first_cell * CELL;
       ring.wait_until_full();
-      wgmma_begin();
+      wgmma_begin();  // a descriptor counts in 16 bytes, so 2 moves it on by 16 channels
       UNROLL for (int k = 0; k < TILE_K / 16; ++k)
         UNROLL for (int s = 0; s < STRIPS; ++s) wgmma(strips[s].sums, inputs + s * CELL + 2 * k, weights + 2 * k, step + k > 0);
       wgmma_commit();
       if (EARLY_ADDENDS && step == 0 && owns) addends.load(p, place(0));
-      if (PATCHES) taps.advance(p);
-      wgmma_wait<1>();
+      if (HALOS) taps.advance(p);
+      wgmma_wait<1>();  // the previous step has read its operands
       if (step > 0) previous.release();
-      if (step > 0 && new_patch) previous_patch.release();
+      if (step > 0 && new_halo) previous_halo.release();
       previous = ring, ring.advance();
     } while (++step < share.steps);
-    if (RELAY && index + 1 < run.end) pass(TURN + 1 - group, 256);
+
+    // The epilogue. With PING_PONG the other warpgroup takes the tensor cores now.
+    if (PING_PONG && index + 1 < run.end) pass(TURN + 1 - group, 256);
     wgmma_wait<0>();
     UNROLL for (auto& strip : strips) pin(strip.sums);
     if (SPLIT == 1) previous.release();
-    if (SPLIT == 1 && PATCHES) patch.release();
+    if (SPLIT == 1 && HALOS) halo.release();
 
     if (SPLIT > 1) gather_split(shared, run.rank, warp, owner, strips[0]);
     if (!owns) return;
     strips[0].finish<EARLY_ADDENDS>(p, place(0), addends, spreads[0]);
-    if (RELAY) strips[RELAY].finish<false>(p, place(1), addends, spreads[RELAY]);
-    UNROLL for (int s = 0; MOMENTS && s < STRIPS; ++s) {
+    if (PING_PONG) strips[PING_PONG].finish<false>(p, place(1), addends, spreads[PING_PONG]);
+    // A band of 64 rows is four warps' strips, which meet in shared memory.
+    UNROLL for (int s = 0; GROUP_STATISTICS && s < STRIPS; ++s) {
       if (index + s > run.first) meet(MEASURED + group, 128);
-      strips[s].measure(shared.moments()[warp]);
+      strips[s].measure(shared.statistics()[warp]);
       meet(MEASURED + group, 128);
-      store_moments(p, tile, tile.row + 64 * (first_cell + s), shared.moments() + 4 * group);
+      store_group_statistics(p, tile, tile.row + 64 * (first_cell + s), shared.statistics() + 4 * group);
     }
   } while ((index += STRIPS) < run.end);
 }
@@ -215,7 +231,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Pipeline<STAGES> ring{shared_address(shared.ring_barriers)};
-  const Pipeline<PATCHES> patches{shared_address(shared.ring_barriers + 2 * STAGES)};
+  const Pipeline<HALOS> halos{shared_address(shared.ring_barriers + 2 * STAGES)};
   const int warp = warp_index();
   if (warp >= WARPS) {  // the loader waits for nobody: the time to its first load is part of every layer
     if constexpr (WIDE) Registers::give();
@@ -223,16 +239,16 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     if (elect_one_lane()) {
       maps.weights[0].prefetch(), maps.inputs[0].prefetch();
       UNROLL for (int i = 0; SPLIT > 1 && i < WARPS; ++i) Barrier{shared_address(shared.partials_arrived + i)}.initialise(1);
-      if (PATCHES) patches.initialise(1, WARPS / STRIPS);
+      if (HALOS) halos.initialise(1, WARPS / STRIPS);
       ring.initialise(1, WARPS / STRIPS);
     }
     pass(READY, THREADS);
     if (SPLIT > 1) cluster_arrive_relaxed();
-    if (elect_one_lane()) produce(p, maps, shared, ring, patches);
+    if (elect_one_lane()) produce(p, maps, shared, ring, halos);
   } else {
     if constexpr (WIDE) Registers::take();
     meet(READY, THREADS);
     if (SPLIT > 1) cluster_arrive_relaxed();
-    consume(p, shared, ring, patches, warp);
+    consume(p, shared, ring, halos, warp);
   }
 }

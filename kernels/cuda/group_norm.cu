@@ -1,16 +1,16 @@
 // GroupNorm and SiLU on channels-last images, reading one image or two side by side.
 //
-// A block takes a chunk of an image's pixels and a slab of whole groups. Where one block, or on Hopper one cluster,
+// A block takes a chunk of an image's pixels and a slab of whole groups. Where one block, or one cluster,
 // covers every pixel, group_norm does it all. Otherwise group_norm_measure and group_norm_apply run in turn, unless
-// the GEMMs that wrote the images left their moments, which is all that group_norm_from_moments needs.
+// the GEMMs that wrote the images left their statistics, which is all that group_norm_from_statistics needs.
 // Sums are taken about a group's first value, so that a large mean costs no precision.
 //
-// Defined by the host: KERNELS (1, 2, or 0 with moments), THREADS, HELD (the vectors that a thread has in flight,
+// Defined by the host: KERNELS (1, 2, or 0 with statistics), THREADS, HELD (the vectors that a thread has in flight,
 // and keeps between measuring and applying), GROUP (its channels), SLAB (a multiple of GROUP and of 8), and UNIT,
 // the greatest common divisor of GROUP and 8: a run of channels that never straddles two groups or two vectors.
 
 #include "primitives.cuh"
-#if HOPPER
+#if HAS_CLUSTERS
 #include "hopper.cuh"
 #endif
 
@@ -19,7 +19,7 @@ struct Arguments {
   const half* weight;
   const half* bias;
   half* output;
-  const float* moments[2];  // [images, pixels / 64, channels / 2, 2]: sums and sums of squares
+  const float* statistics[2];  // [images, pixels / 64, channels / 2, 2]: sums and sums of squares
   float* partials;  // [images, groups, chunks, 2], between the two kernels
   int first_channels;
   int channels;
@@ -32,6 +32,7 @@ struct Arguments {
 constexpr int VECTORS = SLAB / 8, ROWS = THREADS / VECTORS, GROUPS = SLAB / GROUP, UNITS = 8 / UNIT;
 constexpr int MAX_CLUSTER = 8;
 
+// One thread's part of its block's work: one vector of 8 channels, in every ROWS-th pixel of the chunk.
 struct Block {
   const Arguments& p;
   const int lane = threadIdx.x % 32, row = threadIdx.x / VECTORS, slab_channel = 8 * (threadIdx.x % VECTORS);
@@ -54,6 +55,7 @@ struct Block {
     return reinterpret_cast<float2*>(p.partials) + ((blockIdx.z * gridDim.y + blockIdx.y) * GROUPS + group) * gridDim.x;
   }
 
+  // A unit's pivot is the first value of its group in this image, which every block agrees on.
   __device__ void start() {
     weight = load_vector(p.weight + channel), bias = load_vector(p.bias + channel);
     wait_for_predecessor();
@@ -67,6 +69,7 @@ struct Block {
       if (pixel(round, i) < end) held[i] = load_vector(source + u64(pixel(round, i)) * width_of(channel));
   }
 
+  // Leaves the last round in `held`, so that a chunk of one round is read only once.
   __device__ void measure() {
     for (int round = 0; round < rounds; ++round) {
       load(round);
@@ -81,9 +84,10 @@ struct Block {
     }
   }
 
-  __device__ void read_moments() {
+  // The producer's sums are about zero, for 128 values each. They are moved to the pivot as they are added.
+  __device__ void read_statistics() {
     const int bands = p.pixels / 64, width = width_of(channel);
-    const float* source = channel < p.first_channels ? p.moments[0] + channel : p.moments[1] + (channel - p.first_channels);
+    const float* source = channel < p.first_channels ? p.statistics[0] + channel : p.statistics[1] + (channel - p.first_channels);
     source += blockIdx.z * bands * width;
     for (int first = row; first < bands; first += 3 * ROWS) {
       float4 pairs[3][2];
@@ -155,11 +159,12 @@ struct Block {
 extern "C" __global__ void __launch_bounds__(THREADS) group_norm(const __grid_constant__ Arguments p) {
   __shared__ float2 totals[MAX_CLUSTER][GROUPS];
   Block block{p};
-#if HOPPER
+#if HAS_CLUSTERS
   if (gridDim.x > 1) cluster_arrive_relaxed();
   block.start();
   if (gridDim.x > 1) cluster_wait();  // a block must have started before its memory is written
   block.measure();
+  // Each block writes its sums into every block of the cluster, so that all add them in the same order.
   block.gather([&](int group, float2 sums) {
     if (gridDim.x == 1 && block.lane == 0) totals[0][group] = sums;
     else if (block.lane < gridDim.x) store_to_peer(peer_address(&totals[blockIdx.x][group], block.lane), sums);
@@ -199,12 +204,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_norm_apply(const __g
   block.apply(totals, 1);
 }
 #else
-extern "C" __global__ void __launch_bounds__(THREADS) group_norm_from_moments(const __grid_constant__ Arguments p) {
+extern "C" __global__ void __launch_bounds__(THREADS) group_norm_from_statistics(const __grid_constant__ Arguments p) {
   __shared__ float2 totals[1][GROUPS];
   Block block{p};
   block.start();
   block.load(block.rounds - 1);
-  block.read_moments();
+  block.read_statistics();
   block.gather([&](int group, float2 sums) {
     if (block.lane == 0) totals[0][group] = sums;
   });

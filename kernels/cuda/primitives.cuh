@@ -1,4 +1,5 @@
-// PTX that every card from sm_80 up has. The compiler's prelude defines BFLOAT16 and HOPPER as 0 or 1.
+// PTX that every card from sm_80 up has. The compiler's prelude defines, as 0 or 1, BFLOAT16 and what the card
+// has: HAS_WGMMA, HAS_CLUSTERS and HAS_DEPENDENT_LAUNCH.
 // No CUDA header is included: NVRTC alone compiles these files, and quickly.
 
 using half = unsigned short;  // the bits of an fp16 or a bf16
@@ -102,7 +103,7 @@ __device__ inline float gelu(float x) {
 
 // Positive halves are ordered as their bits are, and Hopper compares three pairs of integers in one instruction.
 __device__ inline u32 max_of_positive_pairs(u32 a, u32 b) {
-#if HOPPER
+#if HAS_WGMMA
   asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
 #else
   asm("max." HALF "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -116,17 +117,17 @@ __device__ inline float sum_over_lanes(float x) {
   return x;
 }
 
-// Programmatic dependent launch. On Hopper a kernel starts while its predecessor is finishing, so it may read
-// only weights, and write nothing, until wait_for_predecessor returns.
+// Programmatic dependent launch. A kernel starts while its predecessor is finishing, so until wait_for_predecessor
+// returns it writes nothing, and reads only packed weights: the host waited for whatever wrote those.
 
 __device__ inline void wait_for_predecessor() {
-#if HOPPER
+#if HAS_DEPENDENT_LAUNCH
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 __device__ inline void start_successor() {
-#if HOPPER
+#if HAS_DEPENDENT_LAUNCH
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -4,7 +4,7 @@ import torch
 
 from sdfast.backends.opencl import opencl_backend
 from sdfast.backends.reference import Backend
-from sdfast.errors import SdfastError
+from sdfast.errors import KernelError, SdfastError
 
 BACKENDS = ("cuda", "cuda-sm80", "opencl", "torch")
 
@@ -38,6 +38,8 @@ def create_backend(
     if obstacle:
         raise SdfastError(f"the CUDA kernels cannot run: {obstacle}")
 
-    from sdfast.backends.cuda import CudaBackend  # its libraries are absent on a Mac
-
-    return CudaBackend(device, force=force, hopper=name != "cuda-sm80")
+    try:
+        from sdfast.backends.cuda import CudaBackend  # its libraries are absent on a Mac
+    except ImportError as error:
+        raise KernelError(f"cuda-core or cuda-bindings is missing or too old ({error})") from None
+    return CudaBackend(device, dtype, force=force, wgmma=name != "cuda-sm80")

@@ -1,128 +1,108 @@
-"""CUDA graphs and streams. On other devices the same calls simply run."""
+"""Runs packed networks' methods as graphs where the device has them, and directly elsewhere."""
 
-from collections.abc import Callable, Hashable, Iterable
-from contextvars import ContextVar
-from functools import cache
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-First = TypeVar("First")
-Second = TypeVar("Second")
-
-paired = ContextVar("paired", default=False)  # whether what runs now has only half of the GPU
-rehearsing = ContextVar("rehearsing", default=False)  # whether it runs only to show which kernels it needs
+from sdfast.backends import recorder
+from sdfast.backends.reference import Backend
+from sdfast.backends.streams import Streams
 
 
-@cache
-def named_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
-    """Streams are reused because cuBLAS keeps a workspace for each one it has seen."""
-    return torch.cuda.Stream(device)
+class Recordable:
+    """The owner of graphs. Its methods take a backend, and then tensors, lists of them or plain values."""
 
+    ops: Backend
 
-def side_by_side(
-    device: torch.device, first: Callable[[], First], second: Callable[[], Second], alike: bool = True
-) -> tuple[First, Second]:
-    """Runs two independent computations on two streams, so that each fills the other's idle units.
-
-    If they are `alike`, each is planned for half of the GPU.
-    """
-    if device.type != "cuda":
-        return first(), second()
-    main, side = torch.cuda.current_stream(device), named_stream(device, "side")
-    side.wait_stream(main)
-    token = paired.set(alike)
-    try:
-        with torch.cuda.stream(side):
-            second_result = second()
-        return first(), second_result
-    finally:
-        paired.reset(token)
-        main.wait_stream(side)
-
-
-def rehearse(function: Callable[..., Any], inputs: dict[str, Any]) -> None:
-    """Starts compiling all of a function's kernels at once. None is launched, so its result is rubbish."""
-    token = rehearsing.set(True)
-    try:
-        function(**inputs)
-    finally:
-        rehearsing.reset(token)
+    @property
+    def capturable(self) -> bool:
+        return self.ops.capturable
 
 
 class Graph:
-    """A function of tensors, recorded once. A call replaces the inputs that it names and keeps the rest."""
+    """A method, recorded once. A call replaces the inputs that it names and keeps the rest."""
 
-    def __init__(self, function: Callable[..., Any], inputs: dict[str, Any], pool: Any) -> None:
-        device = _tensors(inputs.values())[0].device
-        stream = named_stream(device, "capture")
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device):
-            self.inputs = {name: _clone(value) for name, value in inputs.items()}
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                rehearse(function, self.inputs)
-                function(**self.inputs)  # loads and chooses kernels, which a recording cannot do
-            with torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"):
-                self.outputs = function(**self.inputs)
+    def __init__(self, method: Any, inputs: dict[str, Any], graphs: "GraphCache") -> None:
+        assert graphs.recorder is not None
+        ops = method.__self__.ops
+        with torch.inference_mode(False), torch.no_grad():
+            self._inputs = {name: _clone(value) for name, value in inputs.items()}
+            with graphs.streams.working():
+                # All kernels then compile at once, and the vendor's libraries set themselves up.
+                method(ops.precompiling(), **self._inputs)
+            ops.wait_for_kernels()
+            self._replay, self._outputs = graphs.recorder.record(lambda: method(ops, **self._inputs))
 
     def load(self, inputs: dict[str, Any]) -> None:
-        buffers = _tensors(self.inputs[name] for name in inputs)
-        for buffer, tensor in zip(buffers, _tensors(inputs.values()), strict=True):
-            buffer.copy_(tensor)
+        for name, value in inputs.items():
+            for buffer, tensor in zip(_tensors(self._inputs[name]), _tensors(value), strict=True):
+                buffer.copy_(tensor)
 
     def __call__(self, **changed: Any) -> Any:
         self.load(changed)
-        self.graph.replay()
+        self._replay()
         # Graphs share their working memory, so the next replay of any of them may overwrite the outputs.
-        return _clone(self.outputs)
+        return _clone(self._outputs)
 
 
 class GraphCache:
-    """Graphs by function and input shapes. No value is part of a key, so new values never recapture."""
+    """One device's graphs, by method and input shapes. They end with their owner, whose weights they read.
 
-    CAPACITY = 24
+    No tensor's values are part of a key, so new values never record again.
+    """
 
-    def __init__(self) -> None:
-        self._graphs: dict[Hashable, Graph] = {}
-        self.captures = 0
+    CAPACITY = 32
 
-    def bind(
-        self, function: Callable[..., Any], capturable: bool = True, **inputs: Any
-    ) -> Callable[..., Any]:
-        """`function` with these inputs, each a tensor or a list of tensors, as its defaults."""
-        tensors = _tensors(inputs.values())
-        if not (capturable and tensors[0].is_cuda):
-            return lambda **changed: function(**inputs | changed)
-        key = _key(function, tensors)
-        if key in self._graphs:
-            self._graphs[key].load(inputs)
-            return self._graphs[key]
-        if len(self._graphs) >= self.CAPACITY:
+    def __init__(self, device: torch.device) -> None:
+        self.streams = Streams(device)
+        self.recorder = recorder.recorder_for(self.streams)
+        self.recordings = 0
+        self._graphs: WeakKeyDictionary[Recordable, dict[Hashable, Graph]] = WeakKeyDictionary()
+
+    def bind(self, method: Any, **inputs: Any) -> Callable[..., Any]:
+        """A method of a `Recordable`, with these inputs as its defaults."""
+        owner = method.__self__
+        if self.recorder is None or not owner.capturable:
+            return lambda **changed: method(owner.ops, **inputs | changed)
+        key = method.__name__, *map(_signature, inputs.values())
+        if graph := self._graphs.get(owner, {}).get(key):
+            graph.load(inputs)
+            return graph
+        if len(self) >= self.CAPACITY:
             self.clear()  # the shared memory is released only with the last graph that uses it
-        pool = next((other.graph.pool() for other in self._graphs.values()), None)
-        self._graphs[key] = Graph(function, inputs, pool)
-        self.captures += 1
-        return self._graphs[key]
+        graph = Graph(method, inputs, self)
+        self._graphs.setdefault(owner, {})[key] = graph
+        self.recordings += 1
+        return graph
 
-    def has(self, function: Callable[..., Any], **inputs: Any) -> bool:
-        return _key(function, _tensors(inputs.values())) in self._graphs
+    def run(self, method: Any, **inputs: Any) -> Any:
+        return self.bind(method, **inputs)()
 
     def clear(self) -> None:
         self._graphs.clear()
 
     def __len__(self) -> int:
-        return len(self._graphs)
+        return sum(map(len, self._graphs.values()))
 
 
-def _key(function: Callable[..., Any], tensors: list[Tensor]) -> Hashable:
-    return function, *((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.device
+    return tuple(map(_signature, value)) if isinstance(value, list) else value
 
 
-def _tensors(values: Iterable[Tensor | list[Tensor]]) -> list[Tensor]:
-    return [tensor for value in values for tensor in ([value] if isinstance(value, Tensor) else value)]
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _tensors(item)
 
 
-def _clone(value: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
-    return value.clone() if isinstance(value, Tensor) else [tensor.clone() for tensor in value]
+def _clone(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    return list(map(_clone, value)) if isinstance(value, list) else value

@@ -1,12 +1,14 @@
 """The operations in plain PyTorch: their definition, the CPU path, and the vendor's kernels on a GPU."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdfast.backends.weights import Bypass, Conv, Linear, Norm
+from sdfast.backends import contracts
+from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Norm, Weights
 
 
 class Backend:
@@ -15,85 +17,85 @@ class Backend:
     name = "torch"
     capturable = True  # whether its operations can be recorded in a CUDA graph
 
-    def linear(
-        self,
-        x: Tensor,
-        layer: Linear,
-        *,
-        geglu: bool = False,
-        bypass: Bypass | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        """`x` times the weight, plus bias, bypass and residual. GEGLU gates one half by the other.
+    def pack(self, layer: Weights) -> Weights:
+        """The layer as this backend's operations take it. Its weights must not change afterwards."""
+        return layer
 
-        Here and in `conv2d`, a residual with a smaller batch is repeated.
-        """
+    def park(self, weight: Tensor) -> Tensor:
+        """The same values for the same device, where possible in none of that device's own memory."""
+        return weight
+
+    def paired(self) -> Self:
+        """This backend, for calls that share the GPU with like calls on another stream."""
+        return self
+
+    def precompiling(self) -> Self:
+        """This backend, for a run that only shows which kernels it needs. Its results may be rubbish."""
+        return self
+
+    def wait_for_kernels(self) -> None:
+        """Waits until those that such a run asked for are ready."""
+
+    def settle(self) -> None:
+        """Waits for all compiling in the background, which would disturb a timing."""
+
+    def linear(
+        self, x: Tensor, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
+    ) -> Activation:
+        """`row_statistics` are those of `x`, for a layer with a norm."""
+        contracts.check_product(x, layer, epilogue, row_statistics)
         if layer.norm:
             x = self.layer_norm(x, layer.norm)
         y = F.linear(x, layer.weight, layer.bias)
-        if geglu:
+        if layer.geglu:
             value, gate = y.chunk(2, dim=-1)
             y = value * F.gelu(gate)
-        return _add_residual(_add_bypass(y, bypass), residual)
+        return _finish(y, layer, epilogue)
 
-    def conv2d(
-        self,
-        x: Tensor,
-        layer: Conv,
-        *,
-        upsample: bool = False,
-        bypass: Bypass | None = None,
-        shift: Tensor | None = None,
-        silu: bool = False,
-        scale: Tensor | None = None,
-        residual: Tensor | None = None,
-        relu: bool = False,
-    ) -> Tensor:
-        """`relu(silu(conv(upsample(x)) + bias + bypass + shift) * scale + residual)`.
-
-        `upsample` doubles each pixel, `shift` is [batch or 1, outputs] and `scale` is float32 [batch].
-        """
+    def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
+        contracts.check_product(x, layer, epilogue)
         x = channels_first(x)
-        if upsample:
+        if layer.upsample:
             x = F.interpolate(x, scale_factor=2.0)
-        y = channels_last(F.conv2d(x, channels_first(layer.weight), layer.bias, layer.stride, layer.padding))
-        y = _add_bypass(y, bypass)
-        if shift is not None:
-            y += shift[:, None, None]
-        if silu:
-            F.silu(y, inplace=True)
-        if scale is not None:
-            y *= scale[:, None, None, None]
-        y = _add_residual(y, residual)
-        return y.relu_() if relu else y
+        y = F.conv2d(x, channels_first(layer.weight), layer.bias, layer.stride, layer.padding)
+        return _finish(channels_last(y), layer, epilogue)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         """Inputs and output are [batch, tokens, heads * head size]; inputs may be slices of one tensor.
 
         A smaller batch of queries is repeated to match the keys.
         """
+        contracts.check_attention(query, key, value, heads)
         query = repeat_batch(query, len(key))
         query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value))
-        return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2).contiguous()
 
-    def group_norm(self, parts: Sequence[Tensor], norm: Norm, *, silu: bool = False) -> Tensor:
+    def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
         """Normalises one image, or two joined along their channels."""
-        x = parts[0] if len(parts) == 1 else torch.cat(tuple(parts), dim=-1)
-        y = channels_last(torch.group_norm(channels_first(x), norm.groups, norm.weight, norm.bias, norm.eps))
+        contracts.check_group_norm(parts, norm)
+        x = channels_first(join(parts))
+        y = channels_last(torch.group_norm(x, norm.groups, norm.weight, norm.bias, norm.eps))
         return F.silu(y, inplace=True) if silu else y
 
     def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        contracts.check_layer_norm(x, norm)
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
-    def sampler_step(self, prediction: Tensor, guidance: Tensor, terms: Tensor, weights: Tensor) -> Tensor:
+    def sampler_step(
+        self, prediction: Tensor, guidance: Tensor, terms: Tensor, weights: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
         """Stores the guided prediction as the last of `terms`, and returns their weighted sum.
 
         `terms` is float32 [count, images, ...], `weights` [count] and `guidance` [images]. `prediction`
         has one entry per image or, with guidance, all unconditional entries and then all conditional ones.
+
+        With a `mask` [images, height, width], `weights` is [2, count]: for where it is 1, and where it is 0.
         """
-        halves = prediction.float().view(-1, *terms.shape[1:])
+        contracts.check_sampler_step(prediction, guidance, terms, weights, mask)
+        halves = prediction.to(terms.dtype).view(-1, *terms.shape[1:])
         terms[-1] = halves[0] + guidance.view(-1, 1, 1, 1) * (halves[-1] - halves[0])
-        return (weights.view(-1, 1, 1, 1, 1) * terms).sum(0).to(prediction.dtype)
+        sums = (weights[..., None, None, None, None] * terms).sum(-5)
+        return (sums if mask is None else sums[1].lerp(sums[0], mask[..., None])).to(prediction.dtype)
 
     def routes(self) -> dict[str, str]:
         """The kernel that served each shape so far, for backends that have a choice."""
@@ -102,7 +104,11 @@ class Backend:
 
 def repeat_batch(x: Tensor, batch: int) -> Tensor:
     """Both guidance halves are one tensor until the prompt first tells them apart."""
-    return x if len(x) == batch else x.repeat(batch // len(x), *[1] * (x.ndim - 1))
+    return x if len(x) >= batch else x.repeat(batch // len(x), *[1] * (x.ndim - 1))
+
+
+def join(parts: Sequence[Activation]) -> Tensor:
+    return parts[0].tensor if len(parts) == 1 else torch.cat([part.tensor for part in parts], dim=-1)
 
 
 def channels_first(x: Tensor) -> Tensor:
@@ -113,15 +119,18 @@ def channels_last(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous()
 
 
-def _add_residual(y: Tensor, residual: Tensor | None) -> Tensor:
-    if residual is not None:
-        y.view(-1, *residual.shape).add_(residual)
-    return y
-
-
-def _add_bypass(y: Tensor, bypass: Bypass | None) -> Tensor:
-    if bypass is not None:
-        weights = bypass.weight.split([x.shape[-1] for x in bypass.inputs], dim=1)
-        for x, weight in zip(bypass.inputs, weights, strict=True):
-            y.view(-1, y.shape[-1]).addmm_(x.flatten(0, -2), weight.T)
-    return y
+def _finish(y: Tensor, layer: Linear | Conv, epilogue: Epilogue) -> Activation:
+    images = y.view(len(y), -1, y.shape[-1])
+    if layer.bypass is not None:
+        weights = layer.bypass.split([x.shape[-1] for x in epilogue.bypass], dim=1)
+        for x, weight in zip(epilogue.bypass, weights, strict=True):
+            images.flatten(0, 1).addmm_(x.flatten(0, -2), weight.T)
+    if epilogue.shift is not None:
+        images += epilogue.shift[:, None]
+    if epilogue.silu:
+        F.silu(y, inplace=True)
+    if epilogue.scale is not None:
+        images *= epilogue.scale[:, None, None]
+    if epilogue.residual is not None:
+        y.view(-1, *epilogue.residual.shape).add_(epilogue.residual)
+    return Activation(y.relu_() if epilogue.relu else y)

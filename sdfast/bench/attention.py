@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdfast.backends.graphs import GraphCache
+from sdfast.backends.graphs import GraphCache, Recordable
+from sdfast.backends.operands import Linear
 from sdfast.backends.reference import Backend
-from sdfast.backends.weights import Linear
 from sdfast.bench.timing import microseconds
 
 
@@ -27,7 +27,9 @@ class Block(NamedTuple):
     out_bias: Tensor
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Block":
-        return Block._make(None if tensor is None else tensor.to(device, dtype) for tensor in self)
+        return Block._make(
+            None if tensor is None else tensor.to(device, dtype).contiguous() for tensor in self
+        )
 
 
 class Outcome(NamedTuple):
@@ -44,14 +46,15 @@ def compare(
     """The backend's outcome and then eager PyTorch's. A time is the wall time of a call, waited for."""
     exact = _plain(block.to(torch.device("cpu"), torch.float64), heads)
     block = block.to(device, dtype)
-    ours, eager = _fused(block, heads, backend), partial(_plain, block, heads)
+    fused = _Fused(block, heads, backend)
+    ours, eager = partial(fused.ours, backend, block.x), partial(_plain, block, heads)
     sides: dict[str, Callable[[], Tensor]] = {f"sdfast on {backend.name}": ours, "PyTorch, eager": eager}
     if device.type == "cuda":  # where launches cost more than the kernels do
-        record = partial(GraphCache().bind, x=block.x)
+        graphs = GraphCache(device)
         sides = {
-            f"sdfast on {backend.name}, as a graph": record(ours),
+            f"sdfast on {backend.name}, as a graph": graphs.bind(fused.ours, x=block.x),
             "PyTorch, eager": eager,
-            "PyTorch, as a graph": record(lambda x: _plain(block._replace(x=x), heads)),
+            "PyTorch, as a graph": graphs.bind(fused.plain, x=block.x),
         }
     return [_measure(side, run, exact, rounds) for side, run in sides.items()]
 
@@ -66,21 +69,26 @@ def _plain(block: Block, heads: int) -> Tensor:
     return F.linear(merged, block.out_weight, block.out_bias)
 
 
-def _fused(block: Block, heads: int, ops: Backend) -> Callable[..., Tensor]:
+class _Fused(Recordable):
     """Projections that read one input are one product."""
-    out, context, inner = Linear(block.out_weight, block.out_bias), block.context, len(block.query)
-    joint = Linear(torch.cat([block.query] * (context is None) + [block.key, block.value]))
-    alone = Linear(block.query)
 
-    def run(x: Tensor = block.x) -> Tensor:
+    def __init__(self, block: Block, heads: int, ops: Backend) -> None:
+        self.block, self.heads, self.ops = block, heads, ops
+        joint = torch.cat([block.query] * (block.context is None) + [block.key, block.value])
+        layers = Linear(joint), Linear(block.query), Linear(block.out_weight, block.out_bias)
+        self.joint, self.query, self.out = map(ops.pack, layers)
+
+    def ours(self, ops: Backend, x: Tensor) -> Tensor:
+        context, inner = self.block.context, len(self.block.query)
         if context is None:
-            query, key, value = ops.linear(x[None], joint).split(inner, dim=-1)
+            query, key, value = ops.linear(x[None], self.joint).tensor.split(inner, dim=-1)
         else:
-            query = ops.linear(x[None], alone)
-            key, value = ops.linear(context[None], joint).split(inner, dim=-1)
-        return ops.linear(ops.attention(query, key, value, heads), out)[0]
+            query = ops.linear(x[None], self.query).tensor
+            key, value = ops.linear(context[None], self.joint).tensor.split(inner, dim=-1)
+        return ops.linear(ops.attention(query, key, value, self.heads), self.out).tensor[0]
 
-    return run
+    def plain(self, ops: Backend, x: Tensor) -> Tensor:
+        return _plain(self.block._replace(x=x), self.heads)
 
 
 def _measure(side: str, run: Callable[[], Tensor], exact: Tensor, rounds: int) -> Outcome:

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+from sdfast.adapter.tracker import tracker_of
 from sdfast.blocks.attention import ImageAttention, Transformer
-from sdfast.blocks.layers import Downsample, ResNet, Upsample
-from sdfast.blocks.networks import ControlNet, OutputHead
+from sdfast.blocks.controlnet import ControlNet
+from sdfast.blocks.layers import Downsample, OutputHead, ResNet, Upsample
 from sdfast.blocks.packing import Unsupported
-from sdfast.blocks.swap import fused_forward
 from sdfast.engine import Engine
 from sdfast.inputs.request import Request
 
@@ -66,7 +66,7 @@ def _name_blocks(pipe: Any) -> dict[int, str]:
     names = {}
     for prefix, model in {"unet": pipe.unet, "controlnet": pipe.controlnet, "vae": pipe.vae.decoder}.items():
         try:
-            network = (forward := fused_forward(model)) and forward.network()
+            network = (tracker := tracker_of(model)) and tracker.network()
         except Unsupported:
             continue
         for section, value in vars(network).items() if network else ():

@@ -11,11 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from sdfast.blocks.swap import fused_forward, stock
-from sdfast.engine import Engine
+from sdfast.engine import Engine, make_batch
 from sdfast.inputs.request import Request
-from sdfast.sampling.schedule import Sampling
-from sdfast.sampling.stages import FusedStages, StockStages
+from sdfast.sampling.stock import controlnets
 
 TIMESTEP = 500  # at the first ones a trained UNet mostly repeats its input
 FLOAT32_ALLOWANCE = 1e-4  # a float32 model is its own reference, but our sums run in another order
@@ -38,28 +36,17 @@ class StepErrors(NamedTuple):
 
 def step_errors(engine: Engine, request: Request) -> StepErrors:
     """Checks the guided prediction of the engine's own loop. Nothing else may use the engine meanwhile."""
-    job, pipe = engine.prepare(request.replace(steps=1, sampler="ddim")), engine.pipe
-    engine.run([job])  # accelerates the pipeline, and chooses the kernels
-    specs = [job.spec(index) for index in range(job.request.count)]
-    plain = StockStages(pipe)
-
-    with torch.no_grad(), _stopping_at_the_prediction(pipe):
-        text = job.prompts.tokens.embed(plain.encode_text).repeat_interleave(len(specs), dim=0)
-        step = (specs, text, Sampling("ddim", 1), None)
-        ours = _engine_stages(pipe).denoise(*step)
-        with stock(pipe):
-            theirs = plain.denoise(*step)
-            with _in_float32(pipe):
-                exact = plain.denoise(*step)
+    job = engine.prepare(request.replace(steps=1, sampler="ddim", schedule="default", eta=0))
+    engine.run([job])  # as a picture would, it moves to PyTorch's operations if the kernels cannot run
+    with torch.no_grad(), _stopping_at_the_prediction(engine.pipe):
+        with engine._stages(kernels=False) as (stock, _):
+            batch = make_batch(stock, [(job, index) for index in range(job.request.count)])
+            theirs = stock.denoise(batch, None)
+            with _in_float32(engine.pipe):
+                exact = stock.denoise(batch, None)
+        with engine._stages(kernels=True) as (packed, _):
+            ours = packed.denoise(batch, None)
     return StepErrors(*(((x.float() - exact).norm() / exact.norm()).item() for x in (ours, theirs)))
-
-
-def _engine_stages(pipe: Any) -> StockStages:
-    if (forward := fused_forward(pipe.unet)) is None:  # offloaded, so the engine runs stock's loop too
-        return StockStages(pipe)
-    stages = FusedStages(pipe, forward.accelerator)
-    stages.refresh()
-    return stages
 
 
 @contextmanager
@@ -76,7 +63,7 @@ def _stopping_at_the_prediction(pipe: Any) -> Iterator[None]:
 @contextmanager
 def _in_float32(pipe: Any) -> Iterator[None]:
     with ExitStack() as undo:
-        for network in (pipe.unet, pipe.controlnet):
+        for network in (pipe.unet, *controlnets(pipe)):
             undo.enter_context(network.register_forward_pre_hook(lambda _, inputs: _widen(inputs)))
         undo.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         undo.enter_context(_WideWeights())

@@ -122,6 +122,8 @@ def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | N
     times, stages = [], []
     for done, request in enumerate(schedule):
         if done == side.warm_ups:
+            if side.backend:
+                side.backend.settle()
             meter.reset_peak()
         report = progress and partial(progress, side.name, done, len(schedule))
         milliseconds, result = _time(side, request, report)

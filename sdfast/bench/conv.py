@@ -12,8 +12,8 @@ from pydantic import BaseModel, computed_field
 from torch import Tensor
 
 from sdfast.backends import create_backend
+from sdfast.backends.operands import Conv, Linear
 from sdfast.backends.reference import Backend
-from sdfast.backends.weights import Conv, Linear
 from sdfast.bench.report import Environment
 from sdfast.bench.timing import microseconds
 from sdfast.errors import SdfastError
@@ -138,7 +138,7 @@ def measure(backend: Backend, precision: str, group: str, shape: Shape, rounds: 
     layer = Conv(weight, padding=(shape.padding, shape.padding))
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        expected, vendor = _on_torch(lambda: Backend().conv2d(x, layer), device, rounds)
+        expected, vendor = _on_torch(lambda: Backend().conv2d(x, layer).tensor, device, rounds)
     methods, errors = {}, []
     contenders = _opencl if backend.name == "opencl" else _torch
     for method, output, timing in contenders(backend, x, layer, rounds):
@@ -156,15 +156,15 @@ def measure(backend: Backend, precision: str, group: str, shape: Shape, rounds: 
 
 def _torch(backend: Backend, x: Tensor, layer: Conv, rounds: int) -> Iterator[tuple[str, Tensor, Timing]]:
     taps, padding = layer.weight.shape[1], layer.padding[0]
-    product = Linear(layer.weight.flatten(1))
+    direct, product = backend.pack(layer), backend.pack(Linear(layer.weight.flatten(1)))
 
     def im2col() -> Tensor:
         padded = F.pad(x, (0, 0, *[padding] * 4)) if padding else x
         return padded.unfold(1, taps, 1).unfold(2, taps, 1).permute(0, 1, 2, 4, 5, 3).flatten(3).contiguous()
 
     if backend.name != "torch":
-        yield "direct", *_on_torch(lambda: backend.conv2d(x, layer), x.device, rounds)
-    output, timing = _on_torch(lambda: backend.linear(im2col(), product), x.device, rounds)
+        yield "direct", *_on_torch(lambda: backend.conv2d(x, direct).tensor, x.device, rounds)
+    output, timing = _on_torch(lambda: backend.linear(im2col(), product).tensor, x.device, rounds)
     timing.scratch_bytes = timing.scratch_bytes or im2col().nbytes
     yield "im2col", output, timing
 

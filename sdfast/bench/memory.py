@@ -42,5 +42,8 @@ class MemoryMeter:
 def _weight_bytes(pipe: Any) -> int:
     networks = [part for part in pipe.components.values() if isinstance(part, nn.Module)]
     tensors = chain.from_iterable(chain(network.parameters(), network.buffers()) for network in networks)
-    storages = (tensor.untyped_storage() for tensor in tensors if tensor.is_cuda)
+    # Only the allocator's own storage can be resized: a parked weight's is in the computer's memory.
+    storages = filter(
+        torch.UntypedStorage.resizable, (tensor.untyped_storage() for tensor in tensors if tensor.is_cuda)
+    )
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -16,11 +16,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from sdfast.backends import create_backend
+from sdfast.backends.cuda.autotune import time_call
 from sdfast.backends.cuda.call import Call
-from sdfast.backends.cuda.race import race
+from sdfast.backends.cuda.driver import current
 from sdfast.bench.compare import one_line
 from sdfast.bench.report import Comparison, Environment
-from sdfast.bench.work import counting
 from sdfast.engine import Engine
 from sdfast.inputs.request import Request
 
@@ -105,7 +105,7 @@ def measure_shapes(engine: Engine, request: Request, match: str = "") -> Iterato
                     part=part,
                     key=key,
                     calls=count,
-                    served_by=routes[call.table_key],
+                    served_by=routes[call.key],
                     flops=call.flops,
                     bytes_moved=call.bytes_moved,
                 )
@@ -124,15 +124,15 @@ def _record(engine: Engine, request: Request) -> tuple[dict[tuple[str, str], Cal
 
     def keep(call: Call) -> None:
         if part:
-            calls.setdefault((part, call.key), call)
-            counts[part, call.key] += 1
+            calls.setdefault((part, call.shape), call)
+            counts[part, call.shape] += 1
 
     def next_part(done: int, total: int) -> None:
         nonlocal part
         part = "step" if done < total else "decoder"
 
-    engine.generate(request)  # chooses the kernels
-    with counting(engine.backend, keep):
+    backend: Any = engine.backend
+    with backend.observed(keep):
         engine.generate(request, progress=next_part)
     return calls, counts
 
@@ -140,18 +140,19 @@ def _record(engine: Engine, request: Request) -> tuple[dict[tuple[str, str], Cal
 @torch.no_grad()
 def _time(shape: Shape, call: Call, forced: Any) -> None:
     group, call.paired = _group(shape.key), False
-    with forced.card.current():
-        if (plan := forced.plan_for(call)) is not None:
-            (shape.ours_us,) = race(call, [lambda each: each.run(forced.card, plan)])
+    measure = partial(time_call, forced.device.torch, call)
+    with current(forced.device.torch):
+        if (plan := forced.planner.plan(call)) is not None:
+            (shape.ours_us,) = measure([lambda each: each.run(forced.device, plan)])
         if group == "attention":
             runners = _sdpa_runners(call)
-            shape.sdpa_us = dict(zip(runners, race(call, list(runners.values())), strict=True))
+            shape.sdpa_us = dict(zip(runners, measure(list(runners.values())), strict=True))
             shape.vendor_us = min(shape.sdpa_us.values())
             return
-        (shape.vendor_us,) = race(call, [type(call).run_vendor])
+        (shape.vendor_us,) = measure([type(call).run_vendor])
         if group in ("convolutions", "linears"):
             # A library may have a better kernel with the bias than without it.
-            shape.bare_us = min(shape.vendor_us, *race(call, [_bare_runner()]))
+            shape.bare_us = min(shape.vendor_us, *measure([_bare_runner()]))
 
 
 def _sdpa_runners(call: Call) -> dict[str, Callable[[Call], Tensor]]:
@@ -171,7 +172,7 @@ def _sdpa_runners(call: Call) -> dict[str, Callable[[Call], Tensor]]:
 
 
 def _bare_runner() -> Callable[[Call], None]:
-    """Repeats only the products of a call's vendor path. `race` meets each call once before it records."""
+    """Repeats only the products of a call's vendor path. The first meeting with a call finds them."""
     products: dict[int, Sequence[Callable[[], Tensor]]] = {}
 
     def run(call: Call) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from diffusers.models.attention_processor import Attention, FusedAttnProcessor2_0
 
+from sdfast.adapter.accelerator import Accelerator
+from sdfast.adapter.swap import install, restore
 from sdfast.bench.compare import Side
-from sdfast.blocks.forwards import Accelerator
-from sdfast.blocks.swap import install, restore
 from sdfast.engine import Engine, Result
 from sdfast.inputs.request import Request
 from sdfast.inputs.scribble import control_map

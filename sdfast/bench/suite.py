@@ -27,7 +27,7 @@ def measure_sides(
         """After the timed rounds, since counting warms the vendor's libraries up."""
         if comparison.flops is None:
             comparison.flops = job_work(stock_generate(model), requests[0]).flops
-        if hasattr(side.backend, "recording"):
+        if hasattr(side.backend, "observed"):
             work = job_work(side.generate, requests[0], side.backend)
             measurement.share_on_our_kernels = work.our_flops / work.flops
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from sdfast.backends.graphs import named_stream
+from sdfast.backends.streams import Streams
 
 _CACHE_BYTES = 128 << 20  # more than any card's L2
 
@@ -47,7 +47,7 @@ def microseconds(function: Callable[[], object], device: torch.device, rounds: i
 def _replay_times(function: Callable[[], object], device: torch.device, rounds: int) -> list[float]:
     graph, spans = torch.cuda.CUDAGraph(), []
     torch.cuda.synchronize()
-    with torch.cuda.stream(named_stream(device, "race")):
+    with Streams(device).working():
         function()
         graph.capture_begin(capture_error_mode="thread_local")
         try:

@@ -91,18 +91,19 @@ def placements(name: str, rates: Rates, rounds: int) -> Iterator[Placement]:
 
 def _run(network: VisionTransformer, pixels: Tensor) -> tuple[Tensor, dict[str, float]]:
     stopwatch = Stopwatch(_CPU)
-    x = network.embed(channels_last(pixels), network.model.embeddings.position_embeddings)
+    ops = network.ops
+    x = network.embed(ops, channels_last(pixels), network.model.embeddings.position_embeddings)
     stopwatch.finish("embedding")
     for layer in network.layers:
-        projected = layer.project(x)
+        projected = layer.project(ops, x)
         stopwatch.finish("projections")
-        attended = layer.attend(*projected)
+        attended = layer.attend(ops, *projected)
         stopwatch.finish("attention")
-        x = layer.merge(attended, x)
+        x = layer.merge(ops, attended, x)
         stopwatch.finish("output")
-        x = layer.mlp(x)
+        x = layer.mlp(ops, x)
         stopwatch.finish("mlp")
-    return network.ops.layer_norm(x, network.norm), stopwatch.read()
+    return ops.layer_norm(x, network.norm), stopwatch.read()
 
 
 class _HybridLayer(EncoderLayer):
@@ -112,14 +113,14 @@ class _HybridLayer(EncoderLayer):
         super().__init__(layer, Packer(Backend()))
         self.opencl = opencl_backend()
 
-    def project(self, x: Tensor) -> tuple[Any, ...]:
+    def project(self, ops: Backend, x: Tensor) -> tuple[Any, ...]:
         """An upload returns at once, so each of Q, K and V travels while the next is computed."""
         assert self.qkv.bias is not None
-        device, rows, sent = self.opencl.device, self.ops.layer_norm(x, self.norm1).flatten(0, 1), []
+        device, rows, sent = self.opencl.device, ops.layer_norm(x, self.norm1).flatten(0, 1), []
         for weight, bias in zip(self.qkv.weight.chunk(3), self.qkv.bias.chunk(3), strict=True):
             projected = torch.addmm(bias, rows, weight.T, out=device.pinned(rows.shape, rows.dtype))
             sent.append(device.upload(projected.view(x.shape)))
         return tuple(sent)
 
-    def attend(self, query: Any, key: Any, value: Any) -> Tensor:
+    def attend(self, ops: Backend, query: Any, key: Any, value: Any) -> Tensor:
         return self.opencl.attend_uploaded(query, key, value, self.heads)

@@ -33,38 +33,34 @@ class Work(NamedTuple):
 
 
 class WorkCounter(TorchFunctionMode):
-    """Sees PyTorch's functions as they are called, and a backend's calls as it records them."""
+    """Sees PyTorch's functions as they are called, and a backend's calls as it serves them."""
 
-    def __init__(
-        self, backend: Any, recorded: "list[Call]", on_call: "Callable[[Call], None] | None"
-    ) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._backend, self._recorded, self._on_call = backend, recorded, on_call
         self.total = Work()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        while self._recorded:  # emptied at once, or it would keep every activation alive
-            call = self._recorded.pop(0)
-            if self._backend.plan_for(call) is not None:
-                self._add(Work(call.flops, call.flops, call.bytes_moved))
-            if self._on_call is not None:
-                self._on_call(call)
         kwargs = kwargs or {}
         output = function(*args, **kwargs)
         if function in _FLOPS:
             tensors = [x for x in (output, *args, *kwargs.values()) if isinstance(x, Tensor)]
-            self._add(Work(_FLOPS[function](*tensors), 0, sum(x.nbytes for x in tensors)))
+            self.add(Work(_FLOPS[function](*tensors), 0, sum(x.nbytes for x in tensors)))
         return output
 
-    def _add(self, work: Work) -> None:
+    def add(self, work: Work) -> None:
         self.total = Work(*map(sum, zip(self.total, work, strict=True)))
 
 
 @contextmanager
-def counting(backend: Any = None, on_call: "Callable[[Call], None] | None" = None) -> Iterator[WorkCounter]:
-    """A backend that records must have met these shapes before. A graph's replay is not seen."""
-    recording = backend.recording() if hasattr(backend, "recording") else nullcontext([])
-    with recording as recorded, WorkCounter(backend, recorded, on_call) as counter:
+def counting(backend: Any = None) -> Iterator[WorkCounter]:
+    """A graph's replay is not seen, so a backend that can show its calls runs them outside graphs."""
+    counter = WorkCounter()
+
+    def count(call: "Call") -> None:
+        if backend.planner.plan(call) is not None:  # the vendor's calls are PyTorch's
+            counter.add(Work(call.flops, call.flops, call.bytes_moved))
+
+    with backend.observed(count) if hasattr(backend, "observed") else nullcontext(), counter:
         yield counter
 
 

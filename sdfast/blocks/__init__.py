@@ -1,1 +1,1 @@
-"""Fused, channels-last forwards for diffusers' networks, and the swap that installs them."""
+"""diffusers' networks as packed layers: fused, channels-last, and made of a backend's operations."""

@@ -1,5 +1,6 @@
 """The attention layers of a network: the UNet's transformers and the VAE's single attention."""
 
+from dataclasses import replace
 from typing import Any
 
 from diffusers.models import attention_processor as processors
@@ -8,17 +9,20 @@ from diffusers.models.attention import BasicTransformerBlock, FeedForward
 from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from torch import Tensor
 
-from sdfast.backends.weights import Bypass, Linear
-from sdfast.blocks.layers import Conditioning
+from sdfast.backends.operands import Activation, Epilogue, Linear, Norm
+from sdfast.backends.reference import Backend
+from sdfast.blocks.layers import FOR_GROUP_NORM, Conditioning
 from sdfast.blocks.packing import Packer, expect, require, stack
 
 # These differ only in how they compute the same softmax attention.
 PLAIN_PROCESSORS = (
     processors.AttnProcessor,
     processors.AttnProcessor2_0,
+    processors.FusedAttnProcessor2_0,
     processors.SlicedAttnProcessor,
     processors.XFormersAttnProcessor,
 )
+FOR_LAYER_NORM = Epilogue(statistics="rows")
 
 
 def _expect_attention(attention: Any, standalone: bool = False) -> None:
@@ -31,34 +35,42 @@ def _expect_attention(attention: Any, standalone: bool = False) -> None:
     require(plain and wrapped == (standalone, standalone), "an attention variant")
 
 
-class SelfAttention:
-    def __init__(self, attention: Any, packer: Packer) -> None:
-        self.ops, self.heads = packer.ops, attention.heads
-        self.qkv = stack([packer.linear(layer) for layer in (attention.to_q, attention.to_k, attention.to_v)])
-        self.out = packer.linear(attention.to_out[0])
+def _projections(attention: Any, packer: Packer, names: str) -> Linear:
+    """Those of `qkv` or of `kv`, side by side. After `fuse_qkv_projections`, stock reads its own copy."""
+    if isinstance(attention.processor, processors.FusedAttnProcessor2_0):
+        return packer.linear(getattr(attention, f"to_{names}"))
+    return stack([packer.linear(getattr(attention, f"to_{name}")) for name in names])
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        query, key, value = self.ops.linear(x, self.qkv).flatten(1, 2).chunk(3, dim=-1)
-        attended = self.ops.attention(query, key, value, self.heads).unflatten(1, x.shape[1:3])
-        return self.ops.linear(attended, self.out, residual=residual)
+
+class SelfAttention:
+    def __init__(self, attention: Any, packer: Packer, norm: Norm | None = None) -> None:
+        qkv = _projections(attention, packer, "qkv")
+        self.heads, self.qkv = attention.heads, packer.keep(qkv.after(norm) if norm else qkv)
+        self.out = packer.keep(packer.linear(attention.to_out[0]))
+
+    def __call__(self, ops: Backend, x: Activation, epilogue: Epilogue) -> Activation:
+        qkv = ops.linear(x.tensor, self.qkv, row_statistics=x.row_statistics).tensor
+        query, key, value = qkv.flatten(1, 2).chunk(3, dim=-1)
+        attended = ops.attention(query, key, value, self.heads).unflatten(1, qkv.shape[1:3])
+        return ops.linear(attended, self.out, epilogue)
 
 
 class CrossAttention:
-    def __init__(self, attention: Any, packer: Packer) -> None:
-        self.ops, self.heads = packer.ops, attention.heads
-        self.query, self.out = packer.linear(attention.to_q), packer.linear(attention.to_out[0])
-        self.key = packer.text.add(packer.linear(attention.to_k))
-        self.value = packer.text.add(packer.linear(attention.to_v))
+    def __init__(self, attention: Any, packer: Packer, norm: Norm) -> None:
+        self.heads, self.query = attention.heads, packer.keep(packer.linear(attention.to_q).after(norm))
+        self.out = packer.keep(packer.linear(attention.to_out[0]))
+        self.keys_values = packer.text.add(_projections(attention, packer, "kv"))
 
-    def __call__(self, x: Tensor, keys_values: Tensor) -> Tensor:
-        query = self.ops.linear(x, self.query).flatten(1, 2)
-        key, value = keys_values[..., self.key], keys_values[..., self.value]
-        attended = self.ops.attention(query, key, value, self.heads).unflatten(1, x.shape[1:3])
-        return self.ops.linear(attended, self.out, residual=x)
+    def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation) -> Activation:
+        query = ops.linear(x.tensor, self.query, row_statistics=x.row_statistics).tensor
+        key, value = conditioning.keys_values[..., self.keys_values].chunk(2, dim=-1)
+        attended = ops.attention(query.flatten(1, 2), key, value, self.heads).unflatten(1, query.shape[1:3])
+        return ops.linear(attended, self.out, replace(FOR_LAYER_NORM, residual=x.tensor))
 
 
 class TransformerBlock:
-    def __init__(self, block: Any, packer: Packer) -> None:
+    def __init__(self, block: Any, packer: Packer, project_out: Linear | None) -> None:
+        """A transformer's last block takes in the projection that follows it."""
         expect(block, BasicTransformerBlock)
         expect(block.ff, FeedForward)
         expect(block.ff.net[0], GEGLU)
@@ -66,58 +78,56 @@ class TransformerBlock:
         require(plain and block.attn2 is not None and block.attn2.is_cross_attention, "a transformer variant")
         _expect_attention(block.attn1)
         _expect_attention(block.attn2)
-        self.ops = packer.ops
-        self.self_attention = SelfAttention(block.attn1, packer)
-        self.cross_attention = CrossAttention(block.attn2, packer)
-        self.self_attention.qkv = self.self_attention.qkv.after(packer.norm(block.norm1))
-        self.cross_attention.query = self.cross_attention.query.after(packer.norm(block.norm2))
-        self.expand = packer.linear(block.ff.net[0].proj).after(packer.norm(block.norm3))
-        self.contract = packer.linear(block.ff.net[2])
-        for layer in (self.self_attention.out, self.cross_attention.out, self.contract):
-            layer.feeds_layer_norm = True
+        self.self_attention = SelfAttention(block.attn1, packer, packer.norm(block.norm1))
+        self.cross_attention = CrossAttention(block.attn2, packer, packer.norm(block.norm2))
+        expand, contract = (
+            replace(packer.linear(block.ff.net[0].proj), geglu=True),
+            packer.linear(block.ff.net[2]),
+        )
+        self.expand = packer.keep(expand.after(packer.norm(block.norm3)))
+        self.contract = packer.keep(_compose(project_out, contract) if project_out else contract)
 
-    def __call__(self, conditioning: Conditioning, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Stops short of `contract`: returns its input, and the residual to add to its output."""
-        x = self.cross_attention(self.self_attention(x, x), conditioning.keys_values)
-        return self.ops.linear(x, self.expand, geglu=True), x
+    def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation, image: Tensor) -> Activation:
+        """`image` is the transformer's input, which its last block adds."""
+        x = self.self_attention(ops, x, replace(FOR_LAYER_NORM, residual=x.tensor))
+        x = self.cross_attention(ops, conditioning, x)
+        hidden = ops.linear(x.tensor, self.expand, row_statistics=x.row_statistics).tensor
+        if self.contract.bypass is None:
+            return ops.linear(hidden, self.contract, replace(FOR_LAYER_NORM, residual=x.tensor))
+        return ops.linear(hidden, self.contract, replace(FOR_GROUP_NORM, bypass=(x.tensor,), residual=image))
 
 
 class Transformer:
     def __init__(self, model: Any, packer: Packer) -> None:
         expect(model, Transformer2DModel)
         require(model.is_input_continuous, "a transformer variant")
-        self.ops = packer.ops
-        self.norm = packer.norm(model.norm)
-        self.project_in, self.project_out = packer.linear(model.proj_in), packer.linear(model.proj_out)
-        self.project_in.feeds_layer_norm = True
-        *self.blocks, self.last = [TransformerBlock(block, packer) for block in model.transformer_blocks]
-        self.last.contract = _compose(self.project_out, self.last.contract)
+        self.norm = packer.keep(packer.norm(model.norm))
+        self.project_in = packer.keep(packer.linear(model.proj_in))
+        *blocks, last = model.transformer_blocks
+        self.blocks = [TransformerBlock(block, packer, None) for block in blocks]
+        self.blocks.append(TransformerBlock(last, packer, packer.linear(model.proj_out)))
 
-    def __call__(self, conditioning: Conditioning, image: Tensor) -> Tensor:
-        ops = self.ops
-        x = ops.linear(ops.group_norm([image], self.norm), self.project_in)
+    def __call__(self, ops: Backend, conditioning: Conditioning, image: Activation) -> Activation:
+        x = ops.linear(ops.group_norm([image], self.norm), self.project_in, FOR_LAYER_NORM)
         for block in self.blocks:
-            hidden, x = block(conditioning, x)
-            x = ops.linear(hidden, block.contract, residual=x)
-        # out(contract(hidden) + x) is one product: the composed layer on `hidden`, and `out` on `x`.
-        hidden, x = self.last(conditioning, x)
-        bypass = Bypass((x,), self.project_out.weight)
-        return ops.linear(hidden, self.last.contract, bypass=bypass, residual=image)
+            x = block(ops, conditioning, x, image.tensor)
+        return x
 
 
 class ImageAttention:
     def __init__(self, attention: Any, packer: Packer) -> None:
         _expect_attention(attention, standalone=True)
-        self.ops, self.norm = packer.ops, packer.norm(attention.group_norm)
+        self.norm = packer.keep(packer.norm(attention.group_norm))
         self.attention = SelfAttention(attention, packer)
-        self.attention.out.feeds_norm = True
 
-    def __call__(self, conditioning: Conditioning, x: Tensor) -> Tensor:
-        return self.attention(self.ops.group_norm([x], self.norm), x)
+    def __call__(self, ops: Backend, conditioning: None, x: Activation) -> Activation:
+        normalised = Activation(ops.group_norm([x], self.norm))
+        return self.attention(ops, normalised, replace(FOR_GROUP_NORM, residual=x.tensor))
 
 
 def _compose(outer: Linear, inner: Linear) -> Linear:
+    """outer(inner(hidden) + x) is one product: both layers on `hidden`, and `outer` on the bypass `x`."""
     assert outer.bias is not None and inner.bias is not None
     weight, dtype = outer.weight.float(), outer.weight.dtype
     bias = weight @ inner.bias.float() + outer.bias
-    return Linear((weight @ inner.weight.float()).to(dtype), bias.to(dtype), feeds_norm=True)
+    return Linear((weight @ inner.weight.float()).to(dtype), bias.to(dtype), bypass=outer.weight)

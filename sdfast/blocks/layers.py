@@ -1,23 +1,23 @@
-"""The convolutional layers of a network: ResNet blocks and resampling."""
+"""The convolutional layers of a network: ResNet blocks, resampling and the output's head."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from diffusers.models.downsampling import Downsample2D
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from sdfast.backends.reference import channels_first, channels_last
-from sdfast.backends.weights import Bypass
+from sdfast.backends.operands import Activation, Epilogue
+from sdfast.backends.reference import Backend, channels_first, channels_last, join
 from sdfast.blocks.packing import Packer, expect, require
 
+FOR_GROUP_NORM = Epilogue(statistics="groups")
 
-@dataclass
-class Conditioning:
+
+class Conditioning(NamedTuple):
     """What layers read besides their input, each raw (for stock layers) and already projected."""
 
     time: Tensor  # [batch or 1, embedding]
@@ -26,7 +26,7 @@ class Conditioning:
     keys_values: Tensor  # [batch, tokens, every cross-attention's keys and values]
 
 
-Layer = Callable[..., Tensor]
+Layer = Callable[..., Activation]  # takes a backend, the conditioning or None, and its inputs
 
 
 class ResNet:
@@ -36,33 +36,42 @@ class ResNet:
         adds_time = block.time_embedding_norm == "default" or block.time_emb_proj is None
         plain = adds_time and not (block.up or block.down or block.skip_time_act)
         require(plain and block.output_scale_factor == 1, "a ResNet variant")
-        self.ops = packer.ops
-        self.norm1, self.norm2 = packer.norm(block.norm1), packer.norm(block.norm2)
-        self.conv1, self.conv2 = packer.conv(block.conv1), packer.conv(block.conv2)
-        self.shortcut = block.conv_shortcut and packer.linear(block.conv_shortcut)
-        if self.shortcut and self.shortcut.bias is not None:
-            self.conv2.bias = self.shortcut.bias + (0 if self.conv2.bias is None else self.conv2.bias)
+        self.norm1, self.norm2 = (packer.keep(packer.norm(norm)) for norm in (block.norm1, block.norm2))
+        conv2 = packer.conv(block.conv2)
+        if block.conv_shortcut:  # it lengthens the second convolution's reduction
+            shortcut = packer.linear(block.conv_shortcut)
+            biases = [bias for bias in (conv2.bias, shortcut.bias) if bias is not None]
+            conv2 = replace(
+                conv2, bypass=shortcut.weight, bias=sum(biases[1:], biases[0]) if biases else None
+            )
+        self.conv1, self.conv2 = packer.keep(packer.conv(block.conv1)), packer.keep(conv2)
         self.shift = block.time_emb_proj and packer.time.add(packer.linear(block.time_emb_proj))
 
-    def __call__(self, conditioning: Conditioning, *parts: Tensor) -> Tensor:
+    def __call__(self, ops: Backend, conditioning: Conditioning, *parts: Activation) -> Activation:
         """`parts` is the input, and in the UNet's decoder a skip connection; they are never joined."""
-        ops = self.ops
         shift = conditioning.shifts[:, self.shift] if self.shift else None
-        x = ops.conv2d(ops.group_norm(parts, self.norm1, silu=True), self.conv1, shift=shift)
-        x = ops.group_norm([x], self.norm2, silu=True)
-        if self.shortcut:
-            return ops.conv2d(x, self.conv2, bypass=Bypass(parts, self.shortcut.weight))
-        return ops.conv2d(x, self.conv2, residual=parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1))
+        x = ops.conv2d(
+            ops.group_norm(parts, self.norm1, silu=True), self.conv1, replace(FOR_GROUP_NORM, shift=shift)
+        )
+        if self.conv2.bypass is None:
+            epilogue = replace(FOR_GROUP_NORM, residual=join(parts))
+        else:
+            epilogue = replace(FOR_GROUP_NORM, bypass=tuple(part.tensor for part in parts))
+        normalised = ops.group_norm([x], self.norm2, silu=True)
+        del x  # in a VAE, each of these is a large share of the peak of memory
+        return ops.conv2d(normalised, self.conv2, epilogue)
 
 
 class Downsample:
     def __init__(self, block: Any, packer: Packer) -> None:
         expect(block, Downsample2D)
-        require(block.use_conv and block.norm is None and block.padding, "a downsampling variant")
-        self.ops, self.conv = packer.ops, packer.conv(block.conv)
+        require(block.use_conv and block.norm is None, "a downsampling variant")
+        self.conv, self.lopsided = packer.keep(packer.conv(block.conv)), block.padding == 0
 
-    def __call__(self, conditioning: Conditioning, x: Tensor) -> Tensor:
-        return self.ops.conv2d(x, self.conv)
+    def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation) -> Activation:
+        """A VAE pads only below and to the right."""
+        image = F.pad(x.tensor, (0, 0, 0, 1, 0, 1)) if self.lopsided else x.tensor
+        return ops.conv2d(image, self.conv, FOR_GROUP_NORM)
 
 
 class Upsample:
@@ -70,9 +79,22 @@ class Upsample:
         expect(block, Upsample2D)
         plain = block.use_conv and block.interpolate and not block.use_conv_transpose
         require(plain and block.norm is None, "an upsampling variant")
-        self.ops, self.conv = packer.ops, packer.conv(block.conv)
+        conv = packer.conv(block.conv)
+        self.plain, self.doubling = packer.keep(conv), packer.keep(replace(conv, upsample=True))
 
-    def __call__(self, x: Tensor, size: tuple[int, ...]) -> Tensor:
-        if size == (2 * x.shape[1], 2 * x.shape[2]):
-            return self.ops.conv2d(x, self.conv, upsample=True)
-        return self.ops.conv2d(channels_last(F.interpolate(channels_first(x), size)), self.conv)
+    def __call__(self, ops: Backend, size: tuple[int, ...], x: Activation) -> Activation:
+        if size == (2 * x.tensor.shape[1], 2 * x.tensor.shape[2]):
+            return ops.conv2d(x.tensor, self.doubling, FOR_GROUP_NORM)
+        return ops.conv2d(
+            channels_last(F.interpolate(channels_first(x.tensor), size)), self.plain, FOR_GROUP_NORM
+        )
+
+
+class OutputHead:
+    def __init__(self, model: Any, packer: Packer) -> None:
+        expect(model.conv_act, nn.SiLU)
+        self.norm = packer.keep(packer.norm(model.conv_norm_out))
+        self.conv = packer.keep(packer.conv(model.conv_out))
+
+    def __call__(self, ops: Backend, x: Activation) -> Tensor:
+        return ops.conv2d(ops.group_norm([x], self.norm, silu=True), self.conv).tensor

@@ -1,14 +1,16 @@
 """Reads diffusers layers into the weights that backends take, with any LoRA applied."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from sdfast.backends.operands import Conv, Linear, Norm, Weights
 from sdfast.backends.reference import Backend
-from sdfast.backends.weights import Conv, Linear, Norm
+from sdfast.blocks.originals import Originals
 
 
 class Unsupported(Exception):
@@ -24,8 +26,13 @@ def expect(module: Any, *types: type) -> None:
     """Subclasses, hooks and patched forwards all change what a module does, so only exact types pass."""
     name = type(module).__name__
     require(type(module) in types, f"unknown {name}")
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    require(not hooked, f"hooked {name}")
+    require(not (has_hooks(module) or "forward" in vars(module)), f"hooked {name}")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """But for the idle ones that transformers leaves behind once it has returned hidden states."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
 
 
 def stack(layers: Sequence[Linear]) -> Linear:
@@ -41,28 +48,47 @@ class Projections:
     """Collects the layers that read one input, to run them all as a single product."""
 
     def __init__(self) -> None:
-        self.layers: list[Linear] = []
+        self._layers: list[Linear] = []
 
     def add(self, layer: Linear) -> slice:
-        """Returns where this layer's output will be in the joint one."""
-        start = sum(len(earlier.weight) for earlier in self.layers)
-        self.layers.append(layer)
-        return slice(start, start + len(layer.weight))
+        """Returns where this layer's output will be in the joint one: at a whole vector, for the kernels."""
+        start, (outputs, inputs) = sum(len(earlier.weight) for earlier in self._layers), layer.weight.shape
+        self._layers.append(layer)
+        if outputs % 8:
+            self._layers.append(Linear(layer.weight.new_zeros(-outputs % 8, inputs)))
+        return slice(start, start + outputs)
 
     def take(self) -> Linear | None:
-        layers, self.layers = self.layers, []
+        layers, self._layers = self._layers, []
         return stack(layers) if layers else None
 
 
 class Packer:
-    """The state of packing one network."""
+    """The state of packing one network. Layers are read, folded into each other, and then kept."""
 
-    def __init__(self, ops: Backend, lora_scale: float = 1.0) -> None:
-        self.ops = ops
-        self.lora_scale = lora_scale
+    def __init__(self, ops: Backend, lora_scale: float = 1.0, originals: Originals | None = None) -> None:
+        """With `originals`, the weights that a block no longer needs leave the device."""
+        self.ops, self.lora_scale, self._originals = ops, lora_scale, originals
         self.time = Projections()
         self.text = Projections()
         self.fallbacks: list[str] = []  # why each layer that stays stock does so
+        self._viewed: set[int] = set()
+
+    def keep(self, layer: Weights) -> Weights:
+        """The finished layer, in the backend's form."""
+        weights = (layer.weight, getattr(layer, "bypass", None))
+        self._viewed |= {weight.data_ptr() for weight in weights if weight is not None}
+        return self.ops.pack(layer)
+
+    @contextmanager
+    def block(self, module: nn.Module) -> Iterator[None]:
+        """Around the packing of a module whose own code will not run."""
+        if self._originals is None:
+            yield
+            return
+        self._viewed.clear()
+        with self._originals.packing(module, self.ops, self._viewed):
+            yield
 
     def linear(self, layer: Any) -> Linear:
         """A linear layer or a 1x1 convolution, which is the same thing on channels-last data."""
@@ -71,13 +97,13 @@ class Packer:
         require(weight.shape[2:].numel() == 1, "a wide convolution in place of a projection")
         return Linear(weight.flatten(1).contiguous(), _detach(base.bias))
 
-    def conv(self, layer: Any, feeds_norm: bool = True) -> Conv:
+    def conv(self, layer: Any) -> Conv:
         base, weight = self._merge_lora(layer)
         expect(base, nn.Conv2d)
         plain = base.groups == 1 and base.dilation == (1, 1) and base.padding_mode == "zeros"
         require(plain and not isinstance(base.padding, str), "a grouped, dilated or wrapping convolution")
         weight = weight.permute(0, 2, 3, 1).contiguous()
-        return Conv(weight, _detach(base.bias), base.stride, base.padding, feeds_norm)
+        return Conv(weight, _detach(base.bias), base.stride, base.padding)
 
     def norm(self, layer: Any) -> Norm:
         expect(layer, nn.GroupNorm, nn.LayerNorm)

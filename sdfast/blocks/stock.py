@@ -3,30 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from sdfast.backends.reference import channels_first, channels_last, repeat_batch
+from sdfast.backends.operands import Activation
+from sdfast.backends.reference import channels_first, channels_last, join, repeat_batch
 from sdfast.blocks.attention import ImageAttention, Transformer
 from sdfast.blocks.layers import Conditioning, Downsample, Layer, ResNet, Upsample
 from sdfast.blocks.packing import Packer, Unsupported
 
 
-def _resnet(module: Any, conditioning: Conditioning, *parts: Tensor) -> Tensor:
-    return module(channels_first(torch.cat(parts, dim=-1)), conditioning and conditioning.time)
+def _resnet(module: Any, conditioning: Conditioning | None, x: Tensor) -> Tensor:
+    return module(x, conditioning and conditioning.time)
 
 
 def _transformer(module: Any, conditioning: Conditioning, x: Tensor) -> Tensor:
-    x = channels_first(repeat_batch(x, len(conditioning.text)))
+    x = repeat_batch(x, len(conditioning.text))
     return module(x, encoder_hidden_states=conditioning.text, return_dict=False)[0]
 
 
-def _single_input(module: Any, conditioning: Conditioning, x: Tensor) -> Tensor:
-    return module(channels_first(x))
+def _single_input(module: Any, conditioning: Conditioning | None, x: Tensor) -> Tensor:
+    return module(x)
 
 
-def _upsample(module: Any, x: Tensor, size: tuple[int, ...]) -> Tensor:
-    return module(channels_first(x), size)
+def _upsample(module: Any, size: tuple[int, ...], x: Tensor) -> Tensor:
+    return module(x, size)
 
 
 STOCK_CALLS: dict[type, Callable[..., Tensor]] = {
@@ -39,8 +39,12 @@ STOCK_CALLS: dict[type, Callable[..., Tensor]] = {
 
 
 def fused_or_stock(kind: type, module: Any, packer: Packer) -> Layer:
+    def stock(ops: object, context: object, *parts: Activation) -> Activation:
+        return Activation(channels_last(STOCK_CALLS[kind](module, context, channels_first(join(parts)))))
+
     try:
-        return kind(module, packer)
+        with packer.block(module):
+            return kind(module, packer)
     except Unsupported as reason:
         packer.fallbacks.append(str(reason))
-        return lambda *inputs: channels_last(STOCK_CALLS[kind](module, *inputs))
+        return stock

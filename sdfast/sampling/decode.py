@@ -9,28 +9,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from sdfast.backends.graphs import GraphCache
-from sdfast.backends.reference import channels_first, channels_last
-from sdfast.blocks.networks import Decoder, TinyDecoder
+from sdfast.backends.reference import channels_last
 from sdfast.errors import SdfastError
 
 Decode = Callable[[Tensor], Tensor]  # unscaled latents to pixels from -1 to 1, both channels-first
-
-
-def stock_decode(vae: Any) -> Decode:
-    return lambda latents: vae.decode(latents, return_dict=False)[0]
-
-
-def fused_decode(vae: Any, decoder: Decoder | TinyDecoder, graphs: GraphCache) -> Decode:
-    def decode(latents: Tensor) -> Tensor:
-        if getattr(vae, "post_quant_conv", None) is not None:
-            latents = vae.post_quant_conv(latents)
-        parts = channels_last(latents).split(1)
-        return channels_first(
-            torch.cat([graphs.bind(decoder.forward, decoder.capturable, latents=x)() for x in parts])
-        )
-
-    return decode
 
 
 def decode_images(pipe: Any, decode: Decode, latents: Tensor, notices: list[str]) -> list[Image.Image]:
@@ -42,8 +24,10 @@ def decode_images(pipe: Any, decode: Decode, latents: Tensor, notices: list[str]
         if not latents.isfinite().all():
             raise SdfastError("denoising overflowed: lower the guidance or LoRA weights, or use bfloat16")
         notices.append("The VAE overflowed, so the picture was decoded again in float32.")
-        decode = stock_decode(_in_float32(pipe.vae))
-        images = [image for part in unscaled.float().split(1) for image in _to_images(decode(part))]
+        wide = _in_float32(pipe.vae)
+        images = [
+            image for part in unscaled.float().split(1) for image in _to_images(wide.decode(part).sample)
+        ]
     return _withhold_unsafe(pipe, images, notices) if getattr(pipe, "safety_checker", None) else images
 
 

@@ -1,23 +1,48 @@
-"""What the denoising loops, ours and stock's, need to know about one image."""
+"""What the denoising loops, ours and stock's, need to know about a batch of images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from PIL import Image
+from torch import Tensor
+
+from sdfast.models.family import Text
+from sdfast.sampling.schedule import Sampling
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
 
 
 @dataclass(frozen=True)
-class ImageSpec:
-    seed: int
-    control: Image.Image  # mode L
-    guidance: float
+class Control:
+    """What one ControlNet reads for one image."""
+
+    map: Image.Image  # in mode L or RGB, at the image's size
     strength: float
-    guess_mode: bool
-    control_start: float
-    control_end: float
+    start: float  # the shares of the steps between which it steers
+    end: float
 
     def strength_at(self, step: int, steps: int) -> float:
-        steered = step / steps >= self.control_start and (step + 1) / steps <= self.control_end
-        return self.strength if steered else 0.0
+        return self.strength if step / steps >= self.start and (step + 1) / steps <= self.end else 0.0
+
+
+@dataclass(frozen=True)
+class ImageSpec:
+    seed: int
+    guidance: float
+    guess_mode: bool
+    controls: dict[int, Control]  # by the ControlNet's place in the pipeline. The scribble's is the first
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Images that are denoised together. They use the same ControlNets."""
+
+    specs: Sequence[ImageSpec]
+    size: tuple[int, int]  # width and height, in pixels
+    sampling: Sampling
+    text: Text
+    added: dict[str, Tensor] | None  # the family's added conditioning
+
+    @property
+    def guided(self) -> bool:
+        return len(self.text.tokens) > len(self.specs)

@@ -1,47 +1,82 @@
-"""The same job on diffusers' own loop: the reference, and side A of every comparison."""
+"""The stages of a picture on diffusers' own code: the reference, and side A of every comparison."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import torch
+from PIL import Image
 from torch import Tensor
 
+from sdfast.blocks.text import encode_text
+from sdfast.inputs.prompt import Prompts
+from sdfast.models.family import Text, family_of
 from sdfast.sampling.noise import seeded_generator
-from sdfast.sampling.spec import ImageSpec, Progress
+from sdfast.sampling.schedule import make_scheduler
+from sdfast.sampling.spec import Batch, Control, Progress
 
 
-def denoise_stock(
-    pipe: Any,
-    specs: Sequence[ImageSpec],
-    text: Tensor,
-    scheduler: Any,
-    steps: int,
-    eta: float,
-    progress: Progress | None,
-) -> Tensor:
-    """The specs differ only in their seeds. With guidance, `text` has all negative prompts first."""
+class StockStages:
+    def __init__(self, pipe: Any) -> None:
+        self.pipe, self.family = pipe, family_of(pipe)
 
-    def report(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-        if progress is not None:
-            progress(step + 1, steps)
-        return tensors
+    @property
+    def mixes_requests(self) -> bool:
+        """Whether one batch may hold images that differ in more than their seeds."""
+        return False
 
-    first, count = specs[0], len(specs)
-    original, pipe.scheduler = pipe.scheduler, scheduler
-    try:
-        return pipe(
-            prompt_embeds=text[-count:],
-            negative_prompt_embeds=text[:count],
-            image=first.control,
-            num_inference_steps=steps,
-            eta=eta,
-            guidance_scale=first.guidance,
-            generator=[seeded_generator(spec.seed) for spec in specs],
-            controlnet_conditioning_scale=float(first.strength),
-            guess_mode=first.guess_mode,
-            control_guidance_start=first.control_start,
-            control_guidance_end=first.control_end,
-            callback_on_step_end=report,
-            output_type="latent",
-        ).images
-    finally:
-        pipe.scheduler = original
+    def encode_prompts(self, prompts: Prompts, clip_skip: int | None) -> Text:
+        encoders = [partial(self.encode_text, name) for name in self.family.text_encoders]
+        return self.family.encode_prompts(encoders, prompts, clip_skip)
+
+    def encode_text(self, encoder: str, ids: Tensor, layer: int, normalised: bool) -> list[Tensor]:
+        """One row at a time, as the pipeline does it."""
+        model, rows = getattr(self.pipe, encoder), ids.to(self.pipe._execution_device).split(1)
+        return [
+            torch.cat(parts)
+            for parts in zip(*(encode_text(model, row, layer, normalised) for row in rows), strict=True)
+        ]
+
+    def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
+        def report(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            if progress is not None:
+                progress(step + 1, batch.sampling.steps)
+            return tensors
+
+        pipe, first, count = self.pipe, batch.specs[0], len(batch.specs)
+        original, pipe.scheduler = pipe.scheduler, make_scheduler(pipe.scheduler.config, batch.sampling)
+        try:
+            return pipe(
+                prompt_embeds=batch.text.tokens[-count:],
+                negative_prompt_embeds=batch.text.tokens[:count],
+                num_inference_steps=batch.sampling.steps,
+                eta=batch.sampling.eta,
+                guidance_scale=first.guidance,
+                generator=[seeded_generator(spec.seed) for spec in batch.specs],
+                guess_mode=first.guess_mode,
+                callback_on_step_end=report,
+                output_type="latent",
+                **self._control_arguments(batch),
+            ).images
+        finally:
+            pipe.scheduler = original
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Unscaled latents to pixels from -1 to 1, both channels-first."""
+        return self.pipe.vae.decode(latents, return_dict=False)[0]
+
+    def _control_arguments(self, batch: Batch) -> dict[str, Any]:
+        """The pipeline runs all its ControlNets, so an idle one gets a blank map and no strength."""
+        several, idle = hasattr(self.pipe.controlnet, "nets"), Control(Image.new("L", batch.size), 0, 0, 1)
+        controls = [batch.specs[0].controls.get(place, idle) for place in range(len(controlnets(self.pipe)))]
+        arguments: dict[str, list[Any]] = {
+            "image": [control.map for control in controls],
+            "controlnet_conditioning_scale": [float(control.strength) for control in controls],
+            "control_guidance_start": [control.start for control in controls],
+            "control_guidance_end": [control.end for control in controls],
+        }
+        return {name: values if several else values[0] for name, values in arguments.items()}
+
+
+def controlnets(pipe: Any) -> list[Any]:
+    controlnet = getattr(pipe, "controlnet", None)
+    return [] if controlnet is None else list(getattr(controlnet, "nets", [controlnet]))

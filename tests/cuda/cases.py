@@ -1,13 +1,17 @@
 """Calls of each operation, on SD's shapes and ragged ones. Each is a function of a `Maker`."""
 
+from dataclasses import replace
+
 import torch
 
-from sdfast.backends.cuda import moments, row_sums
 from sdfast.backends.cuda.attention import Attention
+from sdfast.backends.cuda.filters import pack_layer
 from sdfast.backends.cuda.gemm import Gemm
-from sdfast.backends.cuda.norms import GroupNorm, LayerNorm
+from sdfast.backends.cuda.gemm_problem import BAND
+from sdfast.backends.cuda.group_norm import GroupNorm
+from sdfast.backends.cuda.layer_norm import LayerNorm
 from sdfast.backends.cuda.sampler import SamplerStep
-from sdfast.backends.weights import Bypass, Conv, Linear, Norm
+from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Norm
 
 
 class Maker:
@@ -22,76 +26,79 @@ class Maker:
         return values.to(self.rounding).to(self.dtype)
 
     def floats(self, *shape):
-        return self(*shape).to(torch.promote_types(self.dtype, torch.float32))
+        return self(*shape).to(self.wide)
+
+    @property
+    def wide(self):
+        return torch.promote_types(self.dtype, torch.float32)
 
     def weight(self, outputs, *inputs):
         return self(outputs, *inputs, spread=torch.Size(inputs).numel() ** -0.5)
 
     def norm(self, channels, groups=1):
-        return Norm(self(channels, spread=0.3, mean=1), self(channels, spread=0.3), 1e-5, groups)
+        return pack_layer(Norm(self(channels, spread=0.3, mean=1), self(channels, spread=0.3), 1e-5, groups))
 
     def bypass(self, leading, channels, outputs):
-        inputs = tuple(self(*leading, count) for count in channels)
-        return Bypass(inputs, self.weight(outputs, sum(channels))) if channels else None
+        """Its inputs and its weight."""
+        return tuple(self(*leading, count) for count in channels), self.weight(
+            outputs, sum(channels)
+        ) if channels else None
 
 
-def exact_moments(image):
-    """What `moments.of` should give, if the bands are runs of pixels."""
-    pairs = image.double().view(len(image), -1, moments.BAND, image.shape[-1] // 2, 2)
+def exact_group_statistics(image):
+    """If the bands are runs of pixels."""
+    pairs = image.double().view(len(image), -1, BAND, image.shape[-1] // 2, 2)
     return torch.stack([pairs.sum((2, 4)), pairs.square().sum((2, 4))], dim=-1)
 
 
-def exact_row_sums(x, strips):
+def exact_row_statistics(x, strips):
     parts = x.double().tensor_split(strips, dim=-1)
     return torch.stack([torch.stack([part.sum(-1), part.square().sum(-1)], dim=-1) for part in parts])
 
 
 def linear(rows, inputs, outputs, *, bias=True, geglu=False, residual=False, bypass=(), sums=False, **values):
     def make(new):
-        width = outputs * (2 if geglu else 1)
-        return Gemm(
-            new(rows, inputs, **values),
-            Linear(new.weight(width, inputs), new(width) if bias else None, feeds_layer_norm=sums),
-            geglu=geglu,
-            bypass=new.bypass([rows], bypass, outputs),
-            residual=new(rows, outputs) if residual else None,
-        )
+        width, (parts, bypass_weight) = outputs * (1 + geglu), new.bypass([rows], bypass, outputs)
+        layer = Linear(new.weight(width, inputs), new(width) if bias else None, geglu, bypass_weight)
+        added = new(rows, outputs) if residual else None
+        epilogue = Epilogue(parts, residual=added, statistics="rows" if sums else None)
+        return Gemm(new(rows, inputs, **values), pack_layer(layer), epilogue)
 
     return make
 
 
 def normalised_linear(rows, inputs, outputs, *, strips, geglu=False, **values):
+    """The float64 twin keeps the norm and the layer apart, so that folding them is tested too."""
+
     def make(new):
-        width = outputs * (2 if geglu else 1)
-        layer = Linear(new.weight(width, inputs).to(new.rounding), new(width).to(new.rounding))
-        norm = new.norm(inputs)
-        layer = layer.after(Norm(norm.weight.to(new.rounding), norm.bias.to(new.rounding), norm.eps))
-        plain = Norm(layer.norm.weight.to(new.dtype), layer.norm.bias.to(new.dtype), norm.eps)
-        layer = Linear(layer.weight.to(new.dtype), layer.bias.to(new.dtype), plain)
+        width = outputs * (1 + geglu)
+        layer, norm = Linear(new.weight(width, inputs), new(width), geglu), new.norm(inputs)
+        layer = replace(layer, norm=norm) if new.dtype == torch.float64 else layer.after(norm)
         x = new(rows, inputs, **values)
-        row_sums.attach(x, strips).copy_(exact_row_sums(x, strips))
-        return Gemm(x, layer, geglu=geglu)
+        return Gemm(x, pack_layer(layer), row_statistics=exact_row_statistics(x, strips).to(new.wide))
 
     return make
 
 
 def conv(image, outputs, taps=(3, 3), stride=(1, 1), padding=(1, 1), *, bypass=(), extras=""):
     def make(new):
-        batch, height, width, inputs = image
-        layer = Conv(new.weight(outputs, *taps, inputs), new(outputs), stride, padding, "moments" in extras)
-        size = [side * (2 if "upsample" in extras else 1) for side in layer.output_size(height, width)]
-        residuals = batch // 2 if "shared" in extras else batch
-        return Gemm(
-            new(*image),
-            layer,
-            upsample="upsample" in extras,
-            bypass=new.bypass([batch, *size], bypass, outputs),
+        layer = Conv(
+            new.weight(outputs, *taps, image[-1]), new(outputs), stride, padding, "upsample" in extras
+        )
+        batch, *size, _ = layer.output_shape(image)
+        parts, bypass_weight = new.bypass([batch, *size], bypass, outputs)
+        epilogue = Epilogue(
+            parts,
             shift=new(batch, 3 * outputs)[:, outputs : 2 * outputs] if "shift" in extras else None,
             silu="silu" in extras,
             scale=new.floats(batch) if "scale" in extras else None,
-            residual=new(residuals, *size, outputs) if "residual" in extras else None,
+            residual=new(batch // (1 + ("shared" in extras)), *size, outputs)
+            if "residual" in extras
+            else None,
             relu="relu" in extras,
+            statistics="groups" if "statistics" in extras else None,
         )
+        return Gemm(new(*image), pack_layer(replace(layer, bypass=bypass_weight)), epilogue)
 
     return make
 
@@ -109,8 +116,7 @@ def attention(batch, heads, queries, keys, head, spread=1.5, rising=False, query
 def group_norm(image, channels, groups=32, silu=True, measured=False, **values):
     def make(new):
         parts = [new(*image, count, **values) for count in channels]
-        for part in parts if measured else ():
-            moments.attach(part).copy_(exact_moments(part))
+        parts = [Activation(x, exact_group_statistics(x).to(new.wide) if measured else None) for x in parts]
         return GroupNorm(parts, new.norm(sum(channels), groups), silu)
 
     return make
@@ -120,12 +126,13 @@ def layer_norm(rows, channels, **values):
     return lambda new: LayerNorm(new(rows, channels, **values), new.norm(channels))
 
 
-def sampler_step(images, halves, terms, size):
+def sampler_step(images, halves, terms, size, masked=False):
     return lambda new: SamplerStep(
         new(images * halves, *size, 4),
         new.floats(images),
         new.floats(terms, images, *size, 4),
-        new.floats(terms),
+        new.floats(2, 3 + terms)[:, :terms] if masked else new.floats(terms),
+        (new.floats(images, *size) / 2).clamp(0, 1) if masked else None,
     )
 
 
@@ -145,16 +152,16 @@ CASES = {
     "linear-normalised-geglu": normalised_linear(1617, 640, 2560, strips=7, geglu=True),
     "linear-normalised-large-mean": normalised_linear(117, 1280, 1280, strips=40, mean=100),
     "linear-normalised-large-squares": normalised_linear(333, 320, 320, strips=1, spread=5000),
-    "conv-64": conv((2, 64, 64, 320), 320, extras="shift moments"),
-    "conv-32": conv((2, 32, 32, 640), 640, extras="shared residual moments"),
+    "conv-64": conv((2, 64, 64, 320), 320, extras="shift statistics"),
+    "conv-32": conv((2, 32, 32, 640), 640, extras="shared residual statistics"),
     "conv-tiny": conv((1, 128, 200, 64), 64, extras="residual relu"),
     "conv-8": conv((2, 8, 8, 1280), 1280, extras="residual"),
     "conv-skip": conv((2, 16, 16, 640), 640, bypass=[1280, 320]),
     "conv-skip-ragged": conv((3, 9, 13, 40), 72, bypass=[24, 104], extras="shift"),
     "conv-cells-ragged": conv((3, 8, 24, 72), 136, bypass=[24, 104], extras="shift"),
-    "conv-long-runs": conv((5, 104, 120, 128), 128, bypass=[72], extras="residual moments"),
+    "conv-long-runs": conv((5, 104, 120, 128), 128, bypass=[72], extras="residual statistics"),
     "conv-down": conv((2, 65, 97, 320), 320, stride=(2, 2)),
-    "conv-up": conv((2, 16, 16, 640), 640, extras="upsample moments"),
+    "conv-up": conv((2, 16, 16, 640), 640, extras="upsample statistics"),
     "conv-up-ragged": conv((3, 5, 7, 64), 40, extras="upsample residual"),
     "conv-in": conv((1, 65, 97, 4), 320, extras="residual"),
     "conv-out": conv((2, 33, 64, 320), 4),
@@ -194,5 +201,6 @@ CASES = {
     "layer_norm-large-mean": layer_norm(333, 1280, mean=100),
     "layer_norm-large-squares": layer_norm(117, 640, spread=5000),
     "sampler_step-guided": sampler_step(3, 2, 21, (65, 97)),
+    "sampler_step-masked": sampler_step(2, 2, 7, (9, 13), masked=True),
     "sampler_step-unguided": sampler_step(1, 1, 2, (1, 3)),
 }

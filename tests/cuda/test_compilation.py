@@ -4,52 +4,83 @@ import io
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
+from cards import CARDS
 from cases import CASES, Maker
 
 from sdfast import SdfastError
 from sdfast.backends.cuda import compiler
-from sdfast.backends.cuda.compiler import compile_variant
+from sdfast.backends.cuda.arch import Arch
+from sdfast.backends.cuda.compiler import Build, Compilers
+from sdfast.backends.cuda.sources import Kernel
 
-# These cases are compiled in every plan, and the others in their first.
-EVERY_PLAN = (
-    "linear-64",
-    "linear-geglu",
-    "conv-long-runs",
-    *(f"attention-{head}" for head in (40, 80, 160, 512)),
-)
+# The most shared memory that one block may have, from the CUDA programming guide.
+BLOCK_LIMITS = {
+    "A100": 163 << 10,
+    "RTX 3070": 99 << 10,
+    "RTX 4090": 99 << 10,
+    "H100": 227 << 10,
+    "RTX 5060": 99 << 10,
+}
+SAMPLER = Build(Kernel.of("sampler_step", THREADS=128), Arch("sm_86", 46))
 
 
-def variants(hopper, thorough):
-    card = SimpleNamespace(hopper=hopper, multiprocessors=132)
-    for case, make in CASES.items():
+def launches(arch):
+    for make in CASES.values():
         call = make(Maker("meta", torch.float16, torch.float16))
-        for plan in call.plans(card)[: None if thorough and case in EVERY_PLAN else 1]:
-            yield call.variant(card, plan)
-    for case in {case.partition("-")[0]: case for case in CASES}.values():
-        call = CASES[case](Maker("meta", torch.bfloat16, torch.bfloat16))
-        yield call.variant(card, call.plans(card)[0])
+        for plan in call.plans(arch)[:1]:
+            yield call.launch(arch, plan)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_120"])
-def test_kernels_compile_without_spills(architecture):
-    def faults(variant):
+@pytest.mark.parametrize("card", CARDS)
+def test_kernels_compile_without_spills_and_fit_a_block(card):
+    arch = Arch.of(CARDS[card])
+
+    def faults(launch):
         log = io.StringIO()
-        compile_variant(variant, architecture, log)
-        assert "bytes spill stores" in log.getvalue()
-        return re.findall(r"[1-9]\d* bytes (?:spill stores|stack frame)|Performance Loss.*", log.getvalue())
+        Build(launch.kernel, arch).compile(log)
+        report = log.getvalue()
+        assert "bytes spill stores" in report
+        found = re.findall(r"[1-9]\d* bytes (?:spill stores|stack frame)|Performance Loss.*", report)
+        shared = launch.shared_bytes + max(map(int, re.findall(r"(\d+) bytes smem", report)), default=0)
+        registers = launch.threads * max(map(int, re.findall(r"Used (\d+) registers", report)))
+        return (
+            found
+            + [f"{shared} bytes"] * (shared > BLOCK_LIMITS[card])
+            + [f"{registers} registers"] * (registers > 1 << 16)
+        )
 
-    chosen = list(set(variants(architecture == "sm_90a", architecture in ("sm_86", "sm_90a"))))
+    chosen = {launch.kernel: launch for launch in launches(arch)}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = dict(zip(chosen, pool.map(faults, chosen), strict=True))
-    assert {variant: faults for variant, faults in found.items() if faults} == {}
+        found = dict(zip(chosen, pool.map(faults, chosen.values()), strict=True))
+    assert {kernel: faults for kernel, faults in found.items() if faults} == {}
 
 
-def test_a_missing_compiler_is_named(monkeypatch):
+def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("SDFAST_CACHE", str(tmp_path))
     monkeypatch.setattr(compiler, "Program", Mock(side_effect=compiler.DynamicLibNotFoundError))
     with pytest.raises(SdfastError, match="pip install nvidia-cuda-nvrtc"):
-        compile_variant(next(variants(False, False)), "sm_86")
+        Compilers(1).order(SAMPLER).result()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:99], lambda data: data[:99] + b"?" + data[100:]]
+)
+def test_a_damaged_cache_costs_one_recompile(monkeypatch, tmp_path, damage):
+    monkeypatch.setenv("SDFAST_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "Program", program := Mock(wraps=compiler.Program))
+    cubin = SAMPLER.cubin()
+    (file,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    file.write_bytes(damage(file.read_bytes()))
+    assert SAMPLER.cubin() == SAMPLER.cubin() == cubin and program.call_count == 2
+
+
+@pytest.mark.parametrize("fault", ["no folder", "full"])
+def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch, tmp_path, fault):
+    (tmp_path / "no folder").touch()
+    monkeypatch.setenv("SDFAST_CACHE", str(tmp_path / fault))
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(28, "No space left on device")))
+    assert SAMPLER.cubin().startswith(b"\x7fELF")

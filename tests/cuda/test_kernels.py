@@ -4,22 +4,30 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import CASES, Maker, exact_moments, exact_row_sums, linear
+from cases import CASES, Maker, exact_group_statistics, exact_row_statistics, linear
 
-from sdfast.backends.cuda import moments, row_sums
 from sdfast.backends.cuda.attention import Attention
-from sdfast.backends.cuda.card import Card
+from sdfast.backends.cuda.device import Device
+from sdfast.backends.cuda.driver import current
+from sdfast.backends.cuda.planner import candidates
+from sdfast.backends.cuda.tables import standard_kernels
+from sdfast.backends.operands import Activation
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module", params=["hopper", "sm80"])
-def card(request):
-    card = Card(torch.device("cuda", 0), hopper=request.param == "hopper")
-    if request.param == "hopper" and not card.hopper:
+@pytest.fixture(scope="module", params=["wgmma", "mma.sync"])
+def path(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def device(request, path):
+    device = Device(torch.device("cuda", 0), request.param, wgmma=path == "wgmma")
+    if device.arch.path != path:
         pytest.skip("needs an H100 or H200")
-    with card.current():
-        yield card
+    with current(device.torch):
+        yield device
 
 
 @pytest.fixture(autouse=True)
@@ -30,58 +38,67 @@ def _poisoned_outputs():
     torch.use_deterministic_algorithms(False)
 
 
+def make(case, device):
+    """The call and its float64 twin."""
+    calls = [case(Maker("cuda", device.dtype, dtype)) for dtype in (device.dtype, torch.float64)]
+    device.wait_for_stream()  # as packing does
+    return calls
+
+
+def as_activation(output):
+    return output if isinstance(output, Activation) else Activation(output)
+
+
 def allowed_error(call, expected, dtype):
     """One unit in the last place, and a share of the typical value where terms are rounded on the way."""
-    rounds_terms = isinstance(call, Attention) or "upsample" in call.key
-    # A large mean cancels in these, after float32 has rounded it.
-    rounds_terms |= ("normalise" in call.key or "moments" in call.key) and call.x.float().mean() > 10
+    rounds_terms = isinstance(call, Attention) or "upsample" in call.key or "normalise" in call.key
+    # A large mean cancels here, after float32 has rounded it.
+    rounds_terms |= "measured" in call.key and call.parts[0].tensor.float().mean() > 10
     typical = expected.square().mean().sqrt()
     return torch.finfo(dtype).eps * (expected.abs() + (4 if rounds_terms else 0.1) * typical)
 
 
-def has_right_moments(output, expected):
-    found, exact = moments.of(output).sum(1), exact_moments(expected).sum(1)
-    return torch.allclose(found.double(), exact, rtol=2e-3, atol=0.5)
+def has_right_statistics(call, output, expected):
+    if "group-statistics" in call.key:
+        found, exact = output.group_statistics.sum(1), exact_group_statistics(expected).sum(1)
+        return torch.allclose(found.double(), exact, rtol=2e-3, atol=0.5)
+    if "row-statistics" in call.key:
+        found, exact = output.row_statistics.sum(0), exact_row_statistics(expected, 1)[0]
+        return torch.allclose(found.double(), exact, rtol=1e-5, atol=1e-3 * expected.std().item())
+    return True
 
 
-def has_right_row_sums(output, expected):
-    found, exact = row_sums.of(output).sum(0), exact_row_sums(expected, 1)[0]
-    return torch.allclose(found.double(), exact, rtol=1e-5, atol=1e-3 * expected.std().item())
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 @pytest.mark.parametrize("case", CASES)
-def test_kernel_matches_float64_and_repeats_its_bits(card, case, dtype):
-    call = CASES[case](Maker("cuda", dtype, dtype))
-    expected = CASES[case](Maker("cuda", dtype, torch.float64)).run_vendor()
-    plans = call.plans(card)[: None if dtype == torch.float16 else 2]
-    if case == "attention-512" and not card.hopper:
+def test_kernel_matches_float64_and_repeats_its_bits(device, case):
+    """In each plan that the planner could choose. bf16 differs only in its conversions, so two will do."""
+    call, twin = make(CASES[case], device)
+    expected = as_activation(twin.run_vendor()).tensor
+    plans = candidates(call, device.arch, standard_kernels(device.arch))
+    plans = plans[: None if device.dtype == torch.float16 else 2]
+    if case == "attention-512" and not device.arch.wgmma:
         pytest.skip("the vendor's kernel serves heads this wide")
     assert plans
-    card.load(call.variant(card, plan) for plan in plans)
-    allowed, faults = allowed_error(call, expected, dtype), {}
+    device.order(call.launch(device.arch, plan).kernel for plan in plans)
+    allowed, faults = allowed_error(call, expected, device.dtype), {}
     for plan in plans:
-        output = call.run(card, plan)
-        assert output.shape == expected.shape
-        excess = ((output - expected).abs() / allowed).max().item()
-        if not (excess <= 1 and torch.equal(output, call.run(card, plan))):
+        output, again = (as_activation(call.run(device, plan)) for _ in range(2))
+        assert output.tensor.shape == expected.shape
+        excess = ((output.tensor - expected).abs() / allowed).max().item()
+        if not (excess <= 1 and torch.equal(output.tensor, again.tensor)):
             faults[tuple(plan)] = round(excess, 2)
-        elif getattr(call, "leaves_moments", False) and not has_right_moments(output, expected):
-            faults[tuple(plan)] = "moments"
-        elif getattr(call, "leaves_row_sums", False) and not has_right_row_sums(output, expected):
-            faults[tuple(plan)] = "row sums"
+        elif not has_right_statistics(call, output, expected):
+            faults[tuple(plan)] = "statistics"
     assert not faults, f"{len(faults)} of {len(plans)} plans, with error over allowed: {faults}"
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-def test_the_row_sums_that_one_kernel_leaves_serve_the_next_with_a_large_mean(card, dtype):
-    new = Maker("cuda", dtype, dtype)
-    first = replace(linear(117, 64, 1280, sums=True)(new), residual=new(117, 1280, spread=0.1, mean=100))
-    second, exact = (
-        CASES["linear-normalised-large-mean"](Maker("cuda", dtype, wide)) for wide in (dtype, torch.float64)
-    )
-    for plan in first.plans(card)[:6]:
-        second.x = first.run(card, plan)
-        expected = replace(exact, x=second.x.double()).run_vendor()
-        output = second.run(card, second.plans(card)[0])
-        assert ((output - expected).abs() <= allowed_error(second, expected, dtype)).all(), plan
+def test_the_row_statistics_that_one_kernel_leaves_serve_the_next_with_a_large_mean(device):
+    first, _ = make(linear(117, 64, 1280, sums=True), device)
+    residual = Maker("cuda", device.dtype, device.dtype)(117, 1280, spread=0.1, mean=100)
+    first = replace(first, epilogue=replace(first.epilogue, residual=residual))
+    second, twin = make(CASES["linear-normalised-large-mean"], device)
+    for plan in candidates(first, device.arch, standard_kernels(device.arch))[:6]:
+        x = first.run(device, plan)
+        second = replace(second, x=x.tensor, row_statistics=x.row_statistics)
+        expected = replace(twin, x=x.tensor.double()).run_vendor().tensor
+        output = second.run(device, second.plans(device.arch)[0]).tensor
+        assert ((output - expected).abs() <= allowed_error(second, expected, device.dtype)).all(), plan

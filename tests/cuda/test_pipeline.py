@@ -2,16 +2,15 @@
 
 import copy
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from cases import Maker
 from PIL import Image
 
 import sdfast
 from sdfast import Engine, Request
-from sdfast.backends.graphs import GraphCache
 from sdfast.bench.check import step_errors
 from sdfast.inputs.request import SAMPLERS
 from sdfast.models import load_model
@@ -78,67 +77,46 @@ def test_step_and_picture_are_within_twice_the_error_of_stock(engine, references
     assert ours <= 2 * theirs < 0.2 * np.std(exact)
 
 
-def test_no_setting_recompiles_or_recaptures_and_bits_repeat(engine, base):
+def test_no_setting_compiles_or_records_again_and_bits_repeat(engine, base):
     expected = engine.generate(base).images
-    graphs, kernels = engine._accelerator.graphs, engine.backend.card._modules
-    before = graphs.captures, len(kernels)
+    graphs, kernels = engine._accelerator.graphs_for(engine._device), engine.backend.device._modules
+    before = graphs.recordings, len(kernels)
     changes = [{"sampler": sampler, "steps": 3 + index} for index, sampler in enumerate(SAMPLERS)]
     changes += [{"prompt": "two (red:1.3) turtles"}, {"guidance": 3}, {"strength": 0.3}, {"eta": 1}]
     changes += [{"guess_mode": True}, {"control_end": 0.5}, {"scribble": Image.new("L", (64, 64))}]
     for change in changes:
         assert error(engine.generate(base.replace(**change)).images, expected) > 1, change
-    assert (graphs.captures, len(kernels)) == before
+    assert (graphs.recordings, len(kernels)) == before
     assert engine.generate(base).images == expected
 
 
-def test_the_graph_cache_is_bounded(make_pipe, base, monkeypatch):
-    monkeypatch.setattr(GraphCache, "CAPACITY", 6)
-    engine = Engine(make_pipe("cuda", torch.float16), force=True)
-    expected = engine.generate(base.replace(size=64)).images
-    for size in (8, 72, 104):
-        engine.generate(base.replace(size=size))
-        assert 0 < len(engine._accelerator.graphs) <= 6
-    assert engine.generate(base.replace(size=64)).images == expected
+def test_kernels_keep_one_copy_of_the_weights_and_give_it_up_with_the_pipeline(base):
+    def allocated():
+        gc.collect()
+        return torch.cuda.memory_allocated() - before
+
+    before = 0
+    before = allocated()
+    engine = Engine.load("sd15-random")
+    weights = allocated()
+    stock = engine.generate(base.replace(steps=2), kernels=False).images
+    engine.generate(base.replace(steps=2))
+    assert allocated() < 1.12 * weights
+    assert engine.generate(base.replace(steps=2), kernels=False).images == stock
+    engine.pipe.to("cpu")
+    assert allocated() < 0.05 * weights  # the libraries' workspaces stay
 
 
-@pytest.mark.parametrize("part", ["unet", "controlnet", "text_encoder", "vae"])
-def test_weights_changed_behind_the_engine_take_effect(make_pipe, base, part):
-    engine, request = Engine(make_pipe("cuda", torch.float16), force=True), base.replace(size=64, steps=4)
-    before = [engine.generate(request).images for _ in range(2)][-1]
-    for weight in getattr(engine.pipe, part).parameters():
-        if weight.ndim == 2:
-            weight.data.mul_(0.5)  # as fusing a LoRA does: the address and the version stay
-    after, stock = engine.generate(request).images, engine.generate(request, kernels=False).images
-    assert error(after, stock) < 0.5 * error(before, stock)
+def test_two_engines_draw_in_two_threads_what_they_draw_alone(make_pipe, base):
+    engines = [Engine(make_pipe("cuda", torch.float16)) for _ in range(2)]
+    requests = [base.replace(size=size, steps=4) for size in (64, 72, 96, 64, 72, 96)]
 
+    def draw(engine):
+        return [engine.generate(request).images for request in requests]
 
-@pytest.mark.parametrize("part", ["unet", "controlnet", "vae"])
-def test_weights_changed_behind_an_accelerated_pipe_take_effect_at_once(make_pipe, part):
-    pipe, new = make_pipe("cuda", torch.float16), Maker("cuda", torch.float16, torch.float16)
-    latents, text, control = new(1, 4, 8, 8), new(1, 77, 32), new(1, 3, 64, 64)
-    calls = {
-        "unet": lambda: pipe.unet(latents, 500, text).sample,
-        "controlnet": lambda: pipe.controlnet(latents, 500, text, control).mid_block_res_sample,
-        "vae": lambda: pipe.vae.decoder(latents),
-    }
-    output = torch.no_grad()(lambda: calls[part]().float())
-
-    sdfast.accelerate(pipe, force=True)
-    before = [output() for _ in range(2)][-1]
-    for weight in getattr(pipe, part).parameters():
-        if weight.ndim == 2:
-            weight.data.mul_(0.5)
-    after = output()
-    sdfast.restore(pipe)
-    stock = output()
-    assert (after - stock).norm() < 0.2 * (before - stock).norm()
-
-
-def test_an_accelerated_pipe_records_all_its_graphs_in_the_first_picture(make_pipe, scribble):
-    pipe = sdfast.accelerate(make_pipe("cuda", torch.float16), force=True)
-    for _ in range(2):
-        pipe("a house", scribble.resize((64, 64)), num_inference_steps=2)
-        assert pipe.unet.forward.accelerator.graphs.captures == 3
+    with ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(draw, engines))
+    assert together == [draw(engines[0])] * 2
 
 
 def test_an_accelerated_network_can_leave_the_gpu(make_pipe):

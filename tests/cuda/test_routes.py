@@ -1,44 +1,103 @@
 """Which kernel serves which call, on a mock card."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from cases import Maker
-from diffusers import UNet2DConditionModel
 
-from sdfast.backends.cuda import CudaBackend
-from sdfast.backends.weights import Linear
-from sdfast.blocks.networks import UNet
+from sdfast import Engine, Request, SdfastError
+from sdfast.adapter import accelerator
+from sdfast.backends.cuda import CudaBackend, tables
+from sdfast.backends.cuda.gemm import Gemm
+from sdfast.backends.operands import Epilogue, Linear
+from sdfast.backends.reference import Backend
 from sdfast.blocks.packing import Packer
+from sdfast.blocks.unet import UNet
+from sdfast.errors import KernelError
 
 new = Maker("meta", torch.float16, torch.float16)
+PRODUCER, CONSUMER = "linear 256 64>64 row-statistics", "linear 256 64>64 normalise"
 
 
-def test_the_shipped_table_covers_the_full_size_encoder_with_no_layer_norm_left(mock):
-    mock.properties = SimpleNamespace(name="H100", multi_processor_count=132, major=9, minor=0)
-    with torch.device("meta"):
-        model = UNet2DConditionModel(cross_attention_dim=768).half().requires_grad_(False)
-    backend = CudaBackend(torch.device("meta"))
-    unet = UNet(model, Packer(backend))
-    unet.encode(unet.condition(new(1, 1280), new(2, 77, 768)), new(1, 64, 64, 4))
-    assert len(backend.routes()) > 50 and not mock.race.called
-    assert not [key for key in backend.routes() if key.startswith("layer_norm")]
+def backend(**options):
+    return CudaBackend(torch.device("meta"), torch.float16, **options)
+
+
+def tune(ops, lines):
+    path = tables.tuned_table(ops.device.arch, ops.device.name)
+    path.parent.mkdir()
+    path.write_text(lines)
+
+
+def timing(ops, key, ours, vendor, rank=0):
+    plan = Gemm(new(256, 64), ops.pack(Linear(new(64, 64)))).plans(ops.device.arch)[rank]
+    return tables.Timing(key, list(plan), ours, vendor)
 
 
 @pytest.mark.parametrize(
     ("ours", "vendor", "expected"),
     [
-        (9, 8, {"linear 256 64>64 sums": "gemm_sm80", "linear 256 64>64 normalise": "vendor (faster)"}),
-        (7, 8, {"linear 256 64>64 sums": "gemm_sm80", "linear 256 64>64 normalise": "gemm_sm80"}),
-        (11, 8, {"linear 256 64>64 sums": "vendor (faster)", "linear 256 64>64 normalise": None}),
+        (9, 8, {PRODUCER: "gemm_sm80", CONSUMER: "vendor (faster)"}),
+        (7, 8, {PRODUCER: "gemm_sm80", CONSUMER: "gemm_sm80"}),
+        (11, 8, {PRODUCER: "vendor (faster)", CONSUMER: None}),
     ],
 )
 def test_a_layer_norm_is_fused_only_behind_our_kernel(mock, ours, vendor, expected):
-    mock.race.side_effect = lambda call, runners, turn: [ours] * (len(runners) - 1) + [vendor]
-    backend = CudaBackend(torch.device("meta"))
-    x = backend.linear(new(256, 64), Linear(new(64, 64), feeds_layer_norm=True))
-    backend.linear(x, Linear(new(64, 64)).after(new.norm(64)))
-    routes = backend.routes()
+    ops = backend()
+    tune(ops, tables.format_table({key: timing(ops, key, ours, vendor) for key in expected}))
+    ops = backend()
+    x = ops.linear(new(256, 64), ops.pack(Linear(new(64, 64))), Epilogue(statistics="rows"))
+    ops.linear(x.tensor, ops.pack(Linear(new(64, 64)).after(new.norm(64))), row_statistics=x.row_statistics)
+    routes = ops.routes()
     assert {key: routes.get(key) for key in expected} == expected
     assert ("layer_norm 256 64" in routes) == (ours > vendor)
+
+
+def test_tuning_refines_the_rule_until_the_kernels_change(mock, monkeypatch):
+    def plan():
+        ops = backend()
+        return list(ops.planner.plan(Gemm(new(256, 64), ops.pack(Linear(new(64, 64))))))
+
+    by_rule, tuned = plan(), timing(backend(), "linear 256 64>64", 1, 2, rank=-1)
+    tune(backend(), '["cut short", [1\n["linear 256 64>64", 7, null]\n' + tables.format_table({"": tuned}))
+    assert plan() == tuned.plan != by_rule
+    monkeypatch.setattr(tables, "sources_digest", lambda: "edited")
+    assert plan() == by_rule
+
+
+def test_the_real_run_needs_no_kernel_that_precompiling_did_not_order(make_pipe, mock):
+    cpu = Maker("cpu", torch.float16, torch.float16)
+    ops = CudaBackend(torch.device("cpu"), torch.float16)
+    unet = UNet(make_pipe("cpu", torch.float16).unet, Packer(ops))
+    inputs = cpu(2, 32, 32, 4), cpu(1, 128), cpu(2, 77, 32), []
+
+    unet.forward(ops.precompiling(), *inputs)
+    assert len(set(mock.ordered)) > 10 and not mock.driver.cuLaunchKernelEx.called
+    ops.wait_for_kernels()
+    loaded = mock.driver.cuModuleLoadData.call_count
+    unet.forward(ops, *inputs)
+    assert mock.driver.cuModuleLoadData.call_count == loaded == len(set(mock.ordered))
+    assert mock.driver.cuLaunchKernelEx.call_count >= len(ops.routes()) > 10
+
+
+class Broken(Backend):
+    name = "cuda"
+
+    def attention(self, *arguments):
+        raise KernelError("the driver reports CUDA_ERROR_INVALID_IMAGE")
+
+
+def test_kernels_that_cannot_run_give_way_with_a_notice_unless_they_were_asked_for(
+    make_pipe, scribble, monkeypatch
+):
+    monkeypatch.setattr(
+        accelerator, "create_backend", lambda name, *rest: Backend() if name == "torch" else Broken()
+    )
+    request = Request(scribble=scribble, size=16, steps=1, seed=1)
+    engine = Engine(make_pipe())
+    result = engine.generate(request)
+    assert result.notices == [
+        "PyTorch's operations stand in, because the CUDA kernels cannot run: the driver reports CUDA_ERROR_INVALID_IMAGE"
+    ]
+    assert engine.backend.name == "torch" and result.images == Engine(make_pipe()).generate(request).images
+    with pytest.raises(SdfastError, match="the CUDA kernels cannot run"):
+        Engine(make_pipe(), backend="cuda").generate(request)

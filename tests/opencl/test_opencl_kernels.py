@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sdfast.backends.operands import Conv, Epilogue, Linear, Norm
 from sdfast.backends.reference import Backend
-from sdfast.backends.weights import Bypass, Conv, Linear, Norm
 from sdfast.errors import SdfastError
 
 pytest.importorskip("pyopencl")
@@ -38,38 +38,39 @@ class Maker:
     def weight(self, outputs, *inputs):
         return self(outputs, *inputs, spread=torch.Size(inputs).numel() ** -0.5, rounding=self.weights)
 
-    def bypass(self, leading, channels, outputs):
-        return Bypass(tuple(self(*leading, count) for count in channels), self.weight(outputs, sum(channels)))
-
 
 def convolution(image, outputs, taps=(3, 3), stride=(1, 1), padding=(1, 1), spread=1.0, **options):
     def run(ops, new):
-        layer = Conv(new.weight(outputs, *taps, image[-1]), new(outputs), stride, padding)
-        return ops.conv2d(new(*image, spread=spread), layer, **options)
+        layer = Conv(new.weight(outputs, *taps, image[-1]), new(outputs), stride, padding, **options)
+        return ops.conv2d(new(*image, spread=spread), ops.pack(layer)).tensor
 
     return run
 
 
 def whole_epilogue(outputs, shifts):
     def run(ops, new):
-        return ops.conv2d(
-            new(4, 5, 7, 12),
-            Conv(new.weight(outputs, 3, 3, 12), new(outputs), padding=(1, 1)),
-            bypass=new.bypass((4, 5, 7), (8, 20), outputs),
+        layer = Conv(
+            new.weight(outputs, 3, 3, 12), new(outputs), padding=(1, 1), bypass=new.weight(outputs, 28)
+        )
+        epilogue = Epilogue(
+            bypass=(new(4, 5, 7, 8), new(4, 5, 7, 20)),
             shift=new(shifts, 3 * outputs)[:, outputs : 2 * outputs],
             silu=True,
             scale=new(4).to(torch.promote_types(new.dtype, torch.float32)),
             residual=new(2, 5, 7, outputs),
             relu=True,
         )
+        return ops.conv2d(new(4, 5, 7, 12), ops.pack(layer), epilogue).tensor
 
     return run
 
 
 def linear(rows, inputs, outputs, geglu=False):
     def run(ops, new):
-        layer = Linear(new.weight(outputs * (1 + geglu), inputs), new(outputs * (1 + geglu)))
-        return ops.linear(new(2, rows, inputs), layer, geglu=geglu, residual=new(2, rows, outputs))
+        layer = Linear(new.weight(outputs * (1 + geglu), inputs), new(outputs * (1 + geglu)), geglu)
+        return ops.linear(
+            new(2, rows, inputs), ops.pack(layer), Epilogue(residual=new(2, rows, outputs))
+        ).tensor
 
     return run
 
@@ -169,13 +170,15 @@ def test_a_linear_layer_behind_a_norm(device):
     torch.manual_seed(0)
     x, weight, norm = torch.randn(9, 32) + 5, torch.randn(24, 32), Norm(*torch.randn(2, 32), 1e-5)
     expected = F.linear(F.layer_norm(x, [32], norm.weight, norm.bias), weight)
-    output = OpenCLBackend(device).linear(x, Linear(weight).after(norm))
+    ops = OpenCLBackend(device)
+    output = ops.linear(x, ops.pack(Linear(weight).after(norm))).tensor
     torch.testing.assert_close(output, expected, atol=1e-4, rtol=0)
 
 
 def test_relu_does_not_hide_a_nan(device):
     x, layer = torch.full((1, 1, 1, 4), torch.nan), Conv(torch.ones(4, 1, 1, 4))
-    assert OpenCLBackend(device).conv2d(x, layer, relu=True).isnan().all()
+    ops = OpenCLBackend(device)
+    assert ops.conv2d(x, ops.pack(layer), Epilogue(relu=True)).tensor.isnan().all()
 
 
 @pytest.mark.parametrize("fits_fp16", [True, False])
@@ -184,6 +187,7 @@ def test_weights_are_sent_once_and_as_halves_if_that_is_exact(device, fits_fp16,
     monkeypatch.setattr(device, "keep", lambda tensor: kept.append(tensor.dtype) or keep(tensor))
     layer, ops = Linear(torch.ones(8, 8)), OpenCLBackend(device)
     layer.weight[-1, -1] = 0.5 if fits_fp16 else 0.1
+    layer = ops.pack(layer)
     for rows in (1, 2, 3):
         ops.linear(torch.ones(rows, 8), layer)
     assert kept == [torch.float16 if fits_fp16 else torch.float32, torch.float32]  # the weight and the bias
@@ -191,13 +195,13 @@ def test_weights_are_sent_once_and_as_halves_if_that_is_exact(device, fits_fp16,
 
 def test_results_outlive_later_operations(device):
     ops, layer = OpenCLBackend(device), Linear(torch.eye(8))
-    rows = [ops.linear(torch.full((2, 8), float(value)), layer)[1] for value in range(5)]
+    rows = [ops.linear(torch.full((2, 8), float(value)), ops.pack(layer)).tensor[1] for value in range(5)]
     assert [row[0].item() for row in rows] == [0, 1, 2, 3, 4]
 
 
 def test_what_does_not_fit_is_refused(device):
     ops = OpenCLBackend(device)
-    with pytest.raises(ValueError, match="does not fit a filter"):
+    with pytest.raises(ValueError, match="the input has the shape"):
         ops.conv2d(torch.ones(1, 4, 4, 3), Conv(torch.ones(8, 3, 3, 4)))
     with pytest.raises(SdfastError, match="heads of up to 2048"):
         ops.attention(*torch.ones(3, 1, 1, 2049), 1)

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from sdfast.backends.cuda.call import HOPPER_SHARED_BYTES, VENDOR, Call, ceil_div, strided
-from sdfast.backends.cuda.card import Card
-from sdfast.backends.cuda.compiler import Variant
+from sdfast.backends.contracts import check_attention
+from sdfast.backends.cuda.arch import Arch
+from sdfast.backends.cuda.call import VENDOR, Call, Layout, ceil_div
+from sdfast.backends.cuda.device import Device, Launch
+from sdfast.backends.cuda.sources import Kernel
 
-AMPERE_SHARED_BYTES = 99 << 10
 LARGEST_WHOLE_HEAD = 160
 
 
@@ -24,14 +25,20 @@ class AttentionPlan(NamedTuple):
 
 @dataclass(eq=False)
 class Attention(Call):
-    x: Tensor  # the queries
-    keys: Tensor
+    queries: Tensor  # [batch or a divisor of it, queries, heads * head]
+    keys: Tensor  # [batch, keys, heads * head], as are the values. All three may be slices of wider rows
     values: Tensor
     heads: int
 
+    def __post_init__(self) -> None:
+        check_attention(self.queries, self.keys, self.values, self.heads)
+        layout = Layout("attention", self.queries)
+        for operand, x in (("the query", self.queries), ("the key", self.keys), ("the value", self.values)):
+            layout.rows(operand, x)
+
     @property
     def head(self) -> int:
-        return self.x.shape[2] // self.heads
+        return self.queries.shape[2] // self.heads
 
     @property
     def value_slice(self) -> int:
@@ -39,35 +46,35 @@ class Attention(Call):
         return min(self.head, 256)
 
     @property
-    def key(self) -> str:
-        return f"attention {len(self.keys)}x{self.heads} {self.x.shape[1]}x{self.keys.shape[1]} d{self.head}"
+    def shape(self) -> str:
+        batch, keys, _ = self.keys.shape
+        return f"attention {batch}x{self.heads} {self.queries.shape[1]}x{keys} d{self.head}"
 
     @property
     def flops(self) -> int:
-        return 4 * self.keys.numel() * self.x.shape[1]
+        return 4 * self.keys.numel() * self.queries.shape[1]
 
     @property
     def bytes_moved(self) -> int:
-        return self.x.nbytes + self.x[0].nbytes * len(self.keys) + 2 * self.keys.nbytes
+        return self.queries.nbytes + self.queries[0].nbytes * len(self.keys) + 2 * self.keys.nbytes
 
     def run_vendor(self) -> Tensor:
-        return VENDOR.attention(self.x, self.keys, self.values, self.heads)
+        return VENDOR.attention(self.queries, self.keys, self.values, self.heads)
 
-    def plans(self, card: Card) -> list[AttentionPlan]:
-        limit = HOPPER_SHARED_BYTES if card.hopper else AMPERE_SHARED_BYTES + 1024
-        plans = [AttentionPlan(*tile) for tile in self._tiles(card.hopper)]
-        plans = [plan for plan in plans if plan.blocks * (self._shared_bytes(plan) + 1024) <= limit]
+    def plans(self, arch: Arch) -> list[AttentionPlan]:
+        plans = [AttentionPlan(*tile) for tile in self._tiles(arch.wgmma)]
+        plans = [plan for plan in plans if self._shared_bytes(plan) <= arch.room(plan.blocks)]
         # Large blocks read the keys fewer times, but only enough of them keep the card busy.
-        enough = 0.9 * card.multiprocessors / (1 + self.paired)
+        enough = 0.9 * arch.multiprocessors / (1 + self.paired)
         return sorted(plans, key=lambda plan: max(enough - math.prod(self._grid(plan)), 0))
 
-    def _tiles(self, hopper: bool) -> Sequence[tuple[int, ...]]:
-        if hopper and self.head == 512:
+    def _tiles(self, wgmma: bool) -> Sequence[tuple[int, ...]]:
+        if wgmma and self.head == 512:
             return [(64, 48, 2)]
         if self.head % 8 or self.head > LARGEST_WHOLE_HEAD:
             return []
         narrow, prompt = self.head <= 48, 64 < self.keys.shape[1] <= 80  # a prompt's 77 keys fit one tile
-        if not hopper:
+        if not wgmma:
             keys = 32 if self.head > 128 else 80 if prompt else 64
             return [(queries, keys, 2) for queries in ((128, 64) if narrow else (64,))]
         if prompt:
@@ -76,37 +83,41 @@ class Attention(Call):
             return [(256, 64, 4), (128, 64, 4, 2), (64, 64, 3, 2)]
         return [(128, 128, 3), (128, 64, 3), (64, 128, 2), (64, 64, 4)]
 
-    def variant(self, card: Card, plan: AttentionPlan) -> Variant:
-        tile: dict[str, Any] = {"HEAD": self.head, "VALUES": self.value_slice, "STAGES": plan.stages}
-        tile |= {"QUERY_TILE": plan.queries, "KEY_TILE": plan.keys}
-        sum_column = int(card.hopper and self.head <= 48 and plan.keys != 80)
-        tile |= {"SUM_COLUMN": sum_column}
-        if not card.hopper:
-            return self._variant("attention_sm80", **tile)
-        sums = self.value_slice + 8 * sum_column
-        return self._variant("attention_sm90", (plan.keys, sums), BLOCKS_PER_SM=plan.blocks, **tile)
+    def launch(self, arch: Arch, plan: AttentionPlan) -> Launch:
+        sum_column = int(arch.wgmma and self.head <= 48 and plan.keys != 80)
+        constants = {"HEAD": self.head, "VALUES": self.value_slice, "SUM_COLUMN": sum_column}
+        constants |= {"QUERY_TILE": plan.queries, "KEY_TILE": plan.keys, "STAGES": plan.stages}
+        if arch.wgmma:
+            widths = {"WGMMA_WIDTH_KEYS": plan.keys, "WGMMA_WIDTH_SUMS": self.value_slice + 8 * sum_column}
+            kernel = Kernel.of("attention_sm90", BLOCKS_PER_SM=plan.blocks, **widths, **constants)
+            threads = 2 * plan.queries + 128
+        else:
+            kernel, threads = Kernel.of("attention_sm80", **constants), 128
+        return Launch(kernel, self._grid(plan), threads, self._shared_bytes(plan))
 
-    def run(self, card: Card, plan: AttentionPlan) -> Tensor:
-        inputs = [strided(x) for x in (self.x, self.keys, self.values)]
-        output = self.x.new_empty(len(self.keys), *self.x.shape[1:])
+    def run(self, device: Device, plan: AttentionPlan) -> Tensor:
+        inputs = self.queries, self.keys, self.values
+        output = self.queries.new_empty(len(self.keys), *self.queries.shape[1:])
         arguments = {
             "inputs": inputs,
             "output": output,
             "batch_strides": [x.stride(0) for x in inputs],
             "token_strides": [x.stride(1) for x in inputs],
-            "query_batch": len(self.x),
-            "queries": self.x.shape[1],
+            "query_batch": len(self.queries),
+            "queries": self.queries.shape[1],
             "keys": self.keys.shape[1],
             "heads": self.heads,
             "scale": math.log2(math.e) / math.sqrt(self.head),
         }
-        threads = 2 * plan.queries + 128 if card.hopper else 128
-        variant, grid = self.variant(card, plan), self._grid(plan)
-        card.launch(variant, arguments, grid, threads, shared_bytes=self._shared_bytes(plan))
+        device.launch(self.launch(device.arch, plan), arguments)
         return output
 
     def _grid(self, plan: AttentionPlan) -> tuple[int, int, int]:
-        return ceil_div(self.x.shape[1], plan.queries), self.x.shape[2] // self.value_slice, len(self.keys)
+        return (
+            ceil_div(self.queries.shape[1], plan.queries),
+            self.queries.shape[2] // self.value_slice,
+            len(self.keys),
+        )
 
     def _shared_bytes(self, plan: AttentionPlan) -> int:
         key_row, value_row = (128 * ceil_div(columns, 64) for columns in (self.head, self.value_slice))

@@ -1,88 +1,118 @@
 """Routes each operation to our kernel or the vendor's."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from sdfast.backends.cuda import row_sums
+from sdfast.backends.cuda import tables
 from sdfast.backends.cuda.attention import Attention
-from sdfast.backends.cuda.call import Call, Plan
-from sdfast.backends.cuda.card import Card
-from sdfast.backends.cuda.choices import Choices
+from sdfast.backends.cuda.call import Call
+from sdfast.backends.cuda.device import Device
+from sdfast.backends.cuda.driver import current
+from sdfast.backends.cuda.filters import pack_layer
 from sdfast.backends.cuda.gemm import Gemm
-from sdfast.backends.cuda.norms import GroupNorm, LayerNorm
+from sdfast.backends.cuda.group_norm import GroupNorm
+from sdfast.backends.cuda.host_memory import in_host_memory
+from sdfast.backends.cuda.layer_norm import LayerNorm
+from sdfast.backends.cuda.planner import Planner
 from sdfast.backends.cuda.sampler import SamplerStep
-from sdfast.backends.graphs import paired, rehearsing
+from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Norm, Weights
 from sdfast.backends.reference import Backend
-from sdfast.backends.weights import Conv, Linear, Norm
 
 
 class CudaBackend(Backend):
-    def __init__(self, device: torch.device, *, force: bool = False, hopper: bool = True) -> None:
-        self.card = Card(device, hopper)
-        self.name = "cuda" if self.card.hopper else "cuda-sm80"
-        self._choices = Choices(self.card, force)
-        self._plans: dict[str, Plan | None] = {}
-        self._routes: dict[str, str] = {}
-        self._recorded: list[Call] | None = None
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, *, force: bool = False, wgmma: bool = True
+    ) -> None:
+        """Starts compiling the standard kernels, which goes on in the background."""
+        self.device = Device(device, dtype, wgmma)
+        arch = self.device.arch
+        self.name = "cuda" if arch.wgmma else "cuda-sm80"
+        table = tables.read_table(tables.shipped_table(arch))
+        table |= tables.read_table(tables.tuned_table(arch, self.device.name))
+        self.planner = Planner(arch, tables.standard_kernels(arch), table, force)
+        self._compiling = self.device.order(self.planner.kernels, urgent=False)
+        self._paired = False
+        self._observers: list[Callable[[Call], None]] = []
 
-    def linear(self, x: Tensor, layer: Linear, **epilogue: Any) -> Tensor:
-        call = Gemm(x, layer, **epilogue)
-        call.paired = paired.get()
-        # Without its input's sums, or where the vendor multiplies, the norm alone may still be ours.
-        if layer.norm and (row_sums.of(x) is None or self.plan_for(call) is None):
-            call = Gemm(self.layer_norm(x, layer.norm), replace(layer, norm=None), **epilogue)
+    def pack(self, layer: Weights) -> Weights:
+        packed = pack_layer(layer)
+        # By dependent launch a kernel reads its weights early, so nothing may still be writing them.
+        self.device.wait_for_stream()
+        return packed
+
+    def park(self, weight: Tensor) -> Tensor:
+        return in_host_memory(weight)
+
+    def paired(self) -> Self:
+        view = copy.copy(self)
+        view._paired = True
+        return view
+
+    def precompiling(self) -> Self:
+        view = copy.copy(self)
+        view.device = self.device.precompiling()
+        return view
+
+    def wait_for_kernels(self) -> None:
+        self.device.wait_for_kernels()
+
+    def settle(self) -> None:
+        for build in self._compiling:
+            build.exception()
+
+    def linear(
+        self, x: Tensor, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
+    ) -> Activation:
+        call = Gemm(x, layer, epilogue, row_statistics, paired=self._paired)
+        # Without its input's statistics, or where the vendor multiplies, the norm alone may still be ours.
+        if layer.norm and (row_statistics is None or self.planner.plan(call) is None):
+            call = replace(
+                call, x=self.layer_norm(x, layer.norm), layer=replace(layer, norm=None), row_statistics=None
+            )
         return self._serve(call)
 
-    def conv2d(self, x: Tensor, layer: Conv, **epilogue: Any) -> Tensor:
-        return self._serve(Gemm(x, layer, **epilogue))
+    def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
+        return self._serve(Gemm(x, layer, epilogue))
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         return self._serve(Attention(query, key, value, heads))
 
-    def group_norm(self, parts: Sequence[Tensor], norm: Norm, *, silu: bool = False) -> Tensor:
+    def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
         return self._serve(GroupNorm(parts, norm, silu))
 
     def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._serve(LayerNorm(x, norm))
 
-    def sampler_step(self, prediction: Tensor, guidance: Tensor, terms: Tensor, weights: Tensor) -> Tensor:
-        return self._serve(SamplerStep(prediction, guidance, terms, weights))
+    def sampler_step(
+        self, prediction: Tensor, guidance: Tensor, terms: Tensor, weights: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        return self._serve(SamplerStep(prediction, guidance, terms, weights, mask))
 
     def routes(self) -> dict[str, str]:
-        return dict(self._routes)
-
-    def plan_for(self, call: Call) -> Plan | None:
-        """None if the vendor serves this call."""
-        key = call.table_key
-        if key not in self._plans:
-            if rehearsing.get():
-                return self._choices.plan_for(call)  # a guess, if the shape has yet to be raced
-            plan = self._plans[key] = self._choices.plan_for(call)
-            if plan is not None:
-                self._routes[key] = call.variant(self.card, plan).name
-            else:
-                self._routes[key] = "vendor (faster)" if call.plans(self.card) else "vendor (not covered)"
-        return self._plans[key]
+        return dict(self.planner.routes)
 
     @contextmanager
-    def recording(self) -> Iterator[list[Call]]:
-        """Collects every call, with its tensors, and runs them outside graphs meanwhile."""
-        self._recorded, self.capturable = [], False
+    def observed(self, observer: Callable[[Call], None]) -> Iterator[None]:
+        """Shows every call, with its tensors, to `observer`. They run outside graphs meanwhile."""
+        self._observers.append(observer)
+        capturable, self.capturable = self.capturable, False
         try:
-            yield self._recorded
+            yield
         finally:
-            self._recorded, self.capturable = None, True
+            self._observers.pop()
+            self.capturable = capturable
 
-    def _serve(self, call: Call) -> Tensor:
-        call.paired = paired.get()
-        if self._recorded is not None:
-            self._recorded.append(call)
-        if (plan := self.plan_for(call)) is None:
+    def _serve(self, call: Call) -> Any:
+        call.paired = self._paired
+        for observer in self._observers:
+            observer(call)
+        if (plan := self.planner.plan(call)) is None:
             return call.run_vendor()
-        with self.card.current():
-            return call.run(self.card, plan)
+        with current(self.device.torch):
+            return call.run(self.device, plan)

@@ -1,33 +1,37 @@
-"""One call of an operation, which can be served by one of our kernel's plans or by the vendor."""
+"""One call of an operation, which one of our kernel's plans or the vendor's kernel can serve."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
-from sdfast.backends.cuda.card import Card
-from sdfast.backends.cuda.compiler import Variant
+from sdfast.backends.contracts import Contract
+from sdfast.backends.cuda.arch import Arch
+from sdfast.backends.cuda.device import Device, Launch
+from sdfast.backends.operands import Conv, Linear, Norm
 from sdfast.backends.reference import Backend
 
 VENDOR = Backend()
-HOPPER_SHARED_BYTES = 228 << 10  # of a multiprocessor; each block costs 1 KB more than it asks for
 
 Plan = Any  # a named tuple of small integers: tile sizes, stages, splits
 
 
+@dataclass(eq=False)
 class Call(ABC):
-    x: Tensor
-    paired = False  # with a like call on another stream, which favours plans that leave it half of the GPU
+    """Making one checks its contract. `plans` and `launch` depend on shapes alone; `run` adds pointers."""
+
+    # With a like call on another stream, which favours plans that leave it half of the GPU.
+    paired: bool = field(default=False, kw_only=True)
 
     @property
     @abstractmethod
-    def key(self) -> str:
-        """The operation's name and then its shape: everything that its speed depends on."""
+    def shape(self) -> str:
+        """The operation's name and then all that its speed depends on."""
 
     @property
-    def table_key(self) -> str:
-        return self.key + " paired" * self.paired
+    def key(self) -> str:
+        return self.shape + " paired" * self.paired
 
     @property
     def flops(self) -> int:
@@ -48,38 +52,47 @@ class Call(ABC):
         return False
 
     @abstractmethod
-    def plans(self, card: Card) -> list[Plan]:
+    def plans(self, arch: Arch) -> list[Plan]:
         """The ways that our kernel can serve this call, the likeliest winner first. Empty if it cannot."""
 
     @abstractmethod
-    def variant(self, card: Card, plan: Plan) -> Variant: ...
+    def launch(self, arch: Arch, plan: Plan) -> Launch: ...
 
     @abstractmethod
-    def run(self, card: Card, plan: Plan) -> Tensor: ...
+    def run(self, device: Device, plan: Plan) -> Any: ...
 
     @abstractmethod
-    def run_vendor(self) -> Tensor: ...
+    def run_vendor(self) -> Any: ...
 
     def with_copied_weights(self) -> Self:
         """For timing: in a real step, no layer finds its weights in the cache."""
         return self
 
-    def _variant(self, name: str, wgmma_widths: tuple[int, ...] = (), **constants: Any) -> Variant:
-        return Variant.of(name, wgmma_widths, BFLOAT16=int(self.x.dtype == torch.bfloat16), **constants)
+
+class Layout(Contract):
+    """What the kernels need beyond an operation's own contract: they move memory in vectors of 16 bytes."""
+
+    def dense(self, operand: str, x: Tensor | None) -> None:
+        if x is not None:
+            self.require(x.is_contiguous(), operand, f"is not contiguous: its strides are {list(x.stride())}")
+            self.rows(operand, x)
+
+    def rows(self, operand: str, x: Tensor | None) -> None:
+        """For a kernel that takes strides for all but the last dimension. Ragged rows are copied anyway."""
+        if x is not None and x.shape[-1] * x.itemsize % 16 == 0:
+            self.require(x.stride(-1) == 1, operand, f"has rows with a stride of {x.stride(-1)}")
+            starts = [
+                stride * x.itemsize
+                for size, stride in zip(x.shape, x.stride()[:-1], strict=False)
+                if size > 1
+            ]
+            aligned = all(start % 16 == 0 for start in (x.data_ptr(), *starts))
+            self.require(aligned, operand, "has rows that are not aligned to 16 bytes")
+
+    def packed(self, layer: Linear | Conv | Norm) -> None:
+        """A kernel reads its weights while the one before it still runs, so they must be long written."""
+        self.require(layer.packed is not None, "the weight", "has not been packed by this backend")
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
-
-
-def dense(x: Tensor) -> Tensor:
-    """`x` if kernels can read it in whole vectors, and otherwise a copy that they can."""
-    return (
-        x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-    )
-
-
-def strided(x: Tensor) -> Tensor:
-    """The same for a kernel that takes strides for all but the last dimension."""
-    aligned = x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(s and s % 8 == 0 for s in x.stride()[:-1])
-    return x if aligned else x.clone(memory_format=torch.contiguous_format)

@@ -1,94 +1,106 @@
-"""Compiles a file of kernels/cuda/ with NVRTC, through a cache on disk. Needs no GPU."""
+"""Compiles kernels with NVRTC, on all cores and through a cache on disk. Needs no GPU."""
 
-import ctypes
-import re
-from dataclasses import dataclass
+import atexit
+import gzip
+import hashlib
+import itertools
+import os
+import threading
+import zlib
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
-from typing import Any, TextIO
+from pathlib import Path
+from queue import PriorityQueue
+from typing import NamedTuple, TextIO
 
+from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 from cuda.core.utils import FileStreamProgramCache
 from cuda.pathfinder import DynamicLibNotFoundError
 
-from sdfast.errors import SdfastError
-from sdfast.resources import cache_folder, resource
+from sdfast.backends.cuda.arch import Arch
+from sdfast.backends.cuda.sources import Kernel
+from sdfast.errors import KernelError
+from sdfast.resources import cache_folder
 
 _CACHE_BYTES = 256 << 20
-_FIELD_TYPES: dict[str, Any] = {
-    "int": ctypes.c_int,
-    "long long": ctypes.c_longlong,
-    "float": ctypes.c_float,
-    "Divisor": ctypes.c_uint * 3,
-}
 
 
-@dataclass(frozen=True)
-class Variant:
-    """A kernel file with its compile-time constants."""
+class Build(NamedTuple):
+    """A kernel for one kind of card and one type of number."""
 
-    name: str
-    constants: tuple[tuple[str, Any], ...]
-    wgmma_widths: tuple[int, ...] = ()
+    kernel: Kernel
+    arch: Arch
+    bfloat16: bool = False
 
-    @classmethod
-    def of(cls, name: str, wgmma_widths: tuple[int, ...] = (), **constants: Any) -> "Variant":
-        return cls(name, tuple(constants.items()), wgmma_widths)
+    def compile(self, log: TextIO | None = None) -> bytes:
+        """The cubin. With `log`, the assembler's report goes there."""
+        options = ProgramOptions(arch=self.arch.target, std="c++17", ptxas_options="-v" if log else None)
+        program = Program(self.kernel.source(self.arch, self.bfloat16), "c++", options)
+        return bytes(program.compile("cubin", logs=log).code)
+
+    def cubin(self) -> bytes:
+        """From the cache if gzip's checksum says that it is whole. A cache that fails is done without."""
+        recipe = self.kernel.source(self.arch, self.bfloat16), self.arch.target, nvrtc.nvrtcVersion()[1:]
+        key = hashlib.sha256(repr(recipe).encode()).hexdigest()
+        with suppress(KeyError, OSError, EOFError, zlib.error):
+            if cubin := gzip.decompress(_disk(cache_folder())[key]):
+                return cubin
+        cubin = self.compile()
+        with suppress(OSError):
+            _disk(cache_folder())[key] = gzip.compress(cubin, 1)
+        return cubin
 
 
-def compile_variant(variant: Variant, architecture: str, log: TextIO | None = None) -> bytes:
-    """The cubin for an architecture such as `sm_86`. With `log`, the assembler's report goes there."""
-    constants = [
-        *variant.constants,
-        ("HOPPER", int(architecture == "sm_90a")),
-        ("WGMMA_DEFINITIONS", " ".join(map(_define_wgmma, sorted(set(variant.wgmma_widths))))),
-    ]
-    prelude = "".join(f"#define {name} {value}\n" for name, value in constants)
-    options = ProgramOptions(arch=architecture, std="c++17", ptxas_options="-v" if log else None)
-    disk = None if log else FileStreamProgramCache(cache_folder() / "kernels", max_size_bytes=_CACHE_BYTES)
-    try:
-        program = Program(prelude + _source(variant.name), "c++", options)
-        return bytes(program.compile("cubin", logs=log, cache=disk).code)
-    except DynamicLibNotFoundError:
-        raise SdfastError(
-            "the CUDA kernels need NVRTC: pip install nvidia-cuda-nvrtc, or choose the backend torch"
-        ) from None
+class Compilers:
+    """Threads that take what a picture is waiting for before what a later one may need."""
+
+    def __init__(self, count: int) -> None:
+        self._builds: dict[Build, Future[bytes]] = {}
+        self._queue: PriorityQueue[tuple[bool, int, Build]] = PriorityQueue()
+        self._turns, self._claiming = itertools.count(), threading.Lock()
+        # Daemons, so that a short command does not wait for kernels that it never used.
+        for _ in range(count):
+            threading.Thread(target=self._work, name="sdfast-compiler", daemon=True).start()
+        atexit.register(self._stop)
+
+    def order(self, build: Build, urgent: bool = True) -> Future[bytes]:
+        future = self._builds.setdefault(build, Future())
+        if not future.done():
+            self._queue.put((not urgent, next(self._turns), build))
+        return future
+
+    def _work(self) -> None:
+        while True:
+            *_, build = self._queue.get()
+            future = self._builds[build]
+            with self._claiming:
+                if future.running() or future.done():
+                    continue
+                future.set_running_or_notify_cancel()
+            try:
+                future.set_result(build.cubin())
+            except DynamicLibNotFoundError:
+                future.set_exception(KernelError("they need NVRTC: pip install nvidia-cuda-nvrtc"))
+            except Exception as error:
+                cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+                future.set_exception(KernelError(f"{build.kernel.name} does not compile: {cause}"))
+
+    def _stop(self) -> None:
+        """NVRTC must not be unloaded while it works."""
+        with self._claiming:
+            running = [future for future in list(self._builds.values()) if not future.cancel()]
+        for future in running:
+            future.exception()
 
 
 @cache
-def arguments_type(name: str) -> type[ctypes.Structure]:
-    """A kernel's `struct Arguments`, read from its source so that the two sides cannot disagree."""
-    body = _source(name).partition("struct Arguments {")[2].partition("};")[0]
-    fields = []
-    for kind, field, length in re.findall(r"^ +([\w* ]+?) (\w+)(?:\[(\d+)\])?;", body, re.MULTILINE):
-        element = ctypes.c_void_p if "*" in kind else _FIELD_TYPES[kind]
-        fields.append((field, element * int(length) if length else element))
-    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
-
-
-def divisor(value: int) -> tuple[int, int, int]:
-    """A kernel's `Divisor`: the value, and the multiplier and shift that divide numbers below 2^31 by it."""
-    shift = 31 + (value - 1).bit_length()
-    return value, -(-(1 << shift) // value), shift
+def compilers() -> Compilers:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return Compilers(cores or 1)
 
 
 @cache
-def _source(name: str) -> str:
-    """The file with its headers pasted in, once each, so that the cache's key covers them."""
-    seen = set()
-
-    def expand(file: str) -> str:
-        if file in seen:
-            return ""
-        seen.add(file)
-        text = resource("kernels", "cuda", file).read_text("utf-8")
-        return re.sub(r'#include "(.+)"', lambda match: expand(match[1]), text)
-
-    return expand(f"{name}.cu")
-
-
-def _define_wgmma(width: int) -> str:
-    count = width // 2
-    sums = ", ".join(f"%{i}" for i in range(count))
-    following = ", ".join(f'"%{count + i}"' for i in range(7))
-    constraints = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    return f'DEFINE_WGMMA({width}, "{sums}", {following}, {constraints})'
+def _disk(folder: Path) -> FileStreamProgramCache:
+    return FileStreamProgramCache(folder / "kernels", max_size_bytes=_CACHE_BYTES)

@@ -1,27 +1,50 @@
-"""A layer's weights as the GEMM kernels read them."""
+"""A layer's weights as the kernels read them."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdfast.backends.cuda.call import dense
-from sdfast.backends.weights import Conv
+from sdfast.backends.operands import Conv, Linear, Norm
 
 
-@dataclass(eq=False)
-class Filters:
-    """For nearly every layer these are its own tensors, not copies."""
+class Filters(NamedTuple):
+    """For nearly every layer these are views of its own tensors, not copies."""
 
     weight: Tensor  # [phases, outputs to a multiple of 32, taps y, taps x, inputs to a multiple of 8]
     bias: Tensor
+    bypass: Tensor | None
 
     @classmethod
-    def of(cls, conv: Conv, upsample: bool) -> "Filters":
+    def of(cls, conv: Conv) -> "Filters":
         weight = pad(pad(conv.weight, 0, 32), -1, 8)
         bias = weight.new_zeros(len(weight)) if conv.bias is None else pad(conv.bias, 0, 32)
-        return cls(dense(_fold_upsampling(weight) if upsample else weight[None]), dense(bias))
+        phases = fold_upsampling(weight) if conv.upsample and is_same_size_3x3(conv) else weight[None]
+        return cls(
+            aligned(phases), aligned(bias), None if conv.bypass is None else aligned(pad(conv.bypass, 0, 32))
+        )
+
+
+def pack_layer(layer: Any) -> Any:
+    """A Norm, Linear or Conv with its `packed` set."""
+    if isinstance(layer, Norm):
+        return replace(layer, packed=(aligned(layer.weight), aligned(layer.bias)))
+    if isinstance(layer, Linear):
+        return replace(layer, norm=layer.norm and pack_layer(layer.norm), packed=Filters.of(layer.as_conv()))
+    return replace(layer, packed=Filters.of(layer))
+
+
+def is_same_size_3x3(conv: Conv) -> bool:
+    return (*conv.weight.shape[1:3], *conv.stride, *conv.padding) == (3, 3, 1, 1, 1, 1)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x` if kernels can read it in whole vectors, and otherwise a copy that they can."""
+    return (
+        x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    )
 
 
 def pad(x: Tensor, dimension: int, multiple: int) -> Tensor:
@@ -36,7 +59,7 @@ def reordered(weight: Tensor, geglu: bool) -> Tensor:
     return weight.unflatten(0, (-1, 4, 4, 2)).transpose(1, 2)
 
 
-def _fold_upsampling(weight: Tensor) -> Tensor:
+def fold_upsampling(weight: Tensor) -> Tensor:
     """A 3x3 filter on doubled pixels is, for each pixel of a 2x2 cell, a 2x2 filter on the original ones."""
 
     def fold(taps: Tensor, dimension: int) -> list[Tensor]:

@@ -1,289 +1,152 @@
-"""Linear layers and convolutions, which are one implicit GEMM."""
+"""Linear layers and convolutions, which are one implicit GEMM: a call's contract and shape."""
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
-import torch
 from torch import Tensor
 
-from sdfast.backends.cuda import moments, row_sums, tensor_maps
-from sdfast.backends.cuda.call import VENDOR, Call, ceil_div, dense, strided
-from sdfast.backends.cuda.card import Card
-from sdfast.backends.cuda.compiler import Variant, divisor
-from sdfast.backends.cuda.filters import Filters, pad, reordered
-from sdfast.backends.cuda.gemm_tiles import GemmPlan, Problem, depth, rank_plans
-from sdfast.backends.weights import Bypass, Conv, Linear
+from sdfast.backends.contracts import check_product
+from sdfast.backends.cuda import gemm_launch, gemm_sm80, gemm_sm90
+from sdfast.backends.cuda.arch import Arch
+from sdfast.backends.cuda.call import VENDOR, Call, Layout, Plan
+from sdfast.backends.cuda.device import Device, Launch
+from sdfast.backends.cuda.filters import is_same_size_3x3, pack_layer
+from sdfast.backends.cuda.gemm_problem import BAND, Problem
+from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear
+
+# A GroupNorm measures smaller images from registers anyway, and in larger ones would add up too many bands.
+MEASURED_PIXELS = range(1024, 16384 + 1)
 
 
 @dataclass(eq=False)
 class Gemm(Call):
-    x: Tensor
+    x: Tensor  # [batch, height, width, inputs], or for a linear layer [..., inputs]
     layer: Linear | Conv
-    geglu: bool = False
-    upsample: bool = False
-    bypass: Bypass | None = None
-    shift: Tensor | None = None
-    silu: bool = False
-    scale: Tensor | None = None
-    residual: Tensor | None = None
-    relu: bool = False
+    epilogue: Epilogue = PLAIN
+    row_statistics: Tensor | None = None  # of `x`
+
+    def __post_init__(self) -> None:
+        epilogue = self.epilogue
+        check_product(self.x, self.layer, epilogue, self.row_statistics)
+        layout = Layout("conv2d" if isinstance(self.layer, Conv) else "linear", self.x)
+        layout.packed(self.layer)
+        layout.dense("the input", self.x)
+        layout.dense("the row statistics", self.row_statistics)
+        for part in epilogue.bypass:
+            layout.dense("the bypass", part)
+        layout.rows("the shift", epilogue.shift)
+        layout.require(
+            epilogue.scale is None or epilogue.scale.is_contiguous(), "the scale", "is not contiguous"
+        )
+        layout.dense("the residual", epilogue.residual)
 
     @cached_property
-    def conv(self) -> Conv:
-        layer = self.layer
-        return layer if isinstance(layer, Conv) else Conv(layer.weight[:, None, None], layer.bias)
+    def problem(self) -> Problem:
+        layer, epilogue, x = self.layer, self.epilogue, self.x
+        if isinstance(layer, Conv):
+            conv, image, geglu, normalise = layer, tuple(x.shape[:3]), False, False
+        else:
+            conv, image = layer.as_conv(), (1, 1, x.shape[:-1].numel())
+            geglu, normalise = layer.geglu, layer.norm is not None
+        _, *pixels, outputs = layer.output_shape(x.shape)
+        phases, columns, taps_y, taps_x, channels = layer.packed.weight.shape
+        statistics = None if geglu or outputs % 8 else epilogue.statistics
+        banded = math.prod(pixels) in MEASURED_PIXELS and math.prod(pixels) % (BAND * phases) == 0
+        return Problem(
+            image=image,
+            windows=conv.windows(*image[1:]),
+            taps=(taps_y, taps_x),
+            stride=conv.stride,
+            padding=conv.padding,
+            same_size_3x3=is_same_size_3x3(conv),
+            phases=phases,
+            channels=(channels, *(part.shape[-1] for part in epilogue.bypass)),
+            columns=columns,
+            geglu=geglu,
+            activated=epilogue.silu or epilogue.relu or epilogue.scale is not None,
+            addend=epilogue.shift is not None or epilogue.residual is not None,
+            normalise=normalise,
+            row_statistics=statistics == "rows" and isinstance(layer, Linear),
+            group_statistics=statistics == "groups" and banded,
+        )
 
     @cached_property
-    def image_shape(self) -> tuple[int, ...]:
-        *leading, channels = self.x.shape
-        return (*leading, channels) if isinstance(self.layer, Conv) else (1, 1, math.prod(leading), channels)
-
-    @cached_property
-    def windows(self) -> tuple[int, int]:
-        return self.conv.output_size(*self.image_shape[1:3])
-
-    @property
-    def rows(self) -> int:
-        return self.image_shape[0] * math.prod(self.windows)
-
-    @property
-    def phases(self) -> int:
-        return 4 if self.upsample else 1
-
-    @property
-    def outputs(self) -> int:
-        return len(self.layer.weight) // (2 if self.geglu else 1)
-
-    @property
-    def bypass_channels(self) -> list[int]:
-        return [x.shape[-1] for x in self.bypass.inputs] if self.bypass else []
-
-    @cached_property
-    def output_shape(self) -> tuple[int, ...]:
-        if isinstance(self.layer, Linear):
-            return (*self.x.shape[:-1], self.outputs)
-        return (len(self.x), *(side * (1 + self.upsample) for side in self.windows), self.outputs)
-
-    @property
-    def normalise(self) -> bool:
-        return isinstance(self.layer, Linear) and self.layer.norm is not None
-
-    @property
-    def leaves_moments(self) -> bool:
-        return self.layer.feeds_norm and not self.geglu and moments.pay_for(self.output_shape, self.phases)
-
-    @property
-    def leaves_row_sums(self) -> bool:
-        wanted = isinstance(self.layer, Linear) and self.layer.feeds_layer_norm
-        return wanted and not self.geglu and self.outputs % 8 == 0
-
-    @property
-    def spares_a_pass(self) -> bool:
-        return self.leaves_moments or self.leaves_row_sums
-
-    @cached_property
-    def key(self) -> str:
-        outputs, taps_y, taps_x, inputs = self.conv.weight.shape
-        words = [f"linear {self.rows}"]
-        if isinstance(self.layer, Conv):
-            words = [f"conv2d {taps_y}x{taps_x}", "x".join(map(str, self.image_shape[:3]))]
-            words += ["stride {},{}".format(*self.conv.stride)] * (self.conv.stride != (1, 1))
-            words += ["padding {},{}".format(*self.conv.padding)] * (
-                self.conv.padding != (taps_y // 2, taps_x // 2)
-            )
-        words.append("+".join(map(str, [inputs, *self.bypass_channels])) + f">{outputs}")
-        words += [name for name in ("normalise", "geglu", "upsample", "silu", "relu") if getattr(self, name)]
-        words += [name for name in ("shift", "scale", "residual") if getattr(self, name) is not None]
-        return " ".join(words + ["moments"] * self.leaves_moments + ["sums"] * self.leaves_row_sums)
+    def shape(self) -> str:
+        layer, epilogue, problem = self.layer, self.epilogue, self.problem
+        words = [f"linear {problem.rows}"]
+        if isinstance(layer, Conv):
+            taps_y, taps_x = layer.weight.shape[1:3]
+            words = [f"conv2d {taps_y}x{taps_x}", "x".join(map(str, problem.image))]
+            words += ["stride {},{}".format(*layer.stride)] * (layer.stride != (1, 1))
+            words += ["padding {},{}".format(*layer.padding)] * (layer.padding != (taps_y // 2, taps_x // 2))
+        words.append("+".join(map(str, [self.x.shape[-1], *problem.channels[1:]])) + f">{len(layer.weight)}")
+        features = {
+            "normalise": problem.normalise,
+            "geglu": problem.geglu,
+            "upsample": isinstance(layer, Conv) and layer.upsample,
+            "silu": epilogue.silu,
+            "relu": epilogue.relu,
+            "shift": epilogue.shift is not None,
+            "scale": epilogue.scale is not None,
+            "residual": epilogue.residual is not None,
+            "group-statistics": problem.group_statistics,
+            "row-statistics": problem.row_statistics,
+        }
+        return " ".join(words + [name for name, present in features.items() if present])
 
     @property
     def flops(self) -> int:
-        return self.rows * self.phases * self.weight_bytes  # two for each weight, as there are bytes
+        return self._output_rows * self.weight_bytes  # two for each weight, as there are bytes
 
     @property
     def weight_bytes(self) -> int:
-        return self.layer.weight.nbytes + (self.bypass.weight.nbytes if self.bypass else 0)
+        return self.layer.weight.nbytes + (0 if self.layer.bypass is None else self.layer.bypass.nbytes)
 
     @property
     def bytes_moved(self) -> int:
-        written = self.outputs * self.phases * (1 if self.residual is None else 2)
-        return self.x.nbytes + self.weight_bytes + 2 * self.rows * (written + sum(self.bypass_channels))
+        written = (
+            2 * math.prod(self.layer.output_shape(self.x.shape)) * (1 + (self.epilogue.residual is not None))
+        )
+        return self.x.nbytes + self.weight_bytes + written + sum(part.nbytes for part in self.epilogue.bypass)
+
+    @property
+    def spares_a_pass(self) -> bool:
+        return self.problem.group_statistics or self.problem.row_statistics
 
     def with_copied_weights(self) -> Self:
-        layer = replace(self.layer, weight=self.layer.weight.clone(), derived={})
-        return replace(
-            self, layer=layer, bypass=self.bypass and Bypass(self.bypass.inputs, self.bypass.weight.clone())
-        )
+        layer = self.layer
+        bypass = None if layer.bypass is None else layer.bypass.clone()
+        return replace(self, layer=pack_layer(replace(layer, weight=layer.weight.clone(), bypass=bypass)))
 
-    def run_vendor(self) -> Tensor:
-        added: dict[str, Any] = {"bypass": self.bypass, "residual": self.residual}
+    def run_vendor(self) -> Activation:
         if isinstance(self.layer, Linear):
-            return VENDOR.linear(self.x, self.layer, geglu=self.geglu, **added)
-        added |= {"shift": self.shift, "silu": self.silu, "scale": self.scale, "relu": self.relu}
-        return VENDOR.conv2d(self.x, self.layer, upsample=self.upsample, **added)
+            return VENDOR.linear(self.x, self.layer, self.epilogue)
+        return VENDOR.conv2d(self.x, self.layer, self.epilogue)
 
-    def plans(self, card: Card) -> list[GemmPlan]:
+    def plans(self, arch: Arch) -> list[Plan]:
+        problem, epilogue, layer = self.problem, self.epilogue, self.layer
+        bypass, shifted = bool(epilogue.bypass), epilogue.shift is not None
         if (
-            (self.upsample and (self.bypass or not self._same_size_3x3))
-            or (self.geglu and (self.outputs % 16 or self.bypass or self.residual is not None))
-            or (self.normalise and (self.bypass or row_sums.of(self.x) is None))
-            or (self.shift is not None and (self.residual is not None or self.silu or self.scale is not None))
-            or any(channels % 8 for channels in self.bypass_channels)
+            (isinstance(layer, Conv) and layer.upsample and (bypass or problem.phases == 1))
+            or (problem.geglu and (len(layer.weight) % 32 or bypass or problem.addend or problem.activated))
+            or (problem.normalise and (bypass or self.row_statistics is None))
+            or (shifted and (epilogue.residual is not None or epilogue.silu or epilogue.scale is not None))
+            or any(channels % 8 for channels in problem.channels)
         ):
             return []
-        return rank_plans(self.problem(card), card.multiprocessors, self.paired)
+        kernel = gemm_sm90 if gemm_sm90.serves(problem, arch) else gemm_sm80
+        return kernel.rank_plans(problem, arch, self.paired)
 
-    def problem(self, card: Card) -> Problem:
-        conv = self.conv
-        _, columns, taps_y, taps_x, channels = self._filters.weight.shape
-        in_cells = self._same_size_3x3 and all(side % 8 == 0 for side in self.windows)
-        # TMA is slow on rows that fill half of its 64 channels or less.
-        hopper = card.hopper and channels > 32
-        hopper &= tensor_maps.covers_windows((taps_y, taps_x), conv.stride, conv.padding)
-        main, *others = (ceil_div(count, depth(hopper)) for count in (channels, *self.bypass_channels))
-        steps = taps_y * taps_x * main + sum(others)
-        activated = self.silu or self.relu or self.scale is not None
-        epilogue = activated, self.geglu, self.normalise or self.leaves_row_sums, self.leaves_moments
-        return Problem(self.rows, columns, self.phases, steps, sum(others), *epilogue, hopper, in_cells)
+    def launch(self, arch: Arch, plan: Plan) -> Launch:
+        return plan.launch(self.problem, arch)
 
-    def variant(self, card: Card, plan: GemmPlan) -> Variant:
-        problem = self.problem(card)
-        constants: dict[str, Any] = {
-            "TILE_M": plan.rows,
-            "TILE_N": plan.columns,
-            "TILE_K": depth(problem.hopper),
-            "STAGES": plan.stages(problem),
-            "SPLIT": plan.split,
-            "PATCHES": plan.patches_in_flight(problem),
-            "FINISH": "GEGLU" if self.geglu else "ACTIVATE_OR_SCALE" if problem.activated else "PLAIN",
-            "ADDEND": int(self.shift is not None or self.residual is not None),
-            "NORMALISE": int(self.normalise),
-            "ROW_SUMS": int(self.leaves_row_sums),
-            "MOMENTS": int(problem.moments),
-        }
-        if problem.hopper:
-            constants |= {"REGISTERS": plan.registers(problem), "RELAY": plan.relay}
-            return self._variant("gemm_sm90", (plan.columns,), **constants)
-        return self._variant("gemm_sm80", WARPS_N=plan.strips_across(problem), **constants)
-
-    def run(self, card: Card, plan: GemmPlan) -> Tensor:
-        problem, tiles = self.problem(card), plan.tiles(self.problem(card))
-        inputs = [dense(pad(self.x, -1, 8)).view(*self.image_shape[:3], -1)]
-        weights = [self._filters.weight.view(self.phases * problem.columns, -1)]
-        if self.bypass:
-            inputs += map(dense, self.bypass.inputs)
-            weights.append(dense(pad(self.bypass.weight, 0, 32)))
-        output = self.x.new_empty(*self.output_shape[:-1], 8 * ceil_div(self.outputs, 8))
-        arguments = {"inputs": inputs, "weights": weights, "channels": [x.shape[-1] for x in inputs]}
-        arguments |= self._geometry(problem, plan) | self._epilogue(output)
-        if self.leaves_row_sums:
-            strips = ceil_div(problem.columns, plan.columns) * plan.strips_across(problem)
-            arguments["row_sums"] = row_sums.attach(output, strips)
-
-        grid: tuple[int, ...] = (tiles, plan.split)
-        maps = b""
-        if problem.hopper:
-            arguments["run_length"] = run_length = plan.run_length(problem, card.multiprocessors)
-            grid = (plan.split, ceil_div(tiles, run_length))
-            maps = self._maps(plan, inputs, weights)
-        elif plan.split > 1:
-            sums = tiles * plan.split * plan.rows * plan.columns
-            arguments["partials"] = output.new_empty(sums, dtype=torch.float32)
-            arguments["arrivals"] = card.counters(tiles)
-        card.launch(
-            self.variant(card, plan),
-            arguments,
-            grid,
-            plan.threads(problem),
-            shared_bytes=plan.shared_bytes(problem),
-            cluster=plan.split if problem.hopper else 1,
-            maps=maps,
+    def run(self, device: Device, plan: Plan) -> Activation:
+        return gemm_launch.run(
+            device, plan, self.problem, self.x, self.layer, self.epilogue, self.row_statistics
         )
-        return output if self.outputs % 8 == 0 else output[..., : self.outputs].contiguous()
 
     @property
-    def _filters(self) -> Filters:
-        name = f"cuda filters, {self.phases} phases"
-        if name not in self.layer.derived:
-            self.layer.derived[name] = Filters.of(self.conv, self.upsample)
-        return self.layer.derived[name]
-
-    @property
-    def _pointwise(self) -> bool:
-        return (*self.conv.weight.shape[1:3], *self.conv.stride, *self.conv.padding) == (1, 1, 1, 1, 0, 0)
-
-    @property
-    def _same_size_3x3(self) -> bool:
-        return (*self.conv.weight.shape[1:3], *self.conv.stride, *self.conv.padding) == (3, 3, 1, 1, 1, 1)
-
-    def _geometry(self, problem: Problem, plan: GemmPlan) -> dict[str, Any]:
-        *_, taps_y, taps_x, channels = self._filters.weight.shape
-        column_tiles = ceil_div(problem.columns, plan.columns)
-        channel_steps = ceil_div(channels, depth(problem.hopper))
-        return {
-            "rows": problem.rows,
-            "columns": problem.columns,
-            "phases": problem.phases,
-            "steps": problem.steps,
-            "tiles": plan.tiles(problem),
-            "column_tiles": divisor(column_tiles),
-            "band_tiles": divisor(column_tiles * problem.phases),
-            "pointwise": self._pointwise,
-            "height": self.image_shape[1],
-            "width": self.image_shape[2],
-            "windows_y": divisor(self.windows[0]),
-            "windows_x": divisor(self.windows[1]),
-            "taps_y": taps_y,
-            "taps_x": divisor(taps_x),
-            "tap_steps": taps_y * taps_x * channel_steps,
-            "inner_steps": divisor(taps_y * taps_x if plan.patches else channel_steps),
-            "stride_y": self.conv.stride[0],
-            "stride_x": self.conv.stride[1],
-            "padding_y": self.conv.padding[0],
-            "padding_x": self.conv.padding[1],
-        }
-
-    def _epilogue(self, output: Tensor) -> dict[str, Any]:
-        image_rows, outputs = output.shape[1:-1].numel(), output.shape[-1]
-        arguments = {
-            "output": output,
-            "outputs": outputs,
-            "image_rows": divisor(image_rows),
-            "bias": self._filters.bias,
-            "scale": None if self.scale is None else self.scale.contiguous(),
-            "silu": self.silu,
-            "relu": self.relu,
-            "moments": moments.attach(output) if self.leaves_moments else None,
-        }
-        if isinstance(self.layer, Linear) and self.layer.norm and (sums := row_sums.of(self.x)) is not None:
-            arguments |= {"eps": self.layer.norm.eps, "input_sums": sums, "input_strips": len(sums)}
-        if self.shift is not None:
-            addend, rows_per_addend = strided(pad(self.shift, -1, 8)), image_rows
-        elif self.residual is not None:
-            addend, rows_per_addend = dense(pad(self.residual, -1, 8)).view(-1, outputs), 1
-        else:
-            return arguments
-        return arguments | {
-            "addend": addend,
-            "addend_stride": addend.stride(0),
-            "addend_rows": divisor(len(addend)),
-            "rows_per_addend": divisor(rows_per_addend),
-        }
-
-    def _maps(self, plan: GemmPlan, inputs: list[Tensor], weights: list[Tensor]) -> bytes:
-        conv = self.conv
-        if plan.patches:
-            sides = zip(inputs, (10, 8, 8), strict=False)
-            input_maps = [tensor_maps.tiles(x, 1, side, side) for x, side in sides]
-        else:
-            input_maps = [tensor_maps.tiles(x.view(-1, x.shape[-1]), plan.rows) for x in inputs]
-        if not (plan.patches or self._pointwise):
-            taps = conv.weight.shape[1:3]
-            input_maps[0] = tensor_maps.windows(inputs[0], plan.rows, taps, conv.stride, conv.padding)
-        weight_maps = [
-            tensor_maps.tiles(reordered(w, self.geglu), plan.columns // 32, 4, 4, 2) for w in weights
-        ]
-        unused = [tensor_maps.UNUSED] * 2
-        return b"".join((input_maps + unused)[:3] + (weight_maps + unused)[:2])
+    def _output_rows(self) -> int:
+        return math.prod(self.layer.output_shape(self.x.shape)[:-1])

@@ -4,10 +4,9 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from cuda.bindings import driver
 from torch import Tensor
 
-from sdfast.backends.cuda.card import checked
+from sdfast.backends.cuda.driver import checked, driver
 
 MAP_BYTES = 128
 UNUSED = bytes(MAP_BYTES)

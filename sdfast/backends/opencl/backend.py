@@ -1,15 +1,18 @@
 """Products run on the device, which keeps the weights. Activations return to PyTorch, which does the rest."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from sdfast.backends import contracts
 from sdfast.backends.opencl.attention import attention
 from sdfast.backends.opencl.conv import Filter, conv2d
 from sdfast.backends.opencl.device import Array, Device
+from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Norm, Weights
 from sdfast.backends.reference import Backend
-from sdfast.backends.weights import Bypass, Conv, Linear, Norm
 
 _ON_HOST = "PyTorch (not covered)"
 
@@ -22,19 +25,31 @@ class OpenCLBackend(Backend):
         self.device = device
         self._routes: dict[str, str] = {}
 
-    def linear(self, x: Tensor, layer: Linear, *, geglu: bool = False, **epilogue: Any) -> Tensor:
+    def pack(self, layer: Weights) -> Weights:
+        if isinstance(layer, Norm):
+            return layer
+        geglu = isinstance(layer, Linear) and layer.geglu
+        conv = layer.as_conv() if isinstance(layer, Linear) else layer
+        bypass = None if layer.bypass is None else Filter.upload(self.device, Linear(layer.bypass).as_conv())
+        return replace(layer, packed=(Filter.upload(self.device, conv, geglu), bypass))
+
+    def linear(
+        self, x: Tensor, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
+    ) -> Activation:
+        contracts.check_product(x, layer, epilogue, row_statistics)
         self._note("linear", self.device.name, x, layer.weight)
         if layer.norm:
             x = self.layer_norm(x, layer.norm)
-        filter = self._filter(layer, "gated" if geglu else "own", _one_tap(layer.weight, layer.bias))
-        y = self._convolve(x.reshape(1, 1, -1, x.shape[-1]), layer, filter, **epilogue)
-        return y.view(*x.shape[:-1], -1)
+        y = self._convolve(x.reshape(len(x), 1, -1, x.shape[-1]), layer, epilogue, upsample=False)
+        return Activation(y.view(*x.shape[:-1], -1))
 
-    def conv2d(self, x: Tensor, layer: Conv, **epilogue: Any) -> Tensor:
+    def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
+        contracts.check_product(x, layer, epilogue)
         self._note("conv2d", self.device.name, x, layer.weight)
-        return self._convolve(x, layer, self._filter(layer, "own", layer), **epilogue)
+        return Activation(self._convolve(x, layer, epilogue, layer.upsample))
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+        contracts.check_attention(query, key, value, heads)
         self._note("attention", self.device.name, query, key)
         upload = self.device.upload
         return self.attend_uploaded(upload(query), upload(key), upload(value), heads).to(query.device)
@@ -42,8 +57,8 @@ class OpenCLBackend(Backend):
     def attend_uploaded(self, query: Array, key: Array, value: Array, heads: int) -> Tensor:
         return self.device.download(attention(self.device, query, key, value, heads))
 
-    def group_norm(self, parts: Sequence[Tensor], norm: Norm, *, silu: bool = False) -> Tensor:
-        self._note("group_norm", _ON_HOST, *parts)
+    def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
+        self._note("group_norm", _ON_HOST, *(part.tensor for part in parts))
         return super().group_norm(parts, norm, silu=silu)
 
     def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -53,36 +68,15 @@ class OpenCLBackend(Backend):
     def routes(self) -> dict[str, str]:
         return dict(self._routes)
 
-    def _convolve(
-        self, x: Tensor, layer: Conv | Linear, filter: Filter, bypass: Bypass | None = None, **options: Any
-    ) -> Tensor:
-        device = self.device
-        image = device.upload(x)
-        options = {name: device.upload(v) if isinstance(v, Tensor) else v for name, v in options.items()}
+    def _convolve(self, x: Tensor, layer: Conv | Linear, epilogue: Epilogue, upsample: bool) -> Tensor:
+        device, (filter, bypass) = self.device, layer.packed
+        addends = {"shift": epilogue.shift, "scale": epilogue.scale, "residual": epilogue.residual}
+        options: dict[str, Any] = {name: device.upload(v) for name, v in addends.items() if v is not None}
         if bypass is not None:
-            options["bypass"] = self._multiply_out(bypass, layer)
-        return device.download(conv2d(device, image, filter, **options)).to(x.device)
-
-    def _multiply_out(self, bypass: Bypass, layer: Conv | Linear) -> Array:
-        product = None
-        weights = bypass.weight.split([x.shape[-1] for x in bypass.inputs], dim=1)
-        for index, (x, weight) in enumerate(zip(bypass.inputs, weights, strict=True)):
-            filter = self._filter(layer, f"bypass {index}", _one_tap(weight))
-            rows = self.device.upload(x.reshape(1, 1, -1, x.shape[-1]))
-            product = conv2d(self.device, rows, filter, bypass=product)
-        assert product is not None
-        return product
-
-    def _filter(self, owner: Conv | Linear, role: str, layer: Conv) -> Filter:
-        """Uploaded at its first use, and freed with the layer that owns it."""
-        key = f"opencl {id(self.device)} {role}"
-        if key not in owner.derived:
-            owner.derived[key] = Filter.upload(self.device, layer, geglu=role == "gated")
-        return owner.derived[key]
+            rows = torch.cat(epilogue.bypass, dim=-1).flatten(0, -2)
+            options["bypass"] = conv2d(device, device.upload(rows[None, None]), bypass)
+        options |= {"upsample": upsample, "silu": epilogue.silu, "relu": epilogue.relu}
+        return device.download(conv2d(device, device.upload(x), filter, **options)).to(x.device)
 
     def _note(self, operation: str, served_by: str, *tensors: Tensor) -> None:
         self._routes[" ".join([operation, *("x".join(map(str, x.shape)) for x in tensors)])] = served_by
-
-
-def _one_tap(weight: Tensor, bias: Tensor | None = None) -> Conv:
-    return Conv(weight[:, None, None], bias)

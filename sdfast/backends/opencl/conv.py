@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from sdfast.backends.opencl.device import Array, Device
-from sdfast.backends.weights import Conv
+from sdfast.backends.operands import Conv
 
 
 class Tile(NamedTuple):
@@ -102,7 +102,7 @@ class Geometry(NamedTuple):
     def of(cls, image: Array, layer: Conv, upsample: bool = False) -> Self:
         batch, height, width, channels = image.shape
         _, taps_y, taps_x, inputs = layer.weight.shape
-        size = layer.output_size(height << upsample, width << upsample)
+        size = layer.windows(height << upsample, width << upsample)
         if channels != inputs or min(size) < 1:
             raise ValueError(
                 f"an input of {image.shape} does not fit a filter of {tuple(layer.weight.shape)}"

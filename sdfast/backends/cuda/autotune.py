@@ -3,13 +3,16 @@
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch.cuda import CUDAGraph, Event
 
-from sdfast.backends.cuda.call import Call
-from sdfast.backends.graphs import named_stream, side_by_side
+from sdfast.backends.cuda.call import Call, Plan
+from sdfast.backends.cuda.device import Device
+from sdfast.backends.cuda.driver import current
+from sdfast.backends.streams import Streams
 
 SomeCall = TypeVar("SomeCall", bound=Call)
 
@@ -17,23 +20,39 @@ _CACHE_BYTES = 96 << 20  # more than any card's L2
 _ROUNDS = 5
 
 
-def race(
+def time_plans(
+    device: Device, call: Call, plans: Sequence[Plan], turn: AbstractContextManager[Any] | None = None
+) -> list[float]:
+    """Microseconds for each plan, and then for the vendor."""
+    device.order(call.launch(device.arch, plan).kernel for plan in plans)
+    runners: list[Callable[[Call], object]] = [
+        partial(type(call).run, device=device, plan=plan) for plan in plans
+    ]
+    with current(device.torch):
+        return [
+            round(time, 2) for time in time_call(device.torch, call, [*runners, type(call).run_vendor], turn)
+        ]
+
+
+def time_call(
+    device: torch.device,
     call: SomeCall,
     runners: Sequence[Callable[[SomeCall], object]],
     turn: AbstractContextManager[Any] | None = None,
 ) -> list[float]:
     """Each runner's median time for one call, in microseconds. `turn` is held while the GPU is in use."""
-    device, turn = call.x.device, turn or nullcontext()
+    streams, turn = Streams(device), turn or nullcontext()
     launches = 2 if call.flops > 1e11 or call.bytes_moved > 1e8 else 10
     copies = min(launches, 2 + _CACHE_BYTES // max(call.weight_bytes, 1) // 2 * 2)
     torch.cuda.synchronize(device)
-    with torch.cuda.device(device), torch.cuda.stream(named_stream(device, "race")):
+    with torch.cuda.device(device), streams.working():
         with turn:
             calls = [call, *(call.with_copied_weights() for _ in range(copies - 1))]
-            for index, runner in enumerate(runners):  # loads kernels and derives weights
-                _launch(runner, calls if index == 0 else calls[:2])
             torch.cuda.synchronize()
-        graphs = _record(runners, [calls[launch % copies] for launch in range(launches)])
+            for runner in runners:  # loads the kernels, and shows each runner every call
+                _launch(streams, runner, calls)
+            torch.cuda.synchronize()
+        graphs = _record(streams, runners, [calls[launch % copies] for launch in range(launches)])
         with turn:
             times = [1e3 / launches * milliseconds for milliseconds in _time(graphs)]
     del graphs, calls
@@ -41,24 +60,26 @@ def race(
     return times
 
 
-def _launch(runner: Callable[[SomeCall], object], calls: list[SomeCall]) -> None:
+def _launch(streams: Streams, runner: Callable[[SomeCall], object], calls: list[SomeCall]) -> None:
     def run(share: list[SomeCall]) -> None:
         for call in share:
             runner(call)
 
     if calls[0].paired:
-        side_by_side(calls[0].x.device, lambda: run(calls[::2]), lambda: run(calls[1::2]))
+        streams.side_by_side(lambda: run(calls[::2]), lambda: run(calls[1::2]))
     else:
         run(calls)
 
 
-def _record(runners: Sequence[Callable[[SomeCall], object]], calls: list[SomeCall]) -> list[CUDAGraph]:
+def _record(
+    streams: Streams, runners: Sequence[Callable[[SomeCall], object]], calls: list[SomeCall]
+) -> list[CUDAGraph]:
     graphs: list[CUDAGraph] = []
     for runner in runners:
         graph = CUDAGraph()
         graph.capture_begin(graphs[0].pool() if graphs else None, capture_error_mode="thread_local")
         try:
-            _launch(runner, calls)
+            _launch(streams, runner, calls)
         finally:
             graph.capture_end()
         graphs.append(graph)

@@ -1,0 +1,106 @@
+"""What the packed networks of one pipeline share, and the packed model that they make together."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdfast.adapter.tracker import tracker_of
+from sdfast.backends import create_backend, why_no_kernels
+from sdfast.backends.graphs import GraphCache
+from sdfast.backends.reference import Backend
+from sdfast.blocks.packing import Unsupported, has_hooks, require
+from sdfast.errors import KernelError
+from sdfast.models.family import family_of
+from sdfast.sampling.conditioners import ControlNetConditioner
+from sdfast.sampling.loop import Denoiser
+from sdfast.sampling.packed import PackedModel
+from sdfast.sampling.stock import controlnets
+
+logger = logging.getLogger("sdfast")
+
+
+class Accelerator:
+    def __init__(self, backend: str | None = None, force: bool = False) -> None:
+        self.backend_name, self.force = backend, force
+        self.fallbacks: list[str] = []  # everything so far that ran on other code than ours, and why
+        self._backends: dict[tuple[torch.device, torch.dtype], Backend] = {}
+        self._graphs: dict[torch.device, GraphCache] = {}
+        self._model: PackedModel | None = None
+        self._denoiser: tuple[list[Any], Denoiser] | None = None  # with the networks that it is made of
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied pipeline starts with empty caches."""
+        return Accelerator, (self.backend_name, self.force)
+
+    def backend_for(self, weight: Tensor) -> Backend:
+        place = (weight.device, weight.dtype)
+        if place not in self._backends:
+            try:
+                self._backends[place] = create_backend(self.backend_name, *place, self.force)
+            except KernelError as error:
+                self.do_without_kernels(error)
+                return self.backend_for(weight)
+            if self.backend_name is None and weight.is_cuda and (obstacle := why_no_kernels(*place)):
+                self.report(f"PyTorch's operations stand in for the CUDA kernels: {obstacle}")
+        return self._backends[place]
+
+    def graphs_for(self, device: torch.device) -> GraphCache:
+        if device not in self._graphs:
+            self._graphs[device] = GraphCache(device)
+        return self._graphs[device]
+
+    def do_without_kernels(self, error: KernelError) -> None:
+        """Moves to PyTorch's operations, unless the kernels were asked for by name."""
+        if self.backend_name or self.force:
+            raise error
+        self.backend_name, self._backends = "torch", {}
+        self.report(f"PyTorch's operations stand in, because {error}")
+
+    def report(self, fallback: str) -> None:
+        if fallback not in self.fallbacks:
+            self.fallbacks.append(fallback)
+            logger.warning(fallback)
+
+    def packed_model(self, pipe: Any) -> PackedModel:
+        """The model that an installed pipeline makes now: the last one again, unless it has been edited."""
+        family = family_of(pipe)
+        text = {name: self._optional(getattr(pipe, name)) for name in family.text_encoders}
+        coders = self._optional(pipe.vae.encoder), self._optional(pipe.vae.decoder)
+        model = PackedModel(family, text, self._denoiser_of(pipe), *coders)
+        if model != self._model:
+            self._model = model
+        return self._model
+
+    def forget(self, network: object) -> None:
+        """Lets go of all that is built on a packed network, so that its weights and graphs are freed."""
+        self._model = None
+        if self._denoiser and network in self._denoiser[0]:
+            self._denoiser = None
+
+    def _denoiser_of(self, pipe: Any) -> Denoiser | None:
+        try:
+            networks = [_network(module) for module in (pipe.unet, *controlnets(pipe))]
+            if self._denoiser is None or self._denoiser[0] != networks:
+                unet, *others = networks
+                conditioners = [ControlNetConditioner(network, place) for place, network in enumerate(others)]
+                self._denoiser = networks, Denoiser(unet, conditioners, self.graphs_for(unet.device))
+            return self._denoiser[1]
+        except Unsupported as reason:
+            self.report(f"the denoising loop runs on stock code: {reason}")
+            return None
+
+    def _optional(self, module: Any) -> Any:
+        try:
+            return _network(module)
+        except Unsupported:
+            return None  # its own forward reports whatever it cannot accelerate
+
+
+def _network(module: Any) -> Any:
+    tracker, name = tracker_of(module), type(module).__name__
+    require(tracker, f"{name} is not accelerated")
+    assert tracker is not None
+    require(not has_hooks(module), f"{name} is hooked")
+    return tracker.network()

@@ -1,0 +1,50 @@
+"""Chooses, for each shape, a plan for our kernel or else the vendor's. It measures and compiles nothing."""
+
+from collections.abc import Collection, Mapping
+
+from sdfast.backends.cuda.arch import Arch
+from sdfast.backends.cuda.call import Call, Plan
+from sdfast.backends.cuda.sources import Kernel
+from sdfast.backends.cuda.tables import Timing
+
+SHORTEST_PASS = 2.0  # microseconds: no norm's kernel takes less
+
+
+def candidates(call: Call, arch: Arch, kernels: Collection[Kernel]) -> list[Plan]:
+    """The call's plans that the standard `kernels` serve, so that no size has to compile, the best first.
+
+    A layer that no standard kernel serves, as in a model of another width, may use any.
+    """
+    plans = call.plans(arch)
+    return [plan for plan in plans if call.launch(arch, plan).kernel in kernels] or plans
+
+
+class Planner:
+    def __init__(
+        self, arch: Arch, kernels: Collection[Kernel], table: Mapping[str, Timing], force: bool
+    ) -> None:
+        """With `force`, our kernels serve even the shapes on which the table has the vendor's faster."""
+        self.arch, self.kernels, self._table, self._force = arch, kernels, table, force
+        self._plans: dict[str, Plan | None] = {}
+        self.routes: dict[str, str] = {}
+
+    def plan(self, call: Call) -> Plan | None:
+        """None for the vendor."""
+        key = call.key
+        if key not in self._plans:
+            self._plans[key], self.routes[key] = self._choose(call)
+        return self._plans[key]
+
+    def _choose(self, call: Call) -> tuple[Plan | None, str]:
+        plans, timing = call.plans(self.arch), self._table.get(call.key)
+        if not plans:
+            return None, "vendor (not covered)"
+        if timing is None or tuple(timing.plan) not in plans:
+            plan = next(
+                (each for each in plans if call.launch(self.arch, each).kernel in self.kernels), plans[0]
+            )
+        elif self._force or timing.ours <= timing.vendor + SHORTEST_PASS * call.spares_a_pass:
+            plan = plans[plans.index(tuple(timing.plan))]
+        else:
+            return None, "vendor (faster)"
+        return plan, call.launch(self.arch, plan).kernel.name

@@ -1,0 +1,35 @@
+"""A CLIP text encoder, which keeps its stock modules: its time is launches, and a graph removes those."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sdfast.backends.reference import Backend
+from sdfast.blocks.network import Network
+from sdfast.blocks.packing import Packer, has_hooks, require
+
+
+class TextEncoder(Network):
+    def __init__(self, model: Any, packer: Packer) -> None:
+        require(not any(map(has_hooks, model.modules())), "it is hooked")
+        super().__init__(model, packer)
+
+    @property
+    def capturable(self) -> bool:
+        return True  # whatever the backend, which it does not call
+
+    def forward(self, ops: Backend, ids: Tensor, layer: int, normalised: bool) -> list[Tensor]:
+        return encode_text(self.model, ids, layer, normalised)
+
+
+def encode_text(model: Any, ids: Tensor, layer: int, normalised: bool) -> list[Tensor]:
+    """The states after a layer (1 is the last), with or without the final norm; and the pooled text."""
+    inner, states = getattr(model, "text_model", model), []
+    layers = inner.encoder.layers
+    # Asking for hidden states would leave transformers' own hooks in the model.
+    with layers[-min(layer, len(layers))].register_forward_hook(
+        lambda _, inputs, output: states.append(output)
+    ):
+        output = model(ids)
+    pooled = output.get("text_embeds", output.get("pooler_output"))
+    return [inner.final_layer_norm(states[0]) if normalised else states[0], pooled]

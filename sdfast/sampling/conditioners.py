@@ -1,0 +1,116 @@
+"""What steers a denoising step besides its latents: the time and the prompt, and any ControlNets."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sdfast.backends.graphs import GraphCache, Recordable
+from sdfast.backends.operands import Activation
+from sdfast.backends.reference import Backend
+from sdfast.blocks.controlnet import ControlNet
+from sdfast.blocks.layers import Conditioning
+from sdfast.blocks.unet import UNetEncoder
+from sdfast.sampling.schedule import Schedule
+from sdfast.sampling.spec import Batch
+
+# Takes a backend, a part of the UNet's features and which part that is, and adds its residuals to them.
+Steer = Callable[[Backend, Sequence[Activation], slice], list[Activation]]
+
+
+class Inputs(NamedTuple):
+    """What is computed once for a batch, for the steps to read."""
+
+    fixed: list[Tensor]
+    by_step: list[Tensor]  # each has a row for every step
+
+
+class Conditioner(Protocol):
+    @property
+    def capturable(self) -> bool: ...
+
+    def prepare(self, graphs: GraphCache, batch: Batch, schedule: Schedule) -> Inputs:
+        """Once for a batch. Empty if the batch does not use it, and then the steps leave it out."""
+
+    def apply(self, ops: Backend, latents: Tensor, fixed: list[Tensor], rows: list[Tensor]) -> Steer:
+        """In each step, inside the graph and beside the UNet's encoder."""
+
+
+class TimeAndText:
+    """The conditioning of a UNet's or a ControlNet's own layers."""
+
+    def __init__(self, network: UNetEncoder) -> None:
+        self._network = network
+        self._plain_times = lru_cache(maxsize=8)(partial(_embed_times, network, None))
+
+    def prepare(self, graphs: GraphCache, batch: Batch, schedule: Schedule) -> Inputs:
+        network, text = self._network, batch.text.tokens
+        times = _embed_times(network, batch.added, schedule) if batch.added else self._plain_times(schedule)
+        return Inputs([text, graphs.run(network.project_text, text=text)], [times])
+
+    def conditioning(self, fixed: list[Tensor], rows: list[Tensor]) -> Conditioning:
+        projection = self._network.time_projection
+        shifts, time = rows[0].tensor_split(
+            [len(projection.weight) if projection else rows[0].shape[1] // 2], dim=1
+        )
+        return Conditioning(time, shifts, fixed[0], fixed[1])
+
+
+def _embed_times(network: UNetEncoder, added: dict[str, Tensor] | None, schedule: Schedule) -> Tensor:
+    """[steps, texts or 1, width]: the time embedding's projections, and then itself."""
+    time = network.add_to_time(network.embed_time(schedule.timesteps)[:, None], added)
+    return torch.cat([network.project_time(time), time], dim=-1)
+
+
+class ControlNetConditioner(Recordable):
+    def __init__(self, network: ControlNet, place: int) -> None:
+        self.network, self.ops, self._place = network, network.ops, place
+        self._time_and_text = TimeAndText(network)
+
+    @property
+    def capturable(self) -> bool:
+        return self.network.capturable
+
+    def prepare(self, graphs: GraphCache, batch: Batch, schedule: Schedule) -> Inputs:
+        if self._place not in batch.specs[0].controls:
+            return Inputs([], [])
+        device, maps = self.network.device, [spec.controls[self._place].map for spec in batch.specs]
+        hints = {
+            key: graphs.run(self.embed_map, pixels=upload(torch.from_numpy(np.array(each)), device))
+            for key, each in {id(each): each for each in maps}.items()
+        }
+        hint = torch.cat([hints[id(each)] for each in maps])
+        fixed, by_step = self._time_and_text.prepare(graphs, batch, schedule)
+        return Inputs(
+            [*fixed, hint], [*by_step, upload(self._scales(batch, len(schedule.timesteps)), device)]
+        )
+
+    def apply(self, ops: Backend, latents: Tensor, fixed: list[Tensor], rows: list[Tensor]) -> Steer:
+        features = self.network.encode(ops, self._time_and_text.conditioning(fixed, rows), latents, fixed[-1])
+        return lambda ops, targets, part: self.network.steer(ops, features, rows[-1], targets, part)
+
+    def embed_map(self, ops: Backend, pixels: Tensor) -> Tensor:
+        levels = (pixels / 255).to(self.network.conv_in.weight.dtype).view(1, *pixels.shape[:2], -1)
+        return self.network.embed_hint(ops, levels.expand(-1, -1, -1, 3).contiguous())
+
+    def _scales(self, batch: Batch, steps: int) -> Tensor:
+        """[steps, residuals, texts]. In guess mode the unconditional half gets no residuals."""
+        controls = [spec.controls[self._place] for spec in batch.specs]
+        strengths = torch.tensor(
+            [[each.strength_at(step, steps) for each in controls] for step in range(steps)]
+        )
+        scales = strengths[:, None] * torch.stack(
+            [self.network.fade(spec.guess_mode) for spec in batch.specs], 1
+        )
+        if not batch.guided:
+            return scales
+        return torch.cat(
+            [scales * torch.tensor([not spec.guess_mode for spec in batch.specs]), scales], dim=-1
+        )
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=device.type == "cuda")
