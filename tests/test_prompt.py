@@ -53,6 +53,27 @@ def test_every_token_of_a_long_prompt_is_kept_and_chunks_end_at_commas(engine):
     assert ids[0].tolist() == [tokenizer("", padding="max_length").input_ids] * len(chunks)
 
 
+@pytest.mark.parametrize(
+    ("text", "sections"),
+    [
+        ("a cat BREAK a dog", ["a cat", "a dog"]),
+        ("a cat,\nBREAK\n(a BREAK dog:1.2) BREAK", ["a cat,", "(a:1.2)", "(dog:1.2)"]),
+        ("BREAK a cat", ["", "a cat"]),
+        ("a break, BREAKFAST", ["a break, breakfast"]),
+    ],
+)
+def test_break_starts_a_new_chunk(engine, text, sections):
+    whole, apart = tokenize(engine.pipe.tokenizer, [text]), tokenize(engine.pipe.tokenizer, sections)
+    assert torch.equal(whole.ids[0], apart.ids[:, 0])
+    assert whole.weights is apart.weights is None or torch.equal(whole.weights[0], apart.weights[:, 0])
+
+
+def test_a_prompt_of_countless_chunks_is_refused(engine):
+    assert tokenize(engine.pipe.tokenizer, ["a BREAK " * 100]).ids.shape[1] == 100
+    with pytest.raises(SdfastError, match="at most 100 BREAKs"):
+        tokenize(engine.pipe.tokenizer, ["a BREAK " * 101])
+
+
 def test_a_weight_scales_its_own_tokens_and_keeps_the_magnitude(engine):
     hidden = tokenize(engine.pipe.tokenizer, ["a (b:2) c"]).embed(lambda ids: torch.ones(*ids.shape, 4))
     assert (hidden[0, :4, 0] / hidden[0, 0, 0]).tolist() == [1, 1, 2, 1]

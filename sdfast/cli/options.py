@@ -9,7 +9,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
@@ -38,6 +38,9 @@ class ModelFlags:
     ] = None
     preset: Annotated[str | None, _flag("--preset", "quality, live, or one from --config.", "NAME")] = None
     config: Annotated[Path | None, _flag("--config", "Your own models and presets, in TOML.", "FILE")] = None
+    models: Annotated[
+        Path | None, _flag("--models", "Your AUTOMATIC1111 or ComfyUI folder, to name its files.", "DIR")
+    ] = None
     controlnet: Annotated[str | None, _flag("--controlnet", "Another ControlNet.", "MODEL")] = None
     vae: Annotated[str | None, _flag("--vae", "Another VAE.", "MODEL")] = None
     lora: Annotated[list[str] | None, _flag("--lora", "A LoRA; repeat for more.", "FILE[:WEIGHT]")] = None
@@ -70,6 +73,7 @@ class ModelFlags:
             self.model or "sd15",
             preset=self.preset,
             config=self.config,
+            models=self.models,
             controlnet=self.controlnet,
             vae=self.vae,
             loras=self.lora or (),
@@ -126,11 +130,11 @@ def _request_flag(name: str) -> inspect.Parameter:
         help, metavar = f"{help} From {bounds[0]} to {bounds[1]}.", "N"
     elif name == "size":
         metavar = "N|WxH"
-    elif choices := get_args(field.annotation):
-        help, metavar = f"{help} One of {', '.join(choices)}.", "NAME"
+    elif get_origin(field.annotation) is Literal:
+        help, metavar = f"{help} One of {', '.join(get_args(field.annotation))}.", "NAME"
     if field.annotation is bool:
         annotation: Any = Annotated[bool | None, _flag(f"--{flag}/--no-{flag}", help)]
     else:
-        default = f" Default: {field.default}." if field.default != "" else ""
+        default = f" Default: {field.default}." if field.default not in ("", None) else ""
         annotation = Annotated[str | None, _flag(f"--{flag}", help + default, metavar)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,16 +1,57 @@
 """Weighted prompts of any length, as tokens and then as embeddings."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
+from sdfast.errors import SdfastError
 from sdfast.inputs.weights import parse_weights
 
 _COMMA_REACH = 20  # a chunk ends at a comma if there is one among its last so many tokens
+MAX_CUTS = 100  # BREAKs and embeddings in one prompt, each of which can cost a chunk
+_BREAK = re.compile(r"\bBREAK\b")
 
-Token = tuple[int, float]  # id and weight
+
+class Token(NamedTuple):
+    id: int
+    weight: float
+    continues: bool = False  # a later vector of an embedding, before which no chunk may end
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """A model's textual inversion embeddings, by their names in lower case."""
+
+    ids: Mapping[str, Sequence[int]] = field(default_factory=dict)  # a token for each vector
+    faults: Mapping[str, str] = field(default_factory=dict)  # why each of the others cannot be used
+
+    def split(self, text: str) -> list[str]:
+        """Plain text and the names of embeddings, in turn."""
+        return self._usable.split(text.lower()) if self.ids else [text]
+
+    def notices(self, texts: Iterable[str]) -> list[str]:
+        phrases = (phrase for text in texts if self.faults for phrase, _ in parse_weights(text))
+        plain = (part.lower() for phrase in phrases for part in self.split(phrase)[::2])
+        named = dict.fromkeys(name for part in plain for name in self._unusable.findall(part))
+        return [f"The embedding {name} {self.faults[name]}, so its name was read as words." for name in named]
+
+    @cached_property
+    def _usable(self) -> re.Pattern[str]:
+        return _any_of(self.ids)
+
+    @cached_property
+    def _unusable(self) -> re.Pattern[str]:
+        return _any_of(self.faults)
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """A name as a whole word, or in ComfyUI's spelling: `embedding:name.pt`."""
+    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.compile(rf"(?<!\w)(?:embedding:)?({longest_first})(?:\.pt|\.safetensors)?(?!\w)")
 
 
 @dataclass(frozen=True)
@@ -46,18 +87,19 @@ class Prompts:
         return self.tokens.ids.shape, self.loras
 
 
-def tokenize(tokenizer: Any, texts: Sequence[str]) -> Tokens:
+def tokenize(tokenizer: Any, texts: Sequence[str], embeddings: Embeddings | None = None) -> Tokens:
     """Tokenize `texts` with a CLIP tokenizer, padding all of them to the same number of chunks."""
     length = tokenizer.model_max_length
     start, end, pad = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
     comma = tokenizer.convert_tokens_to_ids(",</w>")
 
-    parsed = [parse_weights(text) for text in texts]
-    phrases = [phrase for spans in parsed for phrase, _ in spans]
-    encoded = iter(tokenizer(phrases, add_special_tokens=False, verbose=False)["input_ids"])
     chunked = [
-        _cut([(token, weight) for _, weight in spans for token in next(encoded)], length - 2, comma)
-        for spans in parsed
+        [
+            chunk
+            for section in _read(tokenizer, text, embeddings or Embeddings())
+            for chunk in _cut(section, length - 2, comma)
+        ]
+        for text in texts
     ]
 
     ids = torch.full((len(texts), max(map(len, chunked)), length), pad)
@@ -66,17 +108,43 @@ def tokenize(tokenizer: Any, texts: Sequence[str]) -> Tokens:
     id_view[..., :2] = start, end
     for row, chunks in enumerate(chunked):
         for column, chunk in enumerate(chunks):
-            id_view[row, column, 1 : len(chunk) + 2] = [token for token, _ in chunk] + [end]
-            weight_view[row, column, 1 : len(chunk) + 1] = [weight for _, weight in chunk]
+            id_view[row, column, 1 : len(chunk) + 2] = [token.id for token in chunk] + [end]
+            weight_view[row, column, 1 : len(chunk) + 1] = [token.weight for token in chunk]
     return Tokens(ids, None if (weight_view == 1).all() else weights)
+
+
+def _read(tokenizer: Any, text: str, embeddings: Embeddings) -> list[list[Token]]:
+    """The tokens of each section of a text. Sections end at BREAK."""
+    parsed = [
+        ([embeddings.split(part) for part in _BREAK.split(phrase)], weight)
+        for phrase, weight in parse_weights(text)
+    ]
+    words = [words for parts, _ in parsed for pieces in parts for words in pieces[::2]]
+    if len(words) - len(parsed) > MAX_CUTS:
+        raise SdfastError(f"a prompt may hold at most {MAX_CUTS} BREAKs and embeddings")
+    encoded = iter(tokenizer(words, add_special_tokens=False, verbose=False)["input_ids"])
+
+    sections: list[list[Token]] = [[]]
+    for parts, weight in parsed:
+        for after_break, pieces in enumerate(parts):
+            if after_break:
+                sections.append([])
+            for index, piece in enumerate(pieces):
+                if index % 2:
+                    sections[-1] += [Token(id, weight, i > 0) for i, id in enumerate(embeddings.ids[piece])]
+                else:
+                    sections[-1] += [Token(id, weight) for id in next(encoded)]
+    return sections if sections[-1] or len(sections) == 1 else sections[:-1]
 
 
 def _cut(tokens: list[Token], room: int, comma: int) -> list[list[Token]]:
     """Chunks of at most `room` tokens, cut after a comma where possible so that phrases stay whole."""
     chunks = []
     while len(tokens) > room:
-        commas = (i + 1 for i in range(max(room - _COMMA_REACH, 0), room) if tokens[i][0] == comma)
+        commas = (i + 1 for i in range(max(room - _COMMA_REACH, 0), room) if tokens[i].id == comma)
         cut = max(commas, default=room)
+        while tokens[cut].continues:
+            cut -= 1
         chunks.append(tokens[:cut])
         tokens = tokens[cut:]
     return [*chunks, tokens]

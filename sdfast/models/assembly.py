@@ -48,6 +48,8 @@ class Assembly:
             self._to_load.pop("vae", None)
         elif recipe.vae:
             self._add("vae", recipe.vae)
+        elif own := self._to_load.get("vae"):
+            checks.check_has_vae(own.repository, own.file)
         for role, check in (("controlnet", checks.check_controlnet), ("vae", checks.check_vae)):
             if network := self._to_load.get(role):
                 check(network, network.config, self._unet_config)
@@ -83,9 +85,8 @@ class Assembly:
             return
         checks.check_file(found, {"controlnet": "ControlNet", "vae": "VAE"}[role])
         own = self._to_load.get(role)
-        self._to_load[role] = NetworkSource(
-            role, own.repository if own else self._standard_repository(role), found
-        )
+        configs = own.repository if own and own.config else self._standard_repository(role)
+        self._to_load[role] = NetworkSource(role, configs, found)
 
     def _standard_repository(self, role: str) -> Repository:
         source = str(self._standard.controlnet if role == "controlnet" else self._standard.base)

@@ -22,7 +22,7 @@ def check_pipeline(repository: Repository) -> None:
         raise repository.lacks(
             "model_index.json: give a diffusers pipeline, or the path of a .safetensors file"
         )
-    for role in ("unet", "text_encoder", "vae"):
+    for role in ("unet", "text_encoder"):
         if role in index and not repository.has(role):
             raise repository.lacks(f"{role}/config.json")
     _check_text_width(repository, unet.get("cross_attention_dim"), "model")
@@ -57,8 +57,7 @@ def check_vae(source: object, config: Mapping[str, Any], unet: Mapping[str, Any]
 
 def check_file(file: Path, wanted: str) -> None:
     """Check by its header that a file is an SD 1.5 `checkpoint`, `ControlNet` or `VAE`."""
-    with reading(file), safe_open(file, "pt") as tensors:
-        shapes = {key: tensors.get_slice(key).get_shape() for key in tensors.keys()}  # noqa: SIM118
+    shapes = _shapes(file)
 
     def shape(*endings: str) -> list[int]:
         return next((shape for key, shape in shapes.items() if key.endswith(endings)), [])
@@ -67,7 +66,7 @@ def check_file(file: Path, wanted: str) -> None:
     first = shape("diffusion_model.input_blocks.0.0.weight")
     latents = shape("decoder.conv_in.weight")
     kinds = {
-        "LoRA": any("lora" in key for key in shapes),
+        "LoRA": any("lora" in key or "lycoris" in key for key in shapes),
         "checkpoint": text and first,
         "ControlNet": text and shape("input_hint_block.0.weight", "cond_embedding.conv_in.weight"),
         "VAE": latents and not any("diffusion_model" in key for key in shapes),
@@ -85,6 +84,19 @@ def check_file(file: Path, wanted: str) -> None:
         _check_channels(file, first[1], 4)
     if wanted == "VAE" and latents[1] != 4:
         raise _wrong_family(file, f"a VAE with {latents[1]} latent channels")
+
+
+def check_has_vae(repository: Repository, file: Path | None) -> None:
+    advice = "give one with --vae, such as stabilityai/sd-vae-ft-mse"
+    if file and not any(key.endswith("decoder.conv_in.weight") for key in _shapes(file)):
+        raise SdfastError(f"the vae of {file} is missing: {advice}")
+    if not repository.has("vae"):
+        raise repository.lacks(f"vae/config.json: {advice}")
+
+
+def _shapes(file: Path) -> dict[str, list[int]]:
+    with reading(file), safe_open(file, "pt") as tensors:
+        return {key: tensors.get_slice(key).get_shape() for key in tensors.keys()}  # noqa: SIM118
 
 
 def _check_text_width(source: object, width: Any, kind: str) -> None:

@@ -4,6 +4,7 @@ Parts are loaded one by one because community repositories mix variants: an fp16
 """
 
 import inspect
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,13 @@ _CLASSES = {
     "text_encoder": CLIPTextModel,
     "safety_checker": StableDiffusionSafetyChecker,
 }
+# In the original layout, in diffusers', and in diffusers' first releases.
+_PROJECTIONS = (
+    ("q", "to_q", "query"),
+    ("k", "to_k", "key"),
+    ("v", "to_v", "value"),
+    ("proj_out", "to_out.0", "proj_attn"),
+)
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,8 @@ class NetworkSource:
                 CLIPTextModel, weights, **config, torch_dtype=dtype
             )
         else:
-            network = _CLASSES[self.role].from_single_file(load_file(file), **config, dtype=dtype)
+            weights = _with_one_attention_spelling(load_file(file)) if self.role == "vae" else load_file(file)
+            network = _CLASSES[self.role].from_single_file(weights, **config, dtype=dtype)
         return network, [name for name, weight in network.named_parameters() if weight.is_meta]
 
 
@@ -96,6 +105,18 @@ def load_scheduler(repository: Repository) -> DDIMScheduler:
 def load_feature_extractor(repository: Repository) -> CLIPImageProcessorPil:
     with reading(f"the feature extractor of {repository}"):
         return CLIPImageProcessorPil.from_pretrained(repository.configs / "feature_extractor")
+
+
+def _with_one_attention_spelling(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Converters have left each layout of a VAE with several names for its attention's projections."""
+
+    def usual(match: re.Match[str]) -> str:
+        original, current = next(names[:2] for names in _PROJECTIONS if match[2] in names)
+        return f"{match[1]}.{original if match[1] == 'attn_1' else current}."
+
+    spellings = "|".join(re.escape(name) for names in _PROJECTIONS for name in names)
+    pattern = re.compile(rf"(attn_1|mid_block\.attentions\.0)\.({spellings})\.")
+    return {pattern.sub(usual, key): weight for key, weight in weights.items()}
 
 
 def _with_current_clip_names(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

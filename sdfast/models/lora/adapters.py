@@ -29,7 +29,7 @@ class Adapters:
         self._group = group
         self._sizes: dict[str, int] = {}  # how many layers each adapter was put into
 
-    def set(self, pipe: Any, loras: Sequence[tuple[Path, float]], *, alone: bool) -> None:
+    def replace(self, pipe: Any, loras: Sequence[tuple[Path, float]], *, alone: bool) -> None:
         """Replace this group's adapters, or with `alone` all. If a file cannot be used, nothing changes."""
         networks = {name: network for name in NETWORKS if (network := getattr(pipe, name, None)) is not None}
         layers = {(name, path): layer for name in networks for path, layer in _layers(networks[name])}
