@@ -14,6 +14,8 @@ from sdfast.blocks.layers import FOR_GROUP_NORM
 from sdfast.blocks.packing import Packer, expect, require
 from sdfast.blocks.unet import UNetEncoder
 
+SCRIBBLE_MODE = 2  # of a Union ControlNet
+
 
 class ControlNet(UNetEncoder):
     def __init__(self, model: Any, packer: Packer) -> None:

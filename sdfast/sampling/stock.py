@@ -4,9 +4,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from diffusers import ControlNetUnionModel
 from PIL import Image
 from torch import Tensor
 
+from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.blocks.text import encode_text
 from sdfast.inputs.prompt import Prompts
 from sdfast.models.family import Text, family_of
@@ -42,12 +44,10 @@ class StockStages:
                 progress(step + 1, batch.sampling.steps)
             return tensors
 
-        pipe, first, count = self.pipe, batch.specs[0], len(batch.specs)
+        pipe, first = self.pipe, batch.specs[0]
         original, pipe.scheduler = pipe.scheduler, make_scheduler(pipe.scheduler.config, batch.sampling)
         try:
             return pipe(
-                prompt_embeds=batch.text.tokens[-count:],
-                negative_prompt_embeds=batch.text.tokens[:count],
                 num_inference_steps=batch.sampling.steps,
                 eta=batch.sampling.eta,
                 guidance_scale=first.guidance,
@@ -55,6 +55,7 @@ class StockStages:
                 guess_mode=first.guess_mode,
                 callback_on_step_end=report,
                 output_type="latent",
+                **_text_arguments(batch),
                 **self._control_arguments(batch),
             ).images
         finally:
@@ -74,7 +75,18 @@ class StockStages:
             "control_guidance_start": [control.start for control in controls],
             "control_guidance_end": [control.end for control in controls],
         }
+        if isinstance(self.pipe.controlnet, ControlNetUnionModel):
+            several, arguments["control_image"] = True, arguments.pop("image")
+            arguments["control_mode"] = [SCRIBBLE_MODE]
         return {name: values if several else values[0] for name, values in arguments.items()}
+
+
+def _text_arguments(batch: Batch) -> dict[str, Tensor]:
+    arguments, count = {}, len(batch.specs)
+    for name, rows in (("prompt_embeds", batch.text.tokens), ("pooled_prompt_embeds", batch.text.pooled)):
+        if rows is not None:
+            arguments |= {name: rows[-count:], f"negative_{name}": rows[:count]}
+    return arguments
 
 
 def controlnets(pipe: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 
 from sdfast.backends.opencl.conv import Filter, conv2d
 from sdfast.backends.opencl.device import Device
-from sdfast.backends.weights import Conv
+from sdfast.backends.operands import Conv
 
 _CACHE_BYTES = 128 << 20  # more than any card's L2, and the largest buffer that every device must allow
 
