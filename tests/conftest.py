@@ -30,6 +30,14 @@ def make_pipe():
 
 
 @pytest.fixture(scope="session")
+def make_sdxl_pipe():
+    """The same for SDXL's build: two text encoders, pooled text and sizes, and heads of size 64."""
+    from sdfast.models.random import random_pipeline
+
+    return lambda device="cpu", dtype=torch.float32: random_pipeline("tiny-sdxl", device, dtype)
+
+
+@pytest.fixture(scope="session")
 def tiny_model(make_pipe, tmp_path_factory):
     """The folder of a tiny pipeline, ControlNet included, to pass as --model."""
     folder = tmp_path_factory.mktemp("models") / "tiny"

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from sdfast import Engine, Request, SdfastError
 from sdfast.models import load_model
-from sdfast.models.random import ARCHITECTURES, _networks
+from sdfast.models.architectures import ARCHITECTURES
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_sd15_random_has_the_architecture_of_the_real_configs(role, full_size_ne
 @pytest.fixture(scope="module")
 def full_size_networks():
     with torch.device("meta"):
-        return _networks(ARCHITECTURES["sd15"])
+        return ARCHITECTURES["sd15"].networks()
 
 
 def test_fp16_takes_the_variant_where_there_is_one(hub, pipe):

@@ -59,7 +59,7 @@ def change_json(path, **changes):
 
 def test_a_users_file_extends_the_models_and_presets(config):
     catalog = read_catalog(config)
-    assert list(catalog.models) == ["sd15", "mini", "sd15-random", "House", "dream"]
+    assert list(catalog.models) == ["sd15", "mini", "sd15-random", "sdxl-random", "House", "dream"]
     assert list(catalog.presets) == ["quality", "live", "looser"]
     recipe = catalog.recipe("DREAM", "Looser")
     assert (recipe.base, recipe.vae) == (catalog.models["sd15"].base, "madebyollin/taesd")

@@ -80,6 +80,8 @@ class Prompts:
     tokens: Tokens  # with guidance, the negative prompt and then the prompt
     loras: tuple[str, ...] = ()  # those that the prompt names, each `FILE:WEIGHT`
     notices: tuple[str, ...] = ()
+    tokens_2: Tokens | None = None  # for a second text encoder, in as many chunks
+    zero_negative: bool = False  # the negative prompt is absent, and the model takes zeros for that
 
     @property
     def shape(self) -> Hashable:
@@ -88,21 +90,26 @@ class Prompts:
 
 
 def tokenize(tokenizer: Any, texts: Sequence[str], embeddings: Embeddings | None = None) -> Tokens:
-    """Tokenize `texts` with a CLIP tokenizer, padding all of them to the same number of chunks."""
-    length = tokenizer.model_max_length
+    return tokenize_each([tokenizer], texts, embeddings)[0]
+
+
+def tokenize_each(
+    tokenizers: Sequence[Any], texts: Sequence[str], embeddings: Embeddings | None = None
+) -> list[Tokens]:
+    """Tokenize `texts` with each CLIP tokenizer, padding all of them to the same number of chunks."""
+    chunked = [[_chunks(each, text, embeddings or Embeddings()) for text in texts] for each in tokenizers]
+    count = max(len(chunks) for by_text in chunked for chunks in by_text)
+    return [_pad(each, by_text, count) for each, by_text in zip(tokenizers, chunked, strict=True)]
+
+
+def _chunks(tokenizer: Any, text: str, embeddings: Embeddings) -> list[list[Token]]:
+    room, comma = tokenizer.model_max_length - 2, tokenizer.convert_tokens_to_ids(",</w>")
+    return [chunk for section in _read(tokenizer, text, embeddings) for chunk in _cut(section, room, comma)]
+
+
+def _pad(tokenizer: Any, chunked: list[list[list[Token]]], count: int) -> Tokens:
     start, end, pad = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
-    comma = tokenizer.convert_tokens_to_ids(",</w>")
-
-    chunked = [
-        [
-            chunk
-            for section in _read(tokenizer, text, embeddings or Embeddings())
-            for chunk in _cut(section, length - 2, comma)
-        ]
-        for text in texts
-    ]
-
-    ids = torch.full((len(texts), max(map(len, chunked)), length), pad)
+    ids = torch.full((len(chunked), count, tokenizer.model_max_length), pad)
     weights = torch.ones(ids.shape)
     id_view, weight_view = ids.numpy(), weights.numpy()  # NumPy's small writes are ten times as quick
     id_view[..., :2] = start, end

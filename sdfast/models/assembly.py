@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import StableDiffusionControlNetPipeline
 
 from sdfast.errors import SdfastError
 from sdfast.models import checks
 from sdfast.models.catalog import Recipe
 from sdfast.models.parts import NetworkSource, load_feature_extractor, load_scheduler, load_tokenizer
+from sdfast.models.pipeline import make_pipeline
 from sdfast.models.random import random_parts, random_taesd
 from sdfast.models.sources import Repository, locate
 
@@ -29,7 +29,7 @@ class Assembly:
     ) -> None:
         self._standard, self._home, self._dtype = standard, home, dtype
         self._locate = cache(locate)  # so that a repository is listed once
-        self._ready: dict[str, Any] = {"safety_checker": None, "feature_extractor": None}
+        self._ready: dict[str, Any] = {}
         self._to_load: dict[str, NetworkSource] = {}
 
         base = str(recipe.base)
@@ -61,11 +61,9 @@ class Assembly:
         self._to_load["safety_checker"] = NetworkSource("safety_checker", keeper)
         self._ready["feature_extractor"] = load_feature_extractor(keeper)
 
-    def load(self) -> StableDiffusionControlNetPipeline:
+    def load(self) -> Any:
         loaded = {role: network.load(self._dtype).to(self._home) for role, network in self._to_load.items()}
-        pipe = StableDiffusionControlNetPipeline(**self._ready | loaded, requires_safety_checker=False)
-        pipe.set_progress_bar_config(disable=True)
-        return pipe
+        return make_pipeline(self._ready | loaded)
 
     def _add_base(self, base: Path | Repository) -> None:
         file = None

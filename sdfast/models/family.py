@@ -1,12 +1,13 @@
 """What differs between families of models: facts and small functions, and no weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from sdfast.inputs.prompt import Prompts
+from sdfast.inputs.prompt import Prompts, Tokens
 
 # As `blocks.text.encode_text`: from ids on the CPU, a layer and whether to normalise.
 TextEncoder = Callable[[Tensor, int, bool], list[Tensor]]
@@ -30,13 +31,55 @@ class Family:
     # What the UNet and the ControlNets add to their time embedding, for a picture's width and height.
     added_conditioning: Callable[[Text, tuple[int, int]], dict[str, Tensor] | None]
 
+    @property
+    def tokenizers(self) -> list[str]:
+        return [name.replace("text_encoder", "tokenizer") for name in self.text_encoders]
+
 
 def _encode_sd15(encoders: Sequence[TextEncoder], prompts: Prompts, clip_skip: int | None) -> Text:
     return Text(prompts.tokens.embed(lambda ids: encoders[0](ids, clip_skip or 1, True)[0]))
 
 
+def _encode_sdxl(encoders: Sequence[TextEncoder], prompts: Prompts, clip_skip: int | None) -> Text:
+    """Both encoders' states side by side, and the second one's summary of each text's first chunk."""
+    layer, pooled = max(clip_skip or 2, 2), []  # SDXL never reads the last layer
+
+    def embed(encoder: TextEncoder, tokens: Tokens) -> Tensor:
+        def states(ids: Tensor) -> Tensor:
+            hidden, summaries = encoder(ids, layer, False)
+            pooled.append(summaries[:: tokens.ids.shape[1]])
+            return hidden
+
+        return tokens.embed(states)
+
+    assert prompts.tokens_2 is not None
+    parts = (
+        torch.cat(list(map(embed, encoders, (prompts.tokens, prompts.tokens_2))), dim=-1),
+        pooled[1].clone(),
+    )
+    if prompts.zero_negative:
+        for part in parts:
+            part[0] = 0
+    return Text(*parts)
+
+
+def _pooled_text_and_sizes(text: Text, size: tuple[int, int]) -> dict[str, Tensor]:
+    """The original's size, the corner of its crop, and the target's size: an uncropped picture."""
+    assert text.pooled is not None
+    width, height = size
+    sizes = torch.tensor([[height, width, 0, 0, height, width]] * len(text.pooled), dtype=text.pooled.dtype)
+    device = text.pooled.device
+    return {"text_embeds": text.pooled, "time_ids": sizes.to(device, non_blocking=device.type == "cuda")}
+
+
 SD15 = Family("SD 1.5", 512, 0.18215, ("text_encoder",), _encode_sd15, lambda text, size: None)
+SDXL = Family("SDXL", 1024, 0.13025, ("text_encoder", "text_encoder_2"), _encode_sdxl, _pooled_text_and_sizes)
 
 
 def family_of(pipe: Any) -> Family:
-    return SD15
+    return family_of_unet(pipe.unet.config)
+
+
+def family_of_unet(config: Mapping[str, Any]) -> Family:
+    """Or of a ControlNet, which copies a UNet's config."""
+    return SDXL if config.get("addition_embed_type") == "text_time" else SD15

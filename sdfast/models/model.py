@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from diffusers import StableDiffusionControlNetPipeline
-
 from sdfast.errors import SdfastError
-from sdfast.inputs.prompt import Embeddings, Prompts, tokenize
+from sdfast.inputs.prompt import Embeddings, Prompts, tokenize_each
 from sdfast.inputs.request import Request
 from sdfast.inputs.tags import split_tags
 from sdfast.models.embeddings import left_in_loras
+from sdfast.models.family import Family, family_of
 from sdfast.models.folder import ModelFolder
 from sdfast.models.lora import Adapters, fetch_lora, split_weight
 from sdfast.models.prompt_loras import find_loras, misplaced
@@ -22,7 +21,7 @@ from sdfast.models.sources import label
 class Model:
     """A stock pipeline, and what front ends need to know about it."""
 
-    pipe: StableDiffusionControlNetPipeline
+    pipe: Any  # one of diffusers' ControlNet pipelines
     name: str = "custom"
     defaults: dict[str, Any] = field(default_factory=dict)  # for the fields that a Request leaves unset
     notices: list[str] = field(default_factory=list)  # to show with every picture
@@ -40,6 +39,10 @@ class Model:
     _prompt_adapters: Adapters = field(default_factory=lambda: Adapters("prompt"), init=False, repr=False)
     _lora_files: tuple[Path, ...] = field(default=(), init=False, repr=False)
     _prompt_loras: tuple[str, ...] = field(default=(), init=False, repr=False)
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.pipe)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -63,7 +66,11 @@ class Model:
         files = [*self._lora_files, *(Path(split_weight(lora)[0]) for lora in loras)]
         notices += misplaced(negative_tags)
         notices += self.embeddings.notices(texts) + left_in_loras(files, self.embeddings).notices(texts)
-        return Prompts(tokenize(self.pipe.tokenizer, texts, self.embeddings), loras, tuple(notices))
+        tokenizers = [getattr(self.pipe, name) for name in self.family.tokenizers]
+        first, *second = tokenize_each(tokenizers, texts, self.embeddings)
+        absent = len(texts) > 1 and not negative.strip()
+        zeros = absent and self.pipe.config.get("force_zeros_for_empty_prompt", False)
+        return Prompts(first, loras, tuple(notices), second[0] if second else None, zeros)
 
     def use_prompt_loras(self, loras: Sequence[str]) -> bool:
         """Put a picture's `Prompts.loras` on top of all others. Returns whether the networks changed."""

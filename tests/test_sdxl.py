@@ -1,0 +1,79 @@
+"""SDXL against diffusers' own pipelines, at a small width."""
+
+import numpy as np
+import pytest
+import torch
+
+from sdfast import Engine, Request
+from sdfast.models.random import random_pipeline
+from sdfast.sampling.stock import StockStages
+
+
+@pytest.fixture(scope="module")
+def engine(make_sdxl_pipe):
+    return Engine(make_sdxl_pipe())
+
+
+@pytest.fixture(scope="module")
+def untouched(make_sdxl_pipe):
+    return make_sdxl_pipe()
+
+
+@pytest.fixture
+def base(scribble):
+    return Request(scribble=scribble, prompt="a house!!", seed=3, size="48x32", steps=2, guidance=5)
+
+
+def distance(first, second):
+    return np.abs(np.array(first, dtype=int) - np.array(second, dtype=int)).max()
+
+
+def call(pipe, request, **options):
+    """The picture that someone who uses diffusers would ask for."""
+    return pipe(
+        prompt=request.full_prompt,
+        negative_prompt=request.negative_prompt or None,
+        num_inference_steps=request.steps,
+        guidance_scale=request.guidance,
+        guess_mode=request.guess_mode,
+        generator=torch.Generator().manual_seed(request.seed),
+        **options,
+    ).images
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"negative_prompt": ""}, {"guidance": 1, "clip_skip": 3}, {"guess_mode": True}], ids=str
+)
+def test_both_sides_give_the_picture_of_diffusers(engine, untouched, base, settings):
+    request = base.replace(**settings)
+    fused, stock = engine.generate(request), engine.generate(request, kernels=False)
+    expected = call(untouched, request, image=fused.control, clip_skip=request.clip_skip and 1)
+    assert not fused.notices
+    assert distance(stock.images, expected) == 0
+    assert distance(fused.images, expected) <= 1
+
+
+def test_long_and_weighted_requests_share_a_batch(engine, base):
+    long = base.replace(prompt="a (red:1.4) house, " * 20)
+    requests = [long.replace(count=2), long.replace(negative_prompt="", guidance=3)]
+    for request, result in zip(requests, engine.run(list(map(engine.prepare, requests))), strict=True):
+        assert distance(result.images, engine.generate(request, kernels=False).images) <= 1
+
+
+def test_weights_reach_both_encoders_and_the_first_chunk_is_pooled(engine, base):
+    def encode(prompt):
+        prompts = engine.model.read_prompts(base.replace(prompt=prompt, added_prompt=""))
+        return StockStages(engine.pipe).encode_prompts(prompts, None)
+
+    plain, long = encode("a red house"), encode("a (red:1.5) house BREAK a tree")
+    assert long.tokens.shape == (2, 154, 96)
+    assert torch.equal(long.pooled, plain.pooled)
+    gains = (long.tokens[1, :77] / plain.tokens[1]).split([32, 64], dim=-1)
+    assert [round(float(gain.max() / gain.min()), 2) for gain in gains] == [1.5, 1.5]
+
+
+def test_the_random_model_has_the_real_sizes():
+    pipe = random_pipeline("sdxl", "meta", torch.float16)
+    names = ("unet", "controlnet", "text_encoder", "text_encoder_2", "vae")
+    sizes = [getattr(pipe, name).num_parameters() for name in names]
+    assert sizes == [2_567_463_684, 1_251_014_160, 123_060_480, 694_659_840, 83_653_863]
