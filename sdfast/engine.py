@@ -128,6 +128,7 @@ class Engine:
         if len({job.shape for job in jobs}) != 1:
             raise ValueError("the jobs of a batch must have one shape")
         with self._lock, torch.no_grad():
+            self.model.use_prompt_loras(jobs[0].prompts.loras)
             try:
                 return self._run(jobs, kernels, progress)
             except KernelError as error:

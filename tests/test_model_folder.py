@@ -134,7 +134,6 @@ def request(prompt, **fields):
 def draw(scribble):
     def draw(engine, prompt, kernels=True):
         asked = request(prompt, scribble=scribble, size=32, steps=1, seed=1)
-        engine.model.use_prompt_loras(engine.model.read_prompts(asked).loras)
         return np.array(engine.generate(asked, kernels).images, int)
 
     return draw
