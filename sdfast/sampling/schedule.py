@@ -7,7 +7,7 @@ table, so no solver is written twice.
 
 import inspect
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, wraps
 from typing import Any, Self
 
@@ -56,6 +56,12 @@ class Sampling:
     steps: int
     eta: float = 0.0
     schedule: str = "default"
+    first: int = 0  # the steps before this one are skipped: an image, with noise added, stands in for them
+    holds: tuple[int, ...] = ()  # for each of some areas, after how many steps it is put back to the image
+
+    @property
+    def reads_image(self) -> bool:
+        return bool(self.first or self.holds)
 
     @classmethod
     def of(cls, request: Request) -> Self:
@@ -65,12 +71,13 @@ class Sampling:
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """The terms are `draws` noises, the starting one first, and then one prediction per step."""
+    """The terms are `draws` noises, the starting one first, then any image, then a prediction per step."""
 
     timesteps: Tensor  # [steps]
     draws: int
     weights: Tensor  # [steps + 1, terms]: the model's input at each step, and last the finished latents
     step_noise_dtype: torch.dtype | None = None  # of the draws after the first, if not the model's
+    held: tuple[Tensor, ...] = ()  # the weights in each area that is held to the image
 
 
 def make_scheduler(config: dict[str, Any], sampling: Sampling) -> Any:
@@ -122,8 +129,17 @@ def make_schedule(config: dict[str, Any], sampling: Sampling) -> Schedule:
 
 @lru_cache(maxsize=64)
 def _solve(config: str, sampling: Sampling) -> Schedule:
-    scheduler = make_scheduler(json.loads(config), sampling)
+    free, *held = (_probe(json.loads(config), sampling, hold) for hold in (0, *sampling.holds))
+    return replace(free, held=tuple(schedule.weights for schedule in held))
+
+
+def _probe(config: dict[str, Any], sampling: Sampling, hold: int) -> Schedule:
+    """Steps as the pipelines do. After each of the first `hold` steps, the image takes the latents' place."""
+    scheduler = make_scheduler(config, sampling)
     scheduler.set_timesteps(sampling.steps)
+    timesteps = scheduler.timesteps[sampling.first :]
+    if hasattr(scheduler, "set_begin_index"):
+        scheduler.set_begin_index(sampling.first)
     generator = torch.Generator().manual_seed(0)
     accepted = inspect.signature(scheduler.step).parameters
     options = {
@@ -133,16 +149,27 @@ def _solve(config: str, sampling: Sampling) -> Schedule:
     }
 
     noises, predictions, inputs = [torch.randn(_PROBE_SHAPE, generator=generator)], [], []
-    latents = noises[0] * scheduler.init_noise_sigma
-    for timestep in scheduler.timesteps:
+    images = [torch.randn(_PROBE_SHAPE, generator=generator)] if sampling.reads_image else []
+
+    def image_before(step: int) -> Tensor:
+        if step == len(timesteps):
+            return images[0]
+        return scheduler.add_noise(images[0], noises[0], timesteps[step : step + 1])
+
+    latents = image_before(0) if sampling.first else noises[0] * scheduler.init_noise_sigma
+    for step, timestep in enumerate(timesteps):
         inputs.append(scheduler.scale_model_input(latents, timestep))
         predictions.append(torch.randn(_PROBE_SHAPE, generator=generator))
         before = generator.get_state()
         latents = scheduler.step(predictions[-1], timestep, latents, **options).prev_sample
         if not torch.equal(generator.get_state(), before):
             noises.append(torch.randn(_PROBE_SHAPE, generator=torch.Generator().set_state(before)))
+        if step < hold:
+            latents = image_before(step + 1)
 
-    terms, sums = (torch.cat(rows).flatten(1).double() for rows in (noises + predictions, [*inputs, latents]))
+    terms, sums = (
+        torch.cat(rows).flatten(1).double() for rows in (noises + images + predictions, [*inputs, latents])
+    )
     weights = torch.linalg.solve(terms @ terms.T, terms @ sums.T).T
     dtype = torch.float32 if isinstance(scheduler, diffusers.DPMSolverMultistepScheduler) else None
-    return Schedule(scheduler.timesteps, len(noises), weights.float().contiguous(), dtype)
+    return Schedule(timesteps, len(noises), weights.float().contiguous(), dtype)
