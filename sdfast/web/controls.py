@@ -8,11 +8,12 @@ from sdfast.inputs.request import MAX_PROMPT_LENGTH, Request, format_size, limit
 SETTINGS = [name for name in Request.model_fields if name != "scribble"]
 
 _IN_VIEW = ["strength", "steps", "guidance", "count", "size", "seed"]  # the rest is folded away
+_FOLDED_FIRST = ["added_prompt", "negative_prompt", "clip_skip", "sampler", "schedule", "eta"]
 _LABELS = {"count": "Images", "size": "Resolution", "strength": "Control strength", "ink": "Ink of uploads"}
 
 
 def describe_controls() -> list[dict[str, Any]]:
-    return [_describe(name) for name in dict.fromkeys(_IN_VIEW + SETTINGS)]
+    return [_describe(name) for name in dict.fromkeys(_IN_VIEW + _FOLDED_FIRST + SETTINGS)]
 
 
 def values_of(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,11 +31,15 @@ def _describe(name: str) -> dict[str, Any]:
         "value": field.default,
         "place": "prompt" if name == "prompt" else "basic" if name in _IN_VIEW else "advanced",
     }
+    if name in ("size", "seed"):  # a seed has more digits than a number in the page can hold
+        return control | {"kind": "text"}
     if bounds := limits(name):
         low, high = bounds
-        step = 1 if field.annotation is int else 0.01 if high - low <= 2 else 0.1
+        step = (
+            1 if int in (field.annotation, *get_args(field.annotation)) else 0.01 if high - low <= 2 else 0.1
+        )
         return control | {
-            "kind": "number" if name == "seed" else "slider",
+            "kind": "number" if field.default is None else "slider",  # a slider cannot be left empty
             "min": low,
             "max": high,
             "step": step,
@@ -43,6 +48,4 @@ def _describe(name: str) -> dict[str, Any]:
         return control | {"kind": "switch"}
     if field.annotation is str:
         return control | {"kind": "prose", "max": MAX_PROMPT_LENGTH}
-    if name == "size":
-        return control | {"kind": "text"}
     return control | {"kind": "choice", "choices": get_args(field.annotation)}

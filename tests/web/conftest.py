@@ -112,13 +112,24 @@ def context(served):
 
 
 @pytest.fixture
-def page(context, url, spy):
-    page, faults, fetched = context.new_page(), [], []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: fetched.append(request.url))
-    page.goto(url)
-    page.wait_for_selector("#studio[data-ready]")
-    yield page
-    page.close()
+def tab(context, url, spy):
+    """An empty tab of a browser that remembers nothing."""
+    tab, faults, fetched = context.new_page(), [], []
+    tab.on("pageerror", lambda error: faults.append(error))
+    tab.on("request", lambda request: fetched.append(request.url))
+    yield tab
+    tab.goto("about:blank")
+    for origin in {"/".join(address.split("/")[:3]) for address in fetched if address.startswith("http")}:
+        everything = {"origin": origin, "storageTypes": "indexeddb,cookies"}
+        context.new_cdp_session(tab).send("Storage.clearDataForOrigin", everything)
+    tab.close()
     assert not faults
-    assert not [address for address in fetched if not address.startswith((url, "data:", "blob:"))]
+    assert all(address.startswith(("http://127.0.0.1:", "data:", "blob:")) for address in fetched)
+
+
+@pytest.fixture
+def page(tab, url):
+    """The page without Gradio's frame, which takes longer to load than most tests do to run."""
+    from visitor import visit
+
+    return visit(tab, url)

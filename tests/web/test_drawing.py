@@ -11,16 +11,19 @@ from visitor import (
     at,
     draw,
     expect,
+    fill,
     generate,
     hand_over,
     ink,
     marked,
+    quick,
+    reload,
     until,
 )
 
 
 def test_draw_erase_undo_redo_clear_and_reshape(page):
-    page.uncheck("#live")
+    quick(page)
     draw(page, ACROSS)
     first = ink(page)
     page.locator("#brush").fill("24")
@@ -47,7 +50,7 @@ def test_draw_erase_undo_redo_clear_and_reshape(page):
     assert ink(page).shape[1] == 1.5 * ink(page).shape[0]
     assert ink(page).sum() == pytest.approx(both.sum(), rel=0.02)
     generate(page)
-    expect(page.locator("#facts")).to_contain_text("384\u00d7256")
+    expect(page.locator("#facts")).to_contain_text("96\u00d764")
 
 
 def test_finger_and_stylus(page):
@@ -65,7 +68,7 @@ def test_finger_and_stylus(page):
             pen = {"type": kind, "pointerType": "pen", "button": "left", "buttons": 1, "force": force}
             send("Input.dispatchMouseEvent", pen | dict(zip("xy", at(page, (x, y)), strict=True)))
         areas.append(ink(page).sum() - before)
-    assert 0 < areas[0] < areas[1] / 1.5
+    assert 0 < areas[0] < areas[1] / 3
 
 
 def test_upload_paste_and_a_file_that_is_no_image(page, tmp_path):
@@ -86,3 +89,62 @@ def test_upload_paste_and_a_file_that_is_no_image(page, tmp_path):
     hand_over(page, "paste", tmp_path / "chalk.png")
     until(page, lambda: not marked(ink(page), ON_DOWN))
     assert marked(ink(page), ON_ACROSS)
+
+
+def test_shading_that_reaches_the_edge_reaches_the_model(page, spy):
+    quick(page)
+    page.locator("#brush").fill("24")
+    draw(page, [(x, row / 30) for row in range(20, 31) for x in ((0.01, 0.99), (0.99, 0.01))[row % 2]])
+    generate(page)
+    control = np.asarray(spy.finished[-1].control) > 0
+    assert control[46:, 2:-2].all() and not control[:38].any()
+
+
+def test_an_upload_is_read_again_cropped_and_rotated_under_what_was_drawn_on_it(page, tmp_path):
+    page.uncheck("#live")
+    photo = Image.new("L", (200, 300), "white")
+    ImageDraw.Draw(photo).line((60, 240, 60, 180), fill="black", width=4)
+    orientation = Image.Exif()
+    orientation[0x0112] = 6  # upright, it is 300 by 200, with a line from (60, 60) to (120, 60)
+    photo.save(tmp_path / "photo.jpg", exif=orientation)
+    expect(page.locator("#crop")).to_be_hidden()
+    hand_over(page, "drop", tmp_path / "photo.jpg")
+    until(page, lambda: marked(ink(page), (0.3, 0.3)))
+    draw(page, DOWN)
+    fill(page, prompt="my own words")
+    drawn = ink(page)
+
+    reload(page).get_by_text("Advanced").click()
+    page.select_option("#ink", "photo")
+    until(page, lambda: not np.array_equal(ink(page), drawn))
+    assert marked(ink(page), ON_DOWN)
+    expect(page.locator("#prompt")).to_have_value("my own words")
+    page.click("#undo")
+    expect(page.locator("#ink")).to_have_value("auto")
+
+    page.click("#crop")
+    expect(page.locator("#cropper")).to_be_visible()
+    draw(page, ((0.001, 0.001), (0.5, 0.999)), on="#photo")
+    page.click("#rotate")
+    page.get_by_role("button", name="Apply").click()
+    expect(page.locator("#shape")).to_have_value("680x512")
+    assert marked(ink(page), (0.7, 0.45)) and marked(ink(page), (0.7, 0.75)) and marked(ink(page), ON_DOWN)
+    assert not marked(ink(page), (0.3, 0.3))
+    page.click("#undo")
+    assert np.array_equal(ink(page), drawn)
+
+
+def test_an_example_keeps_a_typed_prompt_and_undo_leaves_later_typing(page):
+    page.uncheck("#live")
+    prompt, first = page.locator("#prompt"), page.input_value("#prompt")
+    page.get_by_role("button", name="fish").click()
+    expect(prompt).not_to_have_value(first)
+    page.click("#undo")
+    expect(prompt).to_have_value(first)
+    page.click("#redo")
+    fill(page, prompt="my own words")
+    page.get_by_role("button", name="cat").click()
+    expect(page.get_by_role("alert")).to_contain_text("Your prompt is kept")
+    page.dblclick("#undo")
+    assert not ink(page).any()
+    expect(prompt).to_have_value("my own words")

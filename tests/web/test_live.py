@@ -13,9 +13,11 @@ from visitor import (
     download,
     draw,
     expect,
+    fill,
     generate,
     ink,
     marked,
+    quick,
     square_around,
     until,
 )
@@ -37,6 +39,7 @@ def test_the_object_appears_where_it_is_drawn_before_the_pen_lifts(page, spy):
 
 @pytest.mark.parametrize(("milliseconds", "draft_steps"), [(20, 4), (2000, 2)])
 def test_drafts_take_fewer_steps_on_a_slow_device(page, spy, milliseconds, draft_steps):
+    fill(page, size=64)
     spy.timings = {"denoise": milliseconds}
     page.get_by_role("button", name="fish").click()
     expect(page.locator("#download")).to_be_enabled()
@@ -49,6 +52,7 @@ def test_drafts_take_fewer_steps_on_a_slow_device(page, spy, milliseconds, draft
 
 
 def test_the_picture_follows_the_pen_and_the_newest_drawing_wins(page, spy, tmp_path):
+    quick(page, live=True)
     draw(page, ACROSS, lift=False)
     expect(page.locator("#picture")).to_be_visible()  # while the pen is down
     page.mouse.up()
@@ -70,13 +74,54 @@ def test_the_picture_follows_the_pen_and_the_newest_drawing_wins(page, spy, tmp_
     assert len({result.request.seed for result in spy.finished}) == 1
     saved = Image.open(download(page, tmp_path / "live.png"))
     assert np.array_equal(saved, spy.finished[-1].images[0])
+
+
+def test_the_control_map_follows_the_pen_and_is_what_download_saves(page, spy, tmp_path):
+    quick(page, live=True)
     page.click("#show-control")
+    draw(page, DOWN, lift=False)
     expect(page.locator("#control")).to_be_visible()
+    until(page, lambda: marked(decode(page.get_attribute("#control", "src")), ON_DOWN))
+    expect(page.locator("#gallery button")).to_have_count(0)
+    page.mouse.up()
+    assert np.array_equal(Image.open(download(page, tmp_path / "map.png")), spy.finished[-1].control)
+
+
+def test_clear_paints_nothing_and_leaves_the_picture_in_the_history(page, spy):
+    quick(page, live=True)
+    draw(page, ACROSS)
+    expect(page.locator("#download")).to_be_enabled()
+    page.click("#clear")
+    fill(page, prompt="a red shape")
+    expect(page.locator("#awaited")).to_be_visible()
+    draw(page, DOWN)
+    expect(page.locator("#gallery button")).to_have_count(2)
+    assert all(result.control.getbbox() for result in spy.finished)
+
+
+def test_a_slow_live_frame_can_be_cancelled(page, spy):
+    quick(page)
+    draw(page, ACROSS)
+    spy.gate.clear()
+    page.check("#live")
+    page.get_by_role("button", name="Cancel").click()
+    until(page, lambda: spy.cancelled)
+    page.wait_for_timeout(200)
+    assert len(spy.started) == 1
+    expect(page.locator("#progress")).to_be_hidden()
+
+
+def test_pictures_that_look_the_same_say_why(page):
+    page.uncheck("#live")
+    draw(page, square_around((0.5, 0.5), 0.3))
+    for prompt, hints in (("a matte red shape on a blue background", 1), ("a shape", 0)):
+        fill(page, prompt=prompt, seed=1, count=2, steps=2)
+        generate(page)
+        expect(page.locator("#notices li", has_text="almost the same")).to_have_count(hints)
 
 
 def test_generate_finishes_the_live_picture_and_the_switch_acts_on_the_next(page, spy):
-    page.fill("#steps", "5")
-    page.fill("#count", "2")
+    fill(page, size=64, steps=5, count=2)
     page.get_by_role("button", name="teapot").click()
     expect(page.locator("#gallery button")).to_have_count(1)
     live = spy.finished[-1].request
@@ -93,16 +138,18 @@ def test_generate_finishes_the_live_picture_and_the_switch_acts_on_the_next(page
     page.fill("#steps", "1")
     page.uncheck("#kernels")
     generate(page)
-    assert spy.started[-1][1] is False and spy.finished[-1].request.seed != live.seed
+    assert spy.started[-1][1] is False and spy.finished[-1].request.seed == live.seed
     expect(page.locator("#facts")).to_contain_text("stock")
+    generate(page)
+    assert spy.finished[-1].request.seed != live.seed
 
-    page.get_by_role("button", name=f"Seed {live.seed + 1}").click()
+    page.get_by_role("button", name=f"Seed {live.seed + 1}").last.click()
     page.click("#reuse-seed")
     expect(page.locator("#seed")).to_have_value(str(live.seed + 1))
 
 
 def test_generate_does_not_repeat_a_live_picture_that_had_all_its_steps(page, spy):
-    page.fill("#steps", "2")
+    quick(page, live=True)
     page.get_by_role("button", name="cat").click()
     expect(page.locator("#download")).to_be_enabled()
     live = spy.finished[-1].request
@@ -123,18 +170,24 @@ def test_cancel_stops_the_engine_and_errors_keep_the_drawing(page, spy):
     assert not spy.finished
     spy.gate.set()
 
-    page.fill("#size", "huge")
+    fill(page, size="count", count=13)
     generate(page)
-    expect(page.get_by_role("alert")).to_contain_text("Size should be the short side")
+    for words in ("Images should be from 1 to 12", "Resolution should be the short side", "not 'count'"):
+        expect(page.get_by_role("alert")).to_contain_text(words)
+    page.get_by_text("Advanced").click()
+    fill(page, size=64, count=1, control_start=1)
+    page.get_by_text("Advanced").click()
+    generate(page)
+    expect(page.get_by_role("alert")).to_contain_text("Control start (1) should be below Control end (1)")
+    expect(page.locator("#control-start[aria-invalid]")).to_be_visible()
+    fill(page, control_start=0)
     page.select_option("#model", "sd15")
-    expect(page.get_by_role("alert")).to_contain_text("no such file or folder")
+    expect(page.get_by_role("alert")).to_contain_text("sd15")
     expect(page.locator("#model")).to_have_value("mini")
-    page.fill("#size", "64")
     page.route("**/studio/render", lambda route: route.abort(), times=1)
-    generate(page)
+    page.check("#live")
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
 
-    generate(page)
-    expect(page.locator("#picture")).to_be_visible()
+    expect(page.locator("#picture")).to_be_visible()  # with no help from the user
     expect(page.get_by_role("alert")).to_be_hidden()
     assert np.array_equal(ink(page), drawing)

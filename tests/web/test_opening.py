@@ -1,21 +1,29 @@
 """From the address to a page that is ready for the pen, in Chromium."""
 
+import io
 import json
 import re
 import threading
 
 import httpx
+from PIL import Image
 from visitor import (
     ACROSS,
     ON_ACROSS,
+    at,
     draw,
     expect,
+    fill,
+    generate,
     marked,
+    quick,
     ready,
+    visit,
 )
 
-from sdfast.inputs.request import Request, limits
+from sdfast.inputs.request import limits
 from sdfast.web.access import Access
+from sdfast.web.controls import SETTINGS
 from sdfast.web.server import serve
 from tools.mini.subjects import COLOURS, MATERIALS
 
@@ -40,28 +48,47 @@ def test_mini_opens_live_with_its_words_and_a_prompt_that_follows_the_model(page
     expect(page.locator("#banner")).to_be_hidden()
 
 
-def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(page):
+def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(tab, url, spy):
+    page = tab
     page.set_viewport_size({"width": 1366, "height": 720})
+    page.emulate_media(color_scheme="dark")
+    page.goto(url)
+    ready(page)
     for part in ("#banner", "#hint", "#sketch", "#examples"):
         expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+    x, y = at(page, (0, 0.5))
+    edge = page.screenshot(clip={"x": x - 4, "y": y, "width": 8, "height": 1})
+    darkest, lightest = Image.open(io.BytesIO(edge)).convert("L").getextrema()
+    assert darkest < 40 and lightest > 90
 
+    expect(page.locator("#logout")).to_be_hidden()
     expect(page.locator("#eta")).to_be_hidden()
     page.get_by_text("Advanced").click()
-    for name in Request.model_fields.keys() - {"scribble"}:
+    for name in SETTINGS:
         control = page.locator("#" + name.replace("_", "-"))
         assert control.is_visible(), name
-        if bounds := limits(name):
+        if name != "seed" and (bounds := limits(name)):
             assert (float(control.get_attribute("min")), float(control.get_attribute("max"))) == bounds
 
-    page.set_viewport_size({"width": 360, "height": 740})
-    assert page.evaluate("document.querySelector('#studio').scrollWidth") <= 360
+    quick(page)
+    generate(page)
+    spy.gate.clear()
+    page.click("#generate")
+    for width, height in ((320, 568), (390, 664)):
+        page.set_viewport_size({"width": width, "height": height})
+        page.evaluate("scrollTo(0, 0)")
+        for part in ("#kernels", "#generate", "#clear", "#sketch", "#picture", "#progress button"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=0.97)
+        assert page.evaluate("document.querySelector('#studio').scrollWidth") <= width
+        sizes = "all => all.map((part) => Math.min(part.offsetWidth, part.offsetHeight))"
+        assert min(page.locator("#studio :is(button, select, summary):visible").evaluate_all(sizes)) >= 44
 
 
-def test_the_banner_says_why_until_the_default_model_can_be_had(context, hub, make_model_cache):
+def test_the_banner_says_why_until_the_default_model_can_be_had(tab, hub, make_model_cache):
     hub.refusal = (503, "Unavailable")
-    with serve(make_model_cache(config=None), Access()) as server, context.new_page() as page:
-        page.goto(server.url)
-        expect(ready(page).locator("#model")).to_have_value("mini")
+    with serve(make_model_cache(config=None), Access()) as server:
+        page = visit(tab, server.url)
+        expect(page.locator("#model")).to_have_value("mini")
         for words in (
             "This is mini",
             "answered with status 503",
@@ -82,26 +109,37 @@ def test_the_banner_says_why_until_the_default_model_can_be_had(context, hub, ma
         )
 
 
-def test_behind_a_login_the_pen_works_while_a_slow_model_loads_and_warms_up(context, make_model_cache, spy):
+def test_behind_a_login_the_pen_works_while_a_slow_model_loads_and_warms_up(tab, make_model_cache, spy):
+    page = tab
     model_cache, loading = make_model_cache(model="other"), threading.Event()
     load = model_cache.load
     model_cache.load = lambda choice: loading.wait(60) and spy.watch(load(choice))
     spy.gate.clear()
-    with serve(model_cache, Access(login=("artist", "secret"))) as server, context.new_page() as page:
+    with serve(model_cache, Access(login=("artist", "secret"))) as server:
         page.goto(server.url)
         page.locator("input[type=text]").fill("artist")
         page.locator("input[type=password]").fill("secret")
         page.get_by_role("button", name="Login").click()
         expect(page.locator("#progress [role=status]")).to_have_text(re.compile("^Loading other"))
         draw(page, ACROSS)
+        fill(page, steps=3)
+        page.get_by_role("button", name="Cancel").click()
+        ready(page).select_option("#model", "other")
+        fill(page, size=72)
 
         spy.patient = True
         loading.set()
         expect(page.locator("#progress")).to_contain_text("Warming up · 1 of 2")
         page.wait_for_timeout(1000)
         spy.gate.set()
-        expect(ready(page).locator("#live")).not_to_be_checked()
+        expect(page.locator("#guidance")).to_have_value("1")
+        expect(page.locator("#size")).to_have_value("72")
+        expect(page.locator("#steps")).to_have_value("3")
+        expect(page.locator("#live")).not_to_be_checked()
         expect(page.locator("#banner")).to_be_hidden()
         page.check("#live")
         expect(page.locator("#download")).to_be_enabled()
         assert marked(spy.finished[-1].control, ON_ACROSS)
+
+        page.get_by_role("link", name="Log out").click()
+        expect(page.get_by_role("button", name="Login")).to_be_visible()

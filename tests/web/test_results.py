@@ -5,16 +5,20 @@ import json
 import numpy as np
 from visitor import (
     ACROSS,
+    DOWN,
     ON_ACROSS,
+    ON_DOWN,
     decode,
     download,
     draw,
     expect,
+    fill,
     generate,
     hand_over,
     ink,
     marked,
-    ready,
+    quick,
+    reload,
     until,
 )
 
@@ -32,6 +36,7 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     typed = {"#prompt": 'a "fox",\nSteps: 3 \u72d0', "#guidance": "2.5", "#control-end": "0.9", "#steps": "3"}
     for control, value in typed.items():
         page.fill(control, value)
+    fill(page, seed=2**40, clip_skip=2)
     page.check("#guess-mode")
     page.select_option("#shape", "768x512")
     draw(page, ACROSS)
@@ -40,12 +45,18 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     fields, recorded = read_parameters(first)
     assert (fields["prompt"], recorded["Model"]) == (typed["#prompt"], "other")
 
-    page.reload()
-    ready(page)
+    page.select_option("#model", "mini")
+    expect(page.locator("#size")).to_have_value("256")
+    mine = {"#prompt": "my own words", "#seed": "7", "#size": "128", "#model": "mini", "#clip-skip": ""}
+    fill(page, prompt="my own words", seed=7, size=128, clip_skip="")
+    page.click("#clear")
+    draw(page, DOWN)
     hand_over(page, "drop", first)
     until(page, lambda: marked(ink(page), ON_ACROSS))
+    expect(page.locator("#canvas-height")).to_have_value("512")
     chosen = {
-        "#seed": fields["seed"],
+        "#seed": str(2**40),
+        "#clip-skip": "2",
         "#size": "64",
         "#shape": "768x512",
         "#model": "other",
@@ -53,14 +64,33 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     }
     for control, value in (typed | chosen).items():
         expect(page.locator(control)).to_have_value(value)
-    generate(page)
+    generate(reload(page))
     assert download(page, tmp_path / "again.png").read_bytes() == first.read_bytes()
+
+    page.click("#undo")
+    for control, value in mine.items():
+        expect(page.locator(control)).to_have_value(value)
+    assert marked(ink(page), ON_DOWN) and not marked(ink(page), ON_ACROSS)
+
+
+def test_a_coarse_control_map_comes_back_smooth(page, tmp_path):
+    quick(page)
+    fill(page, size=128)
+    page.locator("#brush").fill("16")
+    draw(page, ((0.1, 0.3), (0.9, 0.5)))
+    generate(page)
+    hand_over(page, "drop", download(page, tmp_path / "coarse.png"))
+    expect(page.get_by_role("alert")).to_contain_text("Restored")
+    lines = ink(page)
+    columns = np.arange(len(lines) // 4, len(lines) * 3 // 4)
+    upper_edge = lines.argmax(axis=0)[columns]
+    stairs = upper_edge - np.polyval(np.polyfit(columns, upper_edge, 1), columns)
+    assert lines[:, columns].any(axis=0).all() and stairs.std() < 0.1 * len(lines) / 128  # unsmoothed, 0.29
 
 
 def test_compare_shows_what_it_exports(page, spy, tmp_path):
-    page.uncheck("#live")
+    quick(page)
     draw(page, ACROSS)
-    page.fill("#steps", "2")
     page.fill("#runs", "2")
     page.click("#compare")
     expect(page.locator("#findings")).to_be_visible()
@@ -81,10 +111,15 @@ def test_compare_shows_what_it_exports(page, spy, tmp_path):
     assert any(np.array_equal(stock, result.images[0]) for result in spy.finished)
     assert np.asarray(difference).mean() < 8
 
+    for button, outdated in (("#kernels", False), ("#clear", True), ("#undo", False)):
+        page.click(button)
+        expect(page.locator("#outdated")).to_be_visible(visible=outdated)
+    fill(page, steps=3)
+    expect(page.locator("#outdated")).to_be_visible()
+
 
 def test_compare_can_be_cancelled_and_names_a_fallback(page, spy):
-    page.uncheck("#live")
-    page.fill("#steps", "2")
+    quick(page)
     page.fill("#runs", "1")
     spy.gate.clear()
     page.click("#compare")

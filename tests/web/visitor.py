@@ -3,6 +3,7 @@
 import base64
 import io
 import time
+from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -21,6 +22,39 @@ def ready(page):
     return page
 
 
+def visit(tab, url):
+    markup = (files("sdfast.web") / "static" / "page.html").read_text("utf-8")
+    frame = """<!doctype html><meta charset="utf-8"><link rel="stylesheet" href="studio/static/style.css">
+        <style>* { box-sizing: border-box } body { margin: 0 }</style>
+        <script type="module">import { start } from "./studio/static/main.js"; start();</script>"""
+    tab.route(url, lambda route: route.fulfill(body=frame + markup, content_type="text/html"))
+    tab.goto(url)
+    return ready(tab)
+
+
+def saved(page):
+    expect(page.locator("#studio[data-saving]")).to_have_count(0)
+    return page
+
+
+def reload(page):
+    saved(page).reload()
+    return ready(page)
+
+
+def fill(page, **values):
+    for name, value in values.items():
+        control = page.locator("#" + name.replace("_", "-"))
+        control.fill(str(value))
+        control.blur()
+
+
+def quick(page, live=False):
+    """Settings for tests that do not look at the picture."""
+    page.set_checked("#live", live)
+    fill(page, size=64, steps=2)
+
+
 def until(page, condition):
     deadline = time.monotonic() + 30
     while not condition():
@@ -28,17 +62,18 @@ def until(page, condition):
         page.wait_for_timeout(20)
 
 
-def at(page, point):
-    box = page.locator("#sketch").bounding_box()
+def at(page, point, box=None):
+    box = box or page.locator("#sketch").bounding_box()
     return box["x"] + point[0] * box["width"], box["y"] + point[1] * box["height"]
 
 
-def draw(page, stroke, lift=True):
-    page.locator("#sketch").scroll_into_view_if_needed()
-    page.mouse.move(*at(page, stroke[0]))
+def draw(page, stroke, lift=True, on="#sketch"):
+    page.locator(on).scroll_into_view_if_needed()
+    box = page.locator(on).bounding_box()
+    page.mouse.move(*at(page, stroke[0], box))
     page.mouse.down()
     for point in stroke[1:]:
-        page.mouse.move(*at(page, point), steps=2)
+        page.mouse.move(*at(page, point, box))
     if lift:
         page.mouse.up()
 

@@ -1,5 +1,6 @@
 // The latency panel.
 
+import { alike } from "./desk.js";
 import { $, duration, make, saveAs } from "./dom.js";
 import { complain, resolved, tell } from "./messages.js";
 import { ProgressBar } from "./progress.js";
@@ -7,8 +8,11 @@ import { ask } from "./server.js";
 
 const SIDES = ["Stock", "Accelerated"];
 
-export function connectComparison(mostRuns, { jobs, renderer }) {
+export function connectComparison(mostRuns, { desk, jobs, renderer }) {
   const progress = new ProgressBar($("compare-progress"));
+  let compared; // the recipe behind the findings
+  const markOutdated = () => ($("outdated").hidden = !compared || alike(compared, desk.recipe, "kernels"));
+  desk.addEventListener("change", () => desk.sketch.penIsDown || markOutdated());
   $("runs").max = mostRuns;
   $("compare").onclick = async () => {
     if (!$("runs").reportValidity()) return;
@@ -17,11 +21,16 @@ export function connectComparison(mostRuns, { jobs, renderer }) {
     $("compare").disabled = true;
     progress.start("Starting", () => controller.abort());
     try {
-      show(await jobs.run(() => ask("compare", { ...renderer.order(), runs: $("runs").valueAsNumber }, options)));
+      await jobs.run(async () => {
+        const { recipe } = desk;
+        show(await ask("compare", { ...renderer.order(), runs: $("runs").valueAsNumber }, options));
+        compared = recipe;
+      });
+      markOutdated();
       resolved("comparison");
     } catch (error) {
       if (controller.signal.aborted) tell("Cancelled");
-      complain(error, "comparison");
+      complain(desk.form.explain(error), "comparison");
     }
     progress.stop();
     $("compare").disabled = false;

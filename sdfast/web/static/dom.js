@@ -29,3 +29,16 @@ export function duration(milliseconds) {
   if (milliseconds >= 1000) return `${(milliseconds / 1000).toFixed(2)} s`;
   return `${milliseconds.toFixed(milliseconds < 100 ? 1 : 0)} ms`;
 }
+
+/** Unique among a browser's tabs, and in order of age. */
+export const newId = () => `${Date.now()}-${Math.random().toString(36).slice(2)}`;
+
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+/** A canvas's context, in main memory. */
+export function blankCanvas(width, height) {
+  const context = make("canvas", { width, height }).getContext("2d", { willReadFrequently: true });
+  return Object.assign(context, { imageSmoothingQuality: "high" });
+}
+
+export const toBlob = async (dataURL) => (await fetch(dataURL)).blob();

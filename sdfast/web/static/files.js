@@ -1,55 +1,102 @@
 // Drawings from elsewhere: examples, and files that are chosen, dropped or pasted.
 
-import { $, loadImage, make } from "./dom.js";
-import { complain, resolved, tell } from "./messages.js";
+import { chooseCut, cutOut } from "./cropper.js";
+import { $, blankCanvas, loadImage, make } from "./dom.js";
+import { UNIT } from "./layer.js";
+import { complain, prefixed, resolved, tell } from "./messages.js";
+import { enlargeLines } from "./pixels.js";
 import { address, ask } from "./server.js";
 
-export function connectExamples(examples, { sketch, form, models }) {
-  // Until the user edits it, a suggested prompt follows the model. One with prompts of its own needs one from the start.
-  let suggestions = { ...Object.values(examples)[0], default: "" };
-  let suggested = "";
-  const suggest = () => form.set({ prompt: (suggested = suggestions[models.current.model] ?? suggestions.default) });
-  models.addEventListener("open", () => form.values.prompt === suggested && suggest());
+const sizeOf = (image) => [image.naturalWidth, image.naturalHeight];
 
+/** The step that puts black-on-white lines on the canvas, which takes their size. */
+const placing = async (image) => ({ layer: "lines", image, size: sizeOf(await loadImage(image)) });
+
+export function connectExamples(examples, desk) {
   for (const [name, prompts] of Object.entries(examples)) {
-    const src = address(`examples/${name}.png`);
+    const image = make("img", { src: address(`examples/${name}.png`), alt: name, draggable: false });
     const onclick = async () => {
-      sketch.place(await loadImage(src));
-      suggestions = prompts;
-      suggest();
+      const step = await placing(await toDataURL(image)); // a stored drawing must not depend on the server's files
+      const suggestion = desk.models.suggest(prompts);
+      await desk.add({ ...step, wipes: true }, suggestion);
+      if (!suggestion.prompt) tell("Your prompt is kept. Empty it first to get an example's own");
     };
-    $("examples").append(make("button", { onclick, title: name }, make("img", { src, alt: name, draggable: false })));
+    $("examples").append(make("button", { onclick, title: name }, image));
   }
 }
 
-export function connectUploads(megabytes, { sketch, form, models }) {
-  let latest; // the last sketch, to be read again if the ink was guessed wrongly
-  sketch.addEventListener("change", () => (latest = null));
-  $("ink").addEventListener("change", () => take(latest));
+async function toDataURL(image) {
+  await image.decode();
+  const context = blankCanvas(...sizeOf(image));
+  context.drawImage(image, 0, 0);
+  return context.canvas.toDataURL("image/png");
+}
 
-  async function take(file) {
-    if (!file) return;
+/** The step for a picture's control map. One that is coarser than the canvas is smoothed, and kept as it was too. */
+async function restoring(map, resolution, longestSide) {
+  const step = await placing(map);
+  const scale = Math.min(Math.ceil(UNIT / Math.min(...step.size)), Math.floor(longestSide / Math.max(...step.size)));
+  if (scale <= 1) return step;
+  const size = step.size.map((side) => side * scale);
+  return { ...step, size, image: enlargeLines(await loadImage(map), 2 * scale), exact: { image: map, resolution, canvas: size } };
+}
+
+export function connectUploads(limits, desk) {
+  const { sketch, form } = desk;
+  const shownUpload = () => sketch.steps.findLast((step) => step.image)?.upload;
+  sketch.addEventListener("change", () => sketch.penIsDown || ($("crop").hidden = !shownUpload()));
+
+  async function attempt(file, work) {
     try {
-      if (file.size > megabytes * 2 ** 20) throw new Error(`it is larger than the limit of ${megabytes} MB`);
-      const found = await ask(`upload?ink=${form.values.ink}`, file);
+      await work();
       resolved("file");
-      if (found.settings) await restore(found);
-      if (found.sketch) sketch.place(await loadImage(found.sketch));
-      if (found.blank) tell(`No strokes were found in ${file.name}`);
-      latest = file;
     } catch (error) {
-      complain(new Error(`Cannot use ${file.name}: ${error.message}`), "file");
+      complain(prefixed(`Cannot use ${file.name}`, error), "file");
     }
   }
 
-  async function restore({ settings, model, preset }) {
-    const same = model === models.current.model && preset === models.current.preset;
-    const offered = models.offers({ model, preset });
-    const opened = same || (offered && (await models.open({ model, preset })));
-    form.set(settings);
-    if (opened || !model) tell("Restored the picture's settings");
-    else if (!offered) tell(`Restored the picture's settings, but this server does not have ${[model, preset].filter(Boolean).join(" with ")}`);
+  let latest; // of several files on their way, the last one counts
+  async function read({ file, cut, ink }) {
+    latest?.abort();
+    const { signal } = (latest = new AbortController());
+    const found = await ask(`upload?ink=${ink}`, await cutOut(file, cut), { signal });
+    if (found.blank) tell(`No strokes were found in ${file.name}`);
+    return found;
   }
+
+  function take(file) {
+    if (!file) return;
+    attempt(file, async () => {
+      if (file.size > limits.upload_mb * 2 ** 20) throw new Error(`it is larger than the limit of ${limits.upload_mb} MB`);
+      // A copy, since the browser's own reads from a file that may be moved or changed.
+      const upload = { file: new File([await file.arrayBuffer()], file.name), ink: form.values.ink };
+      const { sketch: lines, settings, model = null, preset = null, notices } = await read(upload);
+      if (!settings) return sketch.add({ ...(await placing(lines)), wipes: true, upload });
+      const step = lines ? { ...(await restoring(lines, settings.size ?? form.values.size, limits.side)), wipes: true } : {};
+      return desk.restore(step, settings, { model, preset }, notices);
+    });
+  }
+
+  // An upload is read again under what has been drawn on it, and no setting changes.
+  $("ink").addEventListener("change", () => {
+    const [earlier, { ink }] = [shownUpload(), form.values];
+    if (!earlier) return;
+    attempt(earlier.file, async () => {
+      const upload = { ...earlier, ink };
+      const { sketch: image } = await read(upload);
+      const change = { before: { ink: earlier.ink }, after: { ink } };
+      if (shownUpload() === earlier) await sketch.add({ layer: "lines", image, upload, change });
+    });
+  });
+  $("crop").onclick = () => {
+    const earlier = shownUpload();
+    attempt(earlier.file, async () => {
+      const upload = { ...earlier, cut: await chooseCut(earlier.file, earlier.cut) };
+      if (!upload.cut) return;
+      const step = await placing((await read(upload)).sketch);
+      if (shownUpload() === earlier) await sketch.add({ ...step, upload });
+    });
+  };
 
   $("upload").onclick = () => $("file").click();
   $("file").onchange = () => {

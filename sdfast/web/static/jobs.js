@@ -13,7 +13,7 @@ export class Jobs {
   }
 
   run(job) {
-    this.#frame?.controller.abort();
+    this.#postponeFrame();
     return new Promise((resolve, reject) => {
       this.#asked.push(() => job().then(resolve, reject));
       this.#work();
@@ -23,9 +23,19 @@ export class Jobs {
   /** However often this is called during a frame, one more follows it. */
   requestFrame({ hurry }) {
     // A slow frame of an outdated drawing is worth finishing only if it is mostly done.
-    if (hurry && this.#frame?.share < 0.5) this.#frame.controller.abort();
+    if (hurry && this.#frame?.share < 0.5) this.#postponeFrame();
     this.#frameIsDue = true;
     this.#work();
+  }
+
+  cancelFrames() {
+    this.#frame?.controller.abort();
+    this.#frameIsDue = false;
+  }
+
+  #postponeFrame() {
+    this.#frame?.controller.abort();
+    this.#frameIsDue ||= this.#frame !== null;
   }
 
   async #work() {
@@ -42,8 +52,6 @@ export class Jobs {
     const frame = { controller: new AbortController() };
     const onStatus = ({ done, total }) => (frame.share = total ? done / total : undefined);
     [this.#frame, this.#frameIsDue] = [frame, false];
-    await this.renderFrame(frame.controller.signal, onStatus);
-    this.#frame = null;
-    this.#frameIsDue ||= frame.controller.signal.aborted;
+    await this.renderFrame(frame.controller.signal, onStatus).finally(() => (this.#frame = null));
   }
 }

@@ -2,11 +2,14 @@
 
 import { make } from "./dom.js";
 
+const QUIET_MS = 1500;
+
 export class ProgressBar {
   #text = make("span", { role: "status" });
   #bar = make("progress");
   #cancel = make("button", {}, "Cancel");
   #began;
+  #quietUntil;
 
   constructor(element) {
     this.element = element;
@@ -14,15 +17,15 @@ export class ProgressBar {
   }
 
   start(doing, cancel) {
-    this.#began = performance.now();
-    this.element.classList.remove("slim");
-    Object.assign(this.#cancel, { hidden: !cancel, onclick: cancel });
+    this.startQuietly(cancel, 0);
     this.update({ doing });
   }
 
-  /** A bare bar, and only if the job turns out slow enough to report. */
-  startQuietly() {
-    this.element.classList.add("slim");
+  /** Nothing until the job is slow enough to report, then a bare bar, and after a while its words and Cancel. */
+  startQuietly(cancel, milliseconds = QUIET_MS) {
+    this.#began = performance.now();
+    this.#quietUntil = this.#began + milliseconds;
+    this.#cancel.onclick = cancel;
   }
 
   update({ doing, done, total }) {
@@ -31,6 +34,7 @@ export class ProgressBar {
     this.#text.textContent = extent ? `${doing} · ${extent}` : doing;
     if (total) this.#bar.value = done / total;
     else this.#bar.removeAttribute("value");
+    this.element.classList.toggle("slim", performance.now() < this.#quietUntil);
     this.element.hidden = false;
   }
 

@@ -1,31 +1,39 @@
 // Making pictures: live frames as the drawing changes, and Generate.
 
+import { alike } from "./desk.js";
 import { $ } from "./dom.js";
-import { addField } from "./form.js";
 import { complain, resolved, tell } from "./messages.js";
-import { call } from "./server.js";
+import { call, connection } from "./server.js";
 
 const DRAFT_MS = 200; // a picture that comes later than this does not seem to follow the pen
 
-const randomSeed = () => Math.floor(Math.random() * 2 ** 31);
+export const LIVE_STEPS = {
+  name: "live_steps",
+  label: "Live steps",
+  help: "The most steps that a live frame takes. Generate takes all of them.",
+  kind: "slider",
+  place: "advanced",
+  min: 1,
+  max: 100,
+  step: 1,
+  value: 8,
+};
+
+const randomSeed = () => String(Math.floor(Math.random() * 2 ** 31));
+const withSettings = (recipe, settings) => ({ ...recipe, settings: { ...recipe.settings, ...settings } });
 
 export class Renderer {
   #seed = randomSeed(); // stands in for -1, so that live frames differ by the drawing alone
   #seedIsSpent = false;
-  #generated = null; // the state of the page that Generate last rendered
+  #switched = false; // to the other pipeline, whose first picture is for comparing and so keeps the seed
   #stepMs = 0; // of the last picture
 
-  constructor({ sketch, form, models, jobs, viewer, progress }) {
-    Object.assign(this, { sketch, form, models, jobs, viewer, progress });
-    const help = "The most steps that a live frame takes. Generate takes all of them.";
-    this.liveSteps = addField(
-      { name: "live_steps", label: "Live steps", help, kind: "slider", place: "advanced", min: 1, max: 100, step: 1, value: 8 },
-      () => this.refresh(),
-    );
-    // 8 of sd15's 20 steps show what is coming, and a preset of 4 has none to spare.
-    models.addEventListener("open", ({ detail }) => this.liveSteps.set(Math.max(4, Math.round(0.4 * detail.steps))));
-    for (const source of [sketch, form, $("kernels"), $("live")]) source.addEventListener("change", () => this.refresh());
-    $("generate").onclick = () => this.generate();
+  constructor({ desk, jobs, viewer, history, progress }) {
+    Object.assign(this, { desk, sketch: desk.sketch, form: desk.form, jobs, viewer, history, progress });
+    desk.addEventListener("change", () => this.#refresh());
+    connection.addEventListener("back", () => this.#refresh());
+    $("kernels").addEventListener("change", () => (this.#switched = true));
+    $("generate").onclick = () => this.#generate();
     $("reroll").onclick = () => this.#reroll();
     $("prompt").onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -34,76 +42,98 @@ export class Renderer {
     };
   }
 
-  /** What the server needs to render the page as it is now. */
-  order() {
-    const settings = this.form.values;
-    if (settings.seed === -1) settings.seed = this.#seed;
-    return { ...this.models.current, sketch: this.sketch.toDataURL(), settings, kernels: $("kernels").checked };
+  get state() {
+    return { seed: this.#seed, seedIsSpent: this.#seedIsSpent };
   }
 
-  refresh() {
-    if ($("live").checked) this.jobs.requestFrame({ hurry: !this.sketch.penIsDown });
+  resume({ seed, seedIsSpent }) {
+    [this.#seed, this.#seedIsSpent] = [seed, seedIsSpent];
+  }
+
+  /** What the server needs to render the canvas as it is now. */
+  order({ steps, size, choice, settings: { kernels, ...settings } } = this.#recipe) {
+    // Until it is drawn on or resized, a dropped picture's control map goes back as it came, and gives the same picture.
+    const [{ exact } = {}, ...later] = steps.filter((step) => step.layer === "lines");
+    const asItCame = exact && !later.length && String([exact.resolution, exact.canvas]) === String([settings.size, size]);
+    return { ...choice, sketch: asItCame ? exact.image : this.sketch.layers.lines.toDataURL(), settings, kernels };
+  }
+
+  get #recipe() {
+    const { recipe } = this.desk;
+    return recipe.settings.seed === "-1" ? withSettings(recipe, { seed: this.#seed }) : recipe;
+  }
+
+  #refresh() {
+    if ($("live").checked && !this.sketch.blank) this.jobs.requestFrame({ hurry: !this.sketch.penIsDown });
+    else this.jobs.cancelFrames();
+    if (this.sketch.blank && this.viewer.shown?.live) this.viewer.show(null);
   }
 
   async frame(signal, onStatus) {
-    if (!$("live").checked || (this.sketch.blank && this.viewer.empty)) return;
-    const order = this.order();
-    if (this.#generated && this.#generated === JSON.stringify(order)) return; // never replace a picture by its draft
-    this.#generated = null;
+    if (!this.desk.models.current.model) return; // its loading was cancelled
+    const whole = this.#recipe;
     const draft = this.sketch.penIsDown;
-    const { count, steps } = order.settings;
-    Object.assign(order.settings, { count: 1, steps: this.#frameSteps(steps, draft) });
-    this.progress.startQuietly();
-    const rendered = await this.#render({ ...order, draft }, true, signal, onStatus);
-    this.#seedIsSpent = rendered && !draft && count === 1 && steps === order.settings.steps;
+    const { count, steps } = whole.settings;
+    const recipe = withSettings(whole, { count: 1, steps: this.#frameSteps(steps, draft) });
+    const shown = this.viewer.shown?.recipe;
+    if (shown && [whole, recipe].some((wanted) => alike(shown, wanted, "count"))) return; // never replace a picture by its draft
+    this.progress.startQuietly(() => {
+      this.jobs.cancelFrames();
+      tell("Cancelled. Switch Live off to draw without pictures");
+    });
+    const rendered = await this.#render(recipe, { live: true, draft, signal, onStatus });
+    this.#seedIsSpent = rendered && !draft && count === 1 && steps === recipe.settings.steps;
   }
 
   /** On a slow device, a draft gives up to half of its steps to keep up with the pen. */
   #frameSteps(all, draft) {
-    const steps = Math.min(all, this.liveSteps.get());
+    const steps = Math.min(all, this.form.values.live_steps);
     const affordable = Math.max(2, Math.ceil(steps / 2), Math.floor(DRAFT_MS / this.#stepMs));
     return draft ? Math.min(steps, affordable) : steps;
   }
 
-  async generate() {
+  async #generate() {
     const controller = new AbortController();
     $("generate").disabled = true;
     await this.jobs.run(async () => {
+      await this.sketch.penLifted();
       // Generate finishes the live picture. If there is nothing to finish, it makes another.
-      if (this.#seedIsSpent) this.#seed = randomSeed();
+      if (this.#seedIsSpent && !this.#switched) this.#seed = randomSeed();
+      this.#switched = false;
       this.progress.start("Generating", () => controller.abort());
-      const order = this.order();
-      if (await this.#render(order, false, controller.signal)) {
-        this.#generated = JSON.stringify(order);
-        this.#seedIsSpent = true;
-      }
+      this.#seedIsSpent = await this.#render(this.#recipe, { live: false, signal: controller.signal });
       if (controller.signal.aborted) tell("Cancelled");
     });
     $("generate").disabled = false;
   }
 
   #reroll() {
-    this.#seed = randomSeed();
-    this.form.set({ seed: -1 });
-    if (!$("live").checked) $("generate").click();
+    [this.#seed, this.#seedIsSpent] = [randomSeed(), false];
+    this.form.set({ seed: "-1" });
+    if (!$("live").checked || this.sketch.blank) $("generate").click();
   }
 
-  async #render(order, live, signal, notify) {
+  async #render(recipe, { live, draft = false, signal, onStatus: notify }) {
     const onStatus = (status) => {
       this.progress.update(status);
       notify?.(status);
     };
+    // The server sends no control map with a draft.
+    const order = { ...this.order(recipe), draft: draft && !this.viewer.showsControl };
     try {
       let details;
-      for await (const event of call("render", order, { signal, onStatus })) {
-        if (event.preview) await this.viewer.preview(event.preview, (details = event.details));
-        else await this.viewer.keep(event.pngs, event.control, details, live);
+      for await (const { preview, pngs, control, ...event } of call("render", order, { signal, onStatus })) {
+        details ??= { ...event.details, live };
+        if (preview) await this.viewer.preview(preview, details);
+        else if (draft) await this.viewer.previewControl(control);
+        else await this.history.add(pngs, { ...details, control, recipe }, signal);
       }
-      this.#stepMs = details.milliseconds / details.steps / order.settings.count;
+      this.#stepMs = details.milliseconds / details.steps / recipe.settings.count;
       resolved("picture");
+      resolved("server");
       return true;
     } catch (error) {
-      complain(error, "picture");
+      complain(this.form.explain(error), "picture");
       return false;
     } finally {
       this.progress.stop();

@@ -1,31 +1,46 @@
-// The drawing, kept as a list of actions so that any of them can be undone.
+// The drawing, kept as a list of steps so that any of them can be undone.
 //
-// Points are measured from the canvas's centre, in 512ths of its short side. A new shape therefore
-// crops or widens the view, and loses no stroke.
+// A step is plain data with an `id`, and never changes once it is made: it is stored once, and pictures refer to it.
+//   wipes           hides the steps before it, on every layer
+//   size            the canvas's width and height from here on
+//   layer           the layer of its `points` or its `image`
+//   points, erases  a stroke: x, y and width, for one point after another
+//   image           a data URL, with the `upload` that it was read from or the `exact` map that it stands for
+//   steps           an earlier drawing, brought back whole
+//   change          the settings `before` and `after` it, which are undone with it
 
-const UNIT = 512;
-const SQUARE = [UNIT, UNIT];
+import { newId } from "./dom.js";
+import { Layer, prepare, UNIT } from "./layer.js";
+
+const DRAWINGS_KEPT = 30; // Undo reaches back through this many wipes
+
+const unfold = (steps) => steps.flatMap((step) => step.steps ?? step);
 
 export class Sketch extends EventTarget {
-  #actions = [];
+  #done = [];
   #undone = [];
   #stroke = null;
-  #screen; // as sharp as the display
-  #sheet; // at the canvas's own size, in main memory: this one is sent
+  #paper;
 
-  constructor(canvas) {
+  /** `canvases` are the layers' by name, stacked in the element `paper`. */
+  constructor(paper, canvases) {
     super();
-    this.#screen = canvas.getContext("2d");
-    this.#sheet = document.createElement("canvas").getContext("2d", { willReadFrequently: true, alpha: false });
+    this.#paper = paper;
+    this.layers = Object.fromEntries(Object.entries(canvases).map(([name, canvas]) => [name, new Layer(canvas)]));
     this.#replay();
   }
 
   get size() {
-    return this.#actions.findLast((action) => action.size)?.size ?? SQUARE;
+    return this.#done.findLast((step) => step.size)?.size ?? [UNIT, UNIT];
+  }
+
+  /** The steps that make what is on the canvas. */
+  get steps() {
+    return unfold(this.#done.slice(Math.max(0, this.#done.findLastIndex((step) => step.wipes))));
   }
 
   get blank() {
-    return !this.#visible().some((action) => action.image || action.colour === "#000");
+    return !this.steps.some((step) => step.layer && !step.erases);
   }
 
   get penIsDown() {
@@ -33,117 +48,100 @@ export class Sketch extends EventTarget {
   }
 
   get canUndo() {
-    return this.#actions.length > 0;
+    return this.#done.length > 0;
   }
 
   get canRedo() {
     return this.#undone.length > 0;
   }
 
+  get state() {
+    return { done: this.#done.filter((step) => step !== this.#stroke), undone: [...this.#undone] };
+  }
+
+  async resume({ done, undone }) {
+    await prepare(unfold([...done, ...undone]));
+    [this.#done, this.#undone] = [done, undone];
+    this.#replay();
+  }
+
   async penLifted() {
     while (this.penIsDown) await new Promise((resolve) => this.addEventListener("change", resolve, { once: true }));
   }
 
-  toDataURL() {
-    return this.#sheet.canvas.toDataURL("image/png");
-  }
-
   /** From a position on the screen to a point of the drawing. */
   locate({ clientX, clientY }) {
-    const box = this.#screen.canvas.getBoundingClientRect();
+    const box = this.#paper.getBoundingClientRect();
     const scale = UNIT / Math.min(box.width, box.height);
-    return { x: (clientX - box.x - box.width / 2) * scale, y: (clientY - box.y - box.height / 2) * scale };
+    return [(clientX - box.x - box.width / 2) * scale, (clientY - box.y - box.height / 2) * scale];
   }
 
-  beginStroke(erasing, point) {
-    this.#stroke = { colour: erasing ? "#fff" : "#000", points: [] };
-    this.#actions.push(this.#stroke);
+  beginStroke(brush, point) {
+    this.#stroke = { ...brush, id: newId(), points: [] };
+    this.#done.push(this.#stroke);
     this.#undone = [];
     this.extendStroke([point]);
   }
 
-  /** Each point has `x`, `y` and `width`. */
   extendStroke(points) {
     const from = this.#stroke.points.length;
-    this.#stroke.points.push(...points);
-    for (const context of [this.#screen, this.#sheet]) paint(context, this.#stroke, from);
+    this.#stroke.points.push(...points.flat().map(Math.fround));
+    this.layers[this.#stroke.layer].extend(this.#stroke, from);
     this.#changed();
   }
 
   endStroke() {
+    this.#stroke.points = Float32Array.from(this.#stroke.points);
     this.#stroke = null;
     this.#changed();
   }
 
   clear() {
-    if (!this.blank) this.#do({ wipes: true });
+    if (!this.blank) this.add({ wipes: true, size: this.size });
   }
 
-  reshape(size) {
-    this.#do({ size });
-  }
-
-  /** Replaces the drawing with a black-on-white image, whose size the canvas takes. */
-  place(image) {
-    this.#do({ wipes: true, image, size: [image.naturalWidth, image.naturalHeight] });
+  /** Takes any step but a stroke, once the pen is up. */
+  async add(step) {
+    step = { ...step, id: newId() };
+    await prepare(unfold([step]));
+    await this.penLifted();
+    this.#done.push(step);
+    this.#undone = [];
+    const oldest = this.#done.filter(({ wipes }) => wipes).at(-DRAWINGS_KEPT);
+    if (oldest) this.#done.splice(0, this.#done.indexOf(oldest));
+    this.#replay();
+    if (step.change) this.#changeSettings({ to: step.change.after });
   }
 
   undo() {
-    this.#move(this.#actions, this.#undone);
+    const change = this.#move(this.#done, this.#undone)?.change;
+    if (change) this.#changeSettings({ from: change.after, to: change.before });
   }
 
   redo() {
-    this.#move(this.#undone, this.#actions);
+    const change = this.#move(this.#undone, this.#done)?.change;
+    if (change) this.#changeSettings({ from: change.before, to: change.after });
   }
 
   #move(from, to) {
-    if (this.penIsDown || !from.length) return;
+    if (this.penIsDown || !from.length) return null;
     to.push(from.pop());
     this.#replay();
-  }
-
-  #do(action) {
-    this.#stroke = null;
-    this.#actions.push(action);
-    this.#undone = [];
-    this.#replay();
-  }
-
-  #visible() {
-    return this.#actions.slice(Math.max(0, this.#actions.findLastIndex((action) => action.wipes)));
+    return to.at(-1);
   }
 
   #replay() {
-    const sharpness = (Math.min(2, 1.25 * devicePixelRatio) * UNIT) / Math.min(...this.size);
-    for (const [context, scale] of [[this.#screen, Math.min(sharpness, 4096 / Math.max(...this.size))], [this.#sheet, 1]]) {
-      const [width, height] = this.size.map((side) => Math.round(side * scale));
-      Object.assign(context.canvas, { width, height });
-      Object.assign(context, { fillStyle: "#fff", lineCap: "round" });
-      context.fillRect(0, 0, width, height);
-      const zoom = Math.min(width, height) / UNIT;
-      context.setTransform(zoom, 0, 0, zoom, width / 2, height / 2);
-      for (const action of this.#visible()) paint(context, action);
-    }
-    this.#screen.canvas.style.setProperty("--ratio", this.size[0] / this.size[1]);
+    const { steps, size } = this;
+    for (const [name, layer] of Object.entries(this.layers)) layer.replay(steps.filter((step) => step.layer === name), size);
+    this.#paper.style.setProperty("--ratio", size[0] / size[1]);
     this.#changed();
+  }
+
+  #changeSettings(detail) {
+    this.dispatchEvent(new CustomEvent("settings", { detail }));
   }
 
   #changed() {
     this.dispatchEvent(new Event("change"));
-  }
-}
-
-function paint(context, { image, size, colour, points = [] }, from = 0) {
-  if (image) {
-    const [width, height] = size.map((side) => (side * UNIT) / Math.min(...size));
-    context.drawImage(image, -width / 2, -height / 2, width, height);
-  }
-  for (let i = from; i < points.length; i++) {
-    const [start, end] = [points[i - 1] ?? points[i], points[i]];
-    Object.assign(context, { strokeStyle: colour, lineWidth: end.width });
-    context.beginPath();
-    context.moveTo(start.x, start.y);
-    context.lineTo(end.x + 0.01, end.y); // a line of no length would leave no dot
-    context.stroke();
   }
 }

@@ -12,7 +12,7 @@ export function connectTools(sketch) {
   $("undo").onclick = () => sketch.undo();
   $("redo").onclick = () => sketch.redo();
   $("clear").onclick = () => sketch.clear();
-  $("shape").onchange = () => sketch.reshape(parseSize($("shape").value));
+  $("shape").onchange = () => sketch.add({ size: parseSize($("shape").value) });
   $("brush").oninput = showCursor;
   document.addEventListener("keydown", press);
   new ResizeObserver(showCursor).observe($("sketch"));
@@ -41,8 +41,8 @@ function choose(tool) {
 function connectPointer(sketch, canvas) {
   let held; // the one pointer that draws: a palm or a second finger does not
   const point = (event) => {
-    const pressure = event.pointerType === "pen" ? 0.5 + event.pressure : 1;
-    return { ...sketch.locate(event), width: brushWidth(held.erases) * pressure };
+    const pressure = event.pointerType === "pen" ? 0.25 + 1.5 * event.pressure : 1; // a pen that feels none says 0.5
+    return [...sketch.locate(event), brushWidth(held.erases) * pressure];
   };
   const holds = (event) => sketch.penIsDown && event.pointerId === held.id;
 
@@ -56,7 +56,7 @@ function connectPointer(sketch, canvas) {
     document.activeElement?.blur(); // so that Ctrl+Z means the drawing, not the prompt
     canvas.setPointerCapture(event.pointerId);
     held = { id: event.pointerId, erases: erasing() || Boolean(event.buttons & STYLUS_ERASER) };
-    sketch.beginStroke(held.erases, point(event));
+    sketch.beginStroke({ layer: "lines", erases: held.erases }, point(event));
   };
   canvas.onpointermove = (event) => {
     if (!holds(event)) return;
@@ -69,7 +69,7 @@ function connectPointer(sketch, canvas) {
 }
 
 function press(event) {
-  if (event.target.matches("textarea, [type=text], [type=number]") || event.altKey || !event.key) return;
+  if (event.target.matches("textarea, [type=text], [type=number], dialog, dialog *") || event.altKey || !event.key) return;
   // On a keyboard of another alphabet, a shortcut is known by its place.
   const key = (/^[ -~]+$/.test(event.key) ? event.key : event.code.replace("Key", "")).toLowerCase();
   if (event.ctrlKey || event.metaKey) {

@@ -1,72 +1,78 @@
-// The picture, what is known about it, and the gallery of this visit's pictures.
+// The picture or its control map, and what is known about it.
 
-import { $, duration, make, saveAs, setText } from "./dom.js";
+import { $, duration, make, saveAs, setText, toBlob } from "./dom.js";
+import { tell } from "./messages.js";
 
-const GALLERY_SIZE = 100;
+/** Says `show` when it shows another picture. */
+export class Viewer extends EventTarget {
+  shown = null; // a picture of the history, or a preview, which has no `png` and no `recipe`
 
-export class Viewer {
-  #entries = []; // the newest first
-  #shown = null;
-
-  constructor(onReuseSeed) {
+  constructor(desk) {
+    super();
     $("show-picture").onclick = () => this.#showControl(false);
     $("show-control").onclick = () => this.#showControl(true);
-    $("reuse-seed").onclick = () => onReuseSeed(this.#shown.seed);
-    $("download").onclick = () => saveAs(`sdfast-${this.#shown.seed}.png`, this.#shown.png);
+    $("picture").onclick = $("control").onclick = () => $("result").classList.toggle("enlarged");
+    $("download").onclick = () => this.#download();
+    $("reuse-seed").onclick = () => {
+      tell(`The next pictures use seed ${this.shown.seed}`);
+      desk.form.set({ seed: this.shown.seed });
+    };
+    $("restore").onclick = () => {
+      const { steps, size, settings, choice } = this.shown.recipe;
+      desk.restore({ wipes: true, steps, size }, settings, choice);
+    };
   }
 
-  get empty() {
-    return this.#shown === null;
+  get showsControl() {
+    return $("show-control").ariaPressed === "true";
   }
 
   /** Shows a quick JPEG, which cannot be downloaded. */
   async preview(url, details) {
-    this.#show({ ...details, url });
-    await $("picture").decode().catch(() => {}); // a click in the gallery may replace it first
+    this.show({ ...details, url });
+    await $("picture").decode().catch(() => {}); // a click in the history may replace it first
   }
 
-  /** Takes the finished PNGs. Live pictures share one place in the gallery, until Generate adds to it. */
-  async keep(pngs, control, details, live) {
-    const blobs = await Promise.all(pngs.map(async (url) => (await fetch(url)).blob()));
-    const entries = blobs.map((png, index) => {
-      const entry = { ...details, seed: details.seed + index, png, url: URL.createObjectURL(png), control, live };
-      const thumbnail = make("img", { src: entry.url, alt: `Seed ${entry.seed}`, draggable: false, decoding: "async" });
-      entry.button = make("button", { className: live ? "live" : "", onclick: () => this.#show(entry) }, thumbnail);
-      return entry;
-    });
-    const replaced = this.#entries.splice(0, live && this.#entries[0]?.live ? 1 : 0, ...entries);
-    $("gallery").prepend(...entries.map((entry) => entry.button));
-    this.#show(entries[0]);
-    for (const entry of [...replaced, ...this.#entries.splice(GALLERY_SIZE)]) {
-      entry.button.remove();
-      URL.revokeObjectURL(entry.url);
-    }
+  async previewControl(control) {
+    if (this.shown) this.show({ ...this.shown, control });
+    await $("control").decode().catch(() => {});
   }
 
-  #show(entry) {
-    this.#shown?.button?.removeAttribute("aria-current");
-    entry.button?.setAttribute("aria-current", "true");
-    this.#shown = entry;
-    const { size, steps, backend, timings } = entry;
-    $("picture").src = entry.url;
-    if (entry.control) $("control").src = entry.control;
-    $("picture").parentElement.style.setProperty("--ratio", size[0] / size[1]);
-    $("download").disabled = !entry.png;
-    $("latency").textContent = duration(entry.milliseconds);
-    $("latency").dataset.milliseconds = entry.milliseconds;
+  show(picture) {
+    this.shown = picture;
+    $("download").disabled = $("remove").disabled = $("restore").disabled = !picture?.png;
+    $("restore").hidden = !picture;
+    setText($("reuse-seed"), picture && `Seed ${picture.seed}`);
+    setText($("latency"), picture && duration(picture.milliseconds));
+    $("facts").textContent = picture && [picture.backend ?? "stock", picture.size.join("×"), `${picture.steps} steps`].join(" · ");
+    $("notices").replaceChildren(...(picture?.notices ?? []).map((notice) => make("li", {}, notice)));
+    if (picture) this.#draw(picture);
+    else $("control").removeAttribute("src");
+    this.#showControl(this.showsControl);
+    this.dispatchEvent(new Event("show"));
+  }
+
+  #draw({ url, control, size, backend, milliseconds, timings }) {
+    $("picture").src = url;
+    if (control) $("control").src = control;
+    $("result").style.setProperty("--ratio", size[0] / size[1]);
+    $("latency").dataset.milliseconds = milliseconds;
     $("latency").className = backend ? "accelerated" : "";
     $("latency").title = Object.entries(timings).map(([stage, time]) => `${stage} ${duration(time)}`).join(", ");
-    $("facts").textContent = [backend ?? "stock", size.join("×"), `${steps} steps`].join(" · ");
-    setText($("reuse-seed"), `Seed ${entry.seed}`);
-    $("notices").replaceChildren(...entry.notices.map((notice) => make("li", {}, notice)));
-    this.#showControl($("show-control").ariaPressed === "true");
   }
 
   #showControl(wanted) {
     $("show-picture").ariaPressed = !wanted;
     $("show-control").ariaPressed = wanted;
-    $("awaited").hidden = !this.empty;
+    $("download").title = wanted ? "The control map, as a PNG" : "A PNG with its settings: drop it back to restore them";
+    $("awaited").hidden = Boolean(this.shown);
     $("control").hidden = !wanted || !$("control").src;
-    $("picture").hidden = this.empty || !$("control").hidden;
+    $("picture").hidden = !this.shown || !$("control").hidden;
+  }
+
+  async #download() {
+    const { seed, png, control } = this.shown;
+    if (this.showsControl) saveAs(`sdfast-${seed}-control.png`, await toBlob(control));
+    else saveAs(`sdfast-${seed}.png`, png);
   }
 }

@@ -1,0 +1,88 @@
+// What is kept in the browser, in IndexedDB.
+//
+//   steps     the steps of drawings, with their images and files, each stored once
+//   desks     what a tab had before it: drawing, undo steps and settings
+//   pictures  the history
+//
+// Desks and pictures name their steps by id, and list those ids in `uses`.
+
+// Entry n brings version n to n + 1. A change to what is stored adds one.
+const MIGRATIONS = [
+  (database) => {
+    for (const store of ["steps", "desks", "pictures"]) database.createObjectStore(store, { keyPath: "id" });
+  },
+];
+const MOST_DESKS = 10;
+
+const answer = (request) =>
+  new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+
+export class Database {
+  static async open() {
+    const request = indexedDB.open("sdfast", MIGRATIONS.length);
+    request.onupgradeneeded = ({ oldVersion }) => {
+      for (const migrate of MIGRATIONS.slice(oldVersion)) migrate(request.result, request.transaction);
+    };
+    return new Database(await answer(request));
+  }
+
+  constructor(connection) {
+    this.connection = connection;
+    connection.onversionchange = () => connection.close(); // a newer page must not wait for this one
+  }
+
+  /** Desks and pictures, the newest first, and the steps by id. */
+  read() {
+    return this.#transact("readonly", async (stores) => {
+      const [steps, desks, pictures] = await Promise.all(["steps", "desks", "pictures"].map((name) => answer(stores[name].getAll())));
+      return { steps: new Map(steps.map((step) => [step.id, step])), desks: desks.sort(byTime), pictures: pictures.reverse() };
+    });
+  }
+
+  /** Stores a record and the steps that it uses, all or nothing. */
+  put(store, record, steps) {
+    return this.#transact("readwrite", async (stores) => {
+      const stored = new Set(await answer(stores.steps.getAllKeys())); // asked each time, since another tab may tidy
+      for (const step of steps) if (!stored.has(step.id)) stores.steps.put(step);
+      stores[store].put({ ...record, uses: steps.map((step) => step.id), time: Date.now() });
+    });
+  }
+
+  deletePictures(ids) {
+    return this.#transact("readwrite", ({ pictures }) => ids.forEach((id) => pictures.delete(id)));
+  }
+
+  /** Deletes up to `count` of the oldest pictures, and resolves to their ids. */
+  async makeRoom(count) {
+    const ids = await this.#transact("readonly", ({ pictures }) => answer(pictures.getAllKeys(null, count)));
+    await this.deletePictures(ids);
+    await this.tidy();
+    return ids;
+  }
+
+  /** Deletes the desks of tabs long gone, and the steps that nothing uses. */
+  tidy() {
+    return this.#transact("readwrite", async (stores) => {
+      const [desks, pictures, ids] = await Promise.all([stores.desks.getAll(), stores.pictures.getAll(), stores.steps.getAllKeys()].map(answer));
+      for (const { id } of desks.sort(byTime).splice(MOST_DESKS)) stores.desks.delete(id);
+      const used = new Set([...desks, ...pictures].flatMap((record) => record.uses));
+      for (const id of ids) if (!used.has(id)) stores.steps.delete(id);
+    });
+  }
+
+  async #transact(mode, work) {
+    const names = [...this.connection.objectStoreNames];
+    const transaction = this.connection.transaction(names, mode);
+    const ended = new Promise((resolve, reject) => {
+      transaction.oncomplete = resolve;
+      transaction.onabort = () => reject(transaction.error ?? new Error("the browser gave up"));
+    });
+    const [result] = await Promise.all([work(Object.fromEntries(names.map((name) => [name, transaction.objectStore(name)]))), ended]);
+    return result;
+  }
+}
+
+const byTime = (a, b) => b.time - a.time;

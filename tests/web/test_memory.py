@@ -1,0 +1,152 @@
+"""What the browser remembers, in Chromium."""
+
+import numpy as np
+from PIL import Image
+from visitor import (
+    ACROSS,
+    DOWN,
+    ON_ACROSS,
+    ON_DOWN,
+    download,
+    draw,
+    expect,
+    fill,
+    generate,
+    hand_over,
+    ink,
+    marked,
+    quick,
+    ready,
+    reload,
+    saved,
+    until,
+    visit,
+)
+
+from sdfast.web.access import Access
+from sdfast.web.server import serve
+
+
+def test_everything_survives_a_reload_and_back_and_a_picture_restores_what_made_it(page, url, spy, tmp_path):
+    page.uncheck("#live")
+    page.select_option("#model", "other")
+    expect(page.locator("#size")).to_have_value("64")
+    page.get_by_role("button", name="cat").click()
+    until(page, lambda: ink(page).any())
+    draw(page, ACROSS)
+    fill(page, prompt="a red shape", seed=2**53, count=2, steps=3)
+    generate(page)
+    original = ink(page)
+
+    page.select_option("#model", "mini")
+    expect(page.locator("#size")).to_have_value("256")
+    page.uncheck("#kernels")
+    fill(page, prompt="later words", steps=5, brush=12)
+    page.click("#clear")
+    draw(page, DOWN)
+    later = ink(page)
+    draw(page, ACROSS)
+    page.click("#undo")
+
+    reload(page)
+    saved(page).goto(f"{url}studio/static/logo.svg")
+    page.go_back()
+    for control, value in {"#prompt": "later words", "#steps": "5", "#brush": "12", "#model": "mini"}.items():
+        expect(ready(page).locator(control)).to_have_value(value)
+    assert not page.is_checked("#live") and not page.is_checked("#kernels") and page.is_visible("#picture")
+    assert np.array_equal(ink(page), later)
+    page.click("#redo")
+    assert marked(ink(page), ON_ACROSS)
+    page.click("#undo", click_count=3)
+    assert np.array_equal(ink(page), original)
+    page.dblclick("#redo")
+
+    page.locator("#gallery").get_by_role("button", name=f"Seed {2**53 + 1}").click()
+    second = np.asarray(Image.open(download(page, tmp_path / "second.png")), int)
+    page.click("#restore")
+    expect(page.locator("#model")).to_have_value("other")
+    assert np.array_equal(ink(reload(page)), original)
+    generate(page)
+    request, kernels = spy.started[-1]
+    assert (request.prompt, request.seed, request.count, kernels) == ("a red shape", 2**53 + 1, 1, True)
+    assert np.abs(second - spy.finished[-1].images[0]).max() <= 1  # it was one of a batch
+    page.click("#undo")
+    expect(page.locator("#prompt")).to_have_value("later words")
+    assert np.array_equal(ink(page), later)
+
+    page.dblclick("#remove")
+    page.click("#take-back")
+    expect(reload(page).locator("#gallery button")).to_have_count(2)
+
+
+def test_each_tab_keeps_its_own_drawing(page, url):
+    page.uncheck("#live")
+    draw(page, ACROSS)
+    with saved(page).context.new_page() as other:
+        assert marked(ink(visit(other, url)), ON_ACROSS)
+        draw(other, DOWN)
+        saved(other)
+        assert not marked(ink(reload(page)), ON_DOWN)
+        assert marked(ink(reload(other)), ON_DOWN)
+
+
+def test_a_server_that_stops_says_so_and_the_page_goes_on_when_it_is_back(tab, make_model_cache, spy):
+    model_cache = make_model_cache(model="other")
+    load = model_cache.load
+    model_cache.load = lambda choice: spy.watch(load(choice))
+    with serve(model_cache, Access()) as server:
+        page = visit(tab, server.url)
+        page.uncheck("#live")
+        draw(page, ACROSS)
+        generate(page)
+        spy.gate.clear()
+        page.click("#generate")
+        expect(page.locator("#progress")).to_contain_text("1 of 2")
+    expect(page.get_by_role("alert")).to_contain_text("The server stopped")
+    draw(page, DOWN)
+
+    spy.gate.set()
+    with serve(make_model_cache(model="other"), Access(port=int(server.url.split(":")[2].strip("/")))):
+        expect(page.get_by_role("alert")).to_be_hidden()
+        assert marked(ink(reload(page)), ON_DOWN)
+        generate(page)
+        expect(page.locator("#gallery button")).to_have_count(2)
+
+
+def test_full_storage_says_so_and_keeps_the_drawing(context, url, spy, tmp_path):
+    # A profile of its own, since Chromium remembers for a while how much room an address has.
+    with context.browser.new_page() as page:
+        page.goto(f"{url}studio/static/logo.svg")
+        quota = {"origin": url.rstrip("/"), "quotaSize": 220_000}
+        devtools = page.context.new_cdp_session(page)
+        devtools.send("Storage.overrideQuotaForOrigin", quota)
+        quick(visit(page, url))
+        draw(page, ACROSS)
+        fill(page, size=256, steps=1, count=2)
+        made = 0
+        while not saved(page).is_visible("#unsaved") and made < 20:
+            generate(page)
+            made += 2
+        expect(page.get_by_role("alert")).to_contain_text("is full: the drawing is kept")
+        expect(page.locator("#gallery button")).to_have_count(made)
+
+        sketch = Image.new("L", (64, 64), "white")
+        sketch.paste(0, (8, 18, 56, 21))
+        sketch.save(path := tmp_path / "sketch.png")
+        path.write_bytes(path.read_bytes() + np.random.default_rng(0).bytes(70_000))
+        hand_over(page, "drop", path)
+        expect(page.locator("#crop")).to_be_visible()
+        draw(page, DOWN)
+        drawing = ink(page)
+        assert np.array_equal(ink(reload(page)), drawing)
+        assert page.locator("#gallery button").count() < made
+
+
+def test_a_store_of_a_later_version_is_left_alone(tab, url):
+    tab.goto(f"{url}studio/static/logo.svg")
+    tab.evaluate("new Promise((done) => (indexedDB.open('sdfast', 1000).onsuccess = () => done()))")
+    quick(page := visit(tab, url))
+    expect(page.locator("#unsaved")).to_contain_text("storage cannot be used")
+    generate(page)
+    expect(page.locator("#gallery button")).to_have_count(1)
+    assert page.evaluate("indexedDB.databases()") == [{"name": "sdfast", "version": 1000}]
