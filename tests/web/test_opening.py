@@ -6,6 +6,7 @@ import re
 import threading
 
 import httpx
+from mock_hub import Stall
 from PIL import Image
 from visitor import (
     ACROSS,
@@ -84,7 +85,7 @@ def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(tab, url,
         assert min(page.locator("#studio :is(button, select, summary):visible").evaluate_all(sizes)) >= 44
 
 
-def test_the_banner_says_why_until_the_default_model_can_be_had(tab, hub, make_model_cache):
+def test_the_banner_says_why_until_the_default_model_has_been_downloaded(tab, hub, make_model_cache):
     hub.refusal = (503, "Unavailable")
     with serve(make_model_cache(config=None), Access()) as server:
         page = visit(tab, server.url)
@@ -98,6 +99,14 @@ def test_the_banner_says_why_until_the_default_model_can_be_had(tab, hub, make_m
             expect(page.locator("#banner")).to_contain_text(words)
 
         hub.refusal = None
+        with Stall(hub, "unet/diffusion"):
+            page.select_option("#model", "sd15")
+            expect(page.locator("#progress")).to_contain_text("Downloading stable-diffusion-v1-5/unet")
+            page.get_by_role("button", name="Cancel").click()
+            expect(page.locator("#model")).to_have_value("mini")
+            quick(page)
+            generate(page)
+            expect(page.locator("#picture")).to_be_visible()
         page.select_option("#model", "sd15")
         expect(page.locator("#steps")).to_have_value("20")
         for part in ("#banner", "#hint"):

@@ -3,6 +3,8 @@
 import json
 
 import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from visitor import (
     ACROSS,
     DOWN,
@@ -71,6 +73,14 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     for control, value in mine.items():
         expect(page.locator(control)).to_have_value(value)
     assert marked(ink(page), ON_DOWN) and not marked(ink(page), ON_ACROSS)
+
+    info = PngInfo()
+    info.add_text("parameters", "a fox\nSteps: 12, Sampler: Restart, Seed: 5, Hires upscale: 2")
+    Image.new("RGB", (8, 8)).save(tmp_path / "foreign.png", pnginfo=info)
+    hand_over(page, "drop", tmp_path / "foreign.png")
+    expect(page.get_by_role("alert")).to_contain_text("Not taken from the picture: sampler: Restart; Hires")
+    expect(page.locator("#steps")).to_have_value("12")
+    assert marked(ink(page), ON_DOWN)
 
 
 def test_a_coarse_control_map_comes_back_smooth(page, tmp_path):
