@@ -1,10 +1,13 @@
 """SDXL against diffusers' own pipelines, at a small width."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 
-from sdfast import Engine, Request
+from sdfast import Engine, Request, accelerate, restore
+from sdfast.adapter.tracker import tracker_of
 from sdfast.models.random import random_pipeline
 from sdfast.sampling.stock import StockStages
 
@@ -77,3 +80,50 @@ def test_the_random_model_has_the_real_sizes():
     names = ("unet", "controlnet", "text_encoder", "text_encoder_2", "vae")
     sizes = [getattr(pipe, name).num_parameters() for name in names]
     assert sizes == [2_567_463_684, 1_251_014_160, 123_060_480, 694_659_840, 83_653_863]
+
+
+def with_an_overflowing_vae(pipe):
+    """Its residual streams are a hundred thousand times as large, which its norms undo."""
+    pipe.vae.register_to_config(force_upcast=True, latents_mean=[0.5, -9, 3, 0], latents_std=[1, 2, 0.5, 3])
+    for name, weight in pipe.vae.named_parameters():
+        writes = any(layer in name for layer in ("conv_in", "conv1", "conv2", "to_out"))
+        if writes or (name.endswith("bias") and ("shortcut" in name or "samplers" in name)):
+            weight.mul_(1e5)
+    assert all(weight.isfinite().all() for weight in pipe.vae.parameters())
+    return pipe
+
+
+def test_an_overflowing_vae_is_rescaled_and_keeps_its_graphs(make_sdxl_pipe, place, base):
+    pipe = with_an_overflowing_vae(make_sdxl_pipe(place.device, torch.float16))
+    request, engine = base.replace(size=32, steps=1, guidance=1), Engine(pipe)
+    control = engine.prepare(request).control
+    pixels = torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(place.device) * 2 - 1
+    with torch.no_grad():
+        assert pipe.vae.encoder(pixels.half()).isnan().all()
+        exact = pipe.vae.float().encoder(pixels)
+        assert pipe.vae.half().decoder(exact[:, :4].half()).isnan().all()
+    with pytest.warns(FutureWarning, match="upcast_vae"):
+        expected = call(pipe, request, image=control)
+
+    fused = engine.generate(request)
+    decoder = tracker_of(pipe.vae.decoder).network()
+    assert distance(engine.generate(request, kernels=False).images, expected) == 0
+    assert distance(fused.images, expected) <= 3
+    assert distance(call(pipe, request, image=control), expected) <= 3
+    with torch.no_grad():
+        assert (pipe.vae.encoder(pixels.half()) - exact).abs().max() < 0.02
+    assert tracker_of(pipe.vae.decoder).network() is decoder
+    assert not fused.notices and not engine._accelerator.fallbacks
+
+    assert (pipe.vae.encoder(pixels.half()) - exact).abs().max() < 0.02  # with gradients, on stock code
+    assert json.loads(pipe.vae.to_json_string())["force_upcast"] is True
+    assert restore(pipe).vae.config.force_upcast is True
+
+
+def test_rescaling_keeps_a_norms_eps_in_proportion(make_sdxl_pipe):
+    pipe = make_sdxl_pipe(dtype=torch.float16)
+    pipe.vae.register_to_config(force_upcast=True)
+    latents = torch.randn(1, 4, 2, 2, generator=torch.Generator().manual_seed(0)).half() / 4
+    with torch.no_grad():
+        stock = pipe.vae.decoder(latents)
+        assert (accelerate(pipe).vae.decoder(latents) - stock).abs().max() < 0.01

@@ -14,6 +14,7 @@ from sdfast.adapter.tracker import Tracker
 from sdfast.backends.reference import channels_first, channels_last
 from sdfast.blocks.packing import Unsupported, require
 from sdfast.errors import KernelError
+from sdfast.models.upcast import in_float32
 from sdfast.sampling.packed import code_images
 
 _signature = cache(inspect.signature)
@@ -36,7 +37,7 @@ class FusedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracker = self.tracker
         if tracker.stands_aside:
-            return self.stock_forward(*args, **kwargs)
+            return self.run_stock(*args, **kwargs)
         _, *given = _signature(type(tracker.module).forward).bind(None, *args, **kwargs).arguments.items()
         try:
             require(not torch.is_grad_enabled(), "gradients are enabled")
@@ -48,6 +49,9 @@ class FusedForward:
             tracker.accelerator.do_without_kernels(error)
             return self(*args, **kwargs)
         tracker.keep_originals()
+        return self.run_stock(*args, **kwargs)
+
+    def run_stock(self, *args: Any, **kwargs: Any) -> Any:
         return self.stock_forward(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -128,6 +132,15 @@ class CoderForward(FusedForward):
         network, images = self._network(None, others), x if sample is None else sample
         assert images is not None
         return code_images(self.tracker.accelerator.graphs_for(network.device), network, images).contiguous()
+
+
+class RescaledCoderForward(CoderForward):
+    def run_stock(self, sample: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """The pipeline no longer upcasts this VAE, so that falls to us."""
+        if sample.dtype != torch.float16:
+            return self.stock_forward(sample, *args, **kwargs)
+        with in_float32(self.tracker.module):
+            return self.stock_forward(sample.float(), *args, **kwargs).half()
 
 
 class ViTForward(FusedForward):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from diffusers.models.autoencoders import vae as stock_vae
@@ -11,15 +12,24 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection
 from transformers.models.vit.modeling_vit import ViTModel
 
 from sdfast.adapter.accelerator import Accelerator
-from sdfast.adapter.forwards import CoderForward, ControlNetForward, FusedForward, UNetForward, ViTForward
-from sdfast.adapter.tracker import Tracker, tracker_of
+from sdfast.adapter.forwards import (
+    CoderForward,
+    ControlNetForward,
+    FusedForward,
+    RescaledCoderForward,
+    UNetForward,
+    ViTForward,
+)
+from sdfast.adapter.tracker import Pack, Tracker, tracker_of
 from sdfast.blocks import vae
 from sdfast.blocks.controlnet import ControlNet
 from sdfast.blocks.network import Network
+from sdfast.blocks.rescaling import pack_rescaled
 from sdfast.blocks.text import TextEncoder
 from sdfast.blocks.unet import UNet
 from sdfast.blocks.vit import VisionTransformer, find_vit
 from sdfast.errors import SdfastError
+from sdfast.models.upcast import overflows_in_half, waive_upcast
 from sdfast.sampling.stock import controlnets
 
 Pipeline = TypeVar("Pipeline")
@@ -53,6 +63,7 @@ def restore(pipe: Pipeline) -> Pipeline:
     """Undoes `accelerate`: the pipeline is stock again and gives the stock results."""
     for module, _ in _modules(pipe):
         _detach(module)
+    _update_upcast(pipe)
     return pipe
 
 
@@ -69,7 +80,7 @@ def install(pipe: Any, accelerator: Accelerator) -> None:
             continue
         _detach(module)
         if type(module) in KINDS and "forward" not in vars(module) and not hasattr(owner, "_hf_hook"):
-            kind, forward = KINDS[type(module)]
+            kind, forward = _treatment(module, pipe)
             module._apply = Tracker(module, owner, kind, accelerator)
             if forward:
                 module.forward = forward(module._apply)
@@ -77,6 +88,7 @@ def install(pipe: Any, accelerator: Accelerator) -> None:
             accelerator.report(
                 f"{type(owner).__name__} runs on stock code: it is unknown, hooked or offloaded"
             )
+    _update_upcast(pipe)
 
 
 @contextmanager
@@ -87,6 +99,20 @@ def stock(pipe: Any) -> Iterator[None]:
             if tracker := tracker_of(module):
                 undo.enter_context(tracker.stock())
         yield
+
+
+def _treatment(module: Any, pipe: Any) -> tuple[Pack, type[FusedForward] | None]:
+    kind, forward = KINDS[type(module)]
+    if kind in (vae.Encoder, vae.Decoder) and overflows_in_half(pipe):
+        return partial(pack_rescaled, kind), RescaledCoderForward
+    return kind, forward
+
+
+def _update_upcast(pipe: Any) -> None:
+    """Converting a VAE would drop its graphs, and a rescaled one has no need of it."""
+    if coder := getattr(pipe, "vae", None):
+        forwards = [vars(part).get("forward") for part in coder.children()]
+        waive_upcast(pipe, sum(isinstance(forward, RescaledCoderForward) for forward in forwards) == 2)
 
 
 def _modules(pipe: Any) -> list[tuple[Any, Any]]:

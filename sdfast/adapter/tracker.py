@@ -15,11 +15,13 @@ from sdfast.blocks.packing import Packer, Unsupported, require
 if TYPE_CHECKING:
     from sdfast.adapter.accelerator import Accelerator
 
+Pack = Callable[[Any, Packer], Network]
+
 
 class Tracker:
     """Set as the module's `_apply`, through which `.to()` and its kin all pass."""
 
-    def __init__(self, module: Any, owner: Any, kind: type[Network], accelerator: "Accelerator") -> None:
+    def __init__(self, module: Any, owner: Any, kind: Pack, accelerator: "Accelerator") -> None:
         """`owner` is the part of the pipeline that holds the module, such as the VAE of a decoder."""
         self.module, self.owner, self.kind, self.accelerator = module, owner, kind, accelerator
         self.stands_aside = False  # for stock code

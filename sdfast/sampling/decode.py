@@ -11,12 +11,14 @@ from torch import Tensor
 
 from sdfast.backends.reference import channels_last
 from sdfast.errors import SdfastError
+from sdfast.models.family import SDXL, family_of
+from sdfast.models.upcast import needs_upcast
 
 Decode = Callable[[Tensor], Tensor]  # unscaled latents to pixels from -1 to 1, both channels-first
 
 
 def decode_images(pipe: Any, decode: Decode, latents: Tensor, notices: list[str]) -> list[Image.Image]:
-    unscaled = latents.contiguous() / pipe.vae.config.scaling_factor
+    unscaled = unscale_latents(pipe, latents.contiguous())
     pixels = decode(unscaled)
     finite = pixels.isfinite().all()  # queued while the decoder still runs
     images = _to_images(pixels)
@@ -29,6 +31,22 @@ def decode_images(pipe: Any, decode: Decode, latents: Tensor, notices: list[str]
             image for part in unscaled.float().split(1) for image in _to_images(wide.decode(part).sample)
         ]
     return _withhold_unsafe(pipe, images, notices) if getattr(pipe, "safety_checker", None) else images
+
+
+def unscale_latents(pipe: Any, latents: Tensor) -> Tensor:
+    """From the UNet's latents to the VAE's, in the precision in which the pipeline would decode them."""
+    latents = latents.float() if needs_upcast(pipe) else latents
+    if moments := latent_moments(pipe, latents):
+        return latents * moments[1] / pipe.vae.config.scaling_factor + moments[0]
+    return latents / pipe.vae.config.scaling_factor
+
+
+def latent_moments(pipe: Any, like: Tensor) -> list[Tensor]:
+    """Each channel's mean and spread, if the VAE gives them. Only SDXL's pipelines read those."""
+    moments = [pipe.vae.config.get(name) for name in ("latents_mean", "latents_std")]
+    if family_of(pipe) is not SDXL or None in moments:
+        return []
+    return [torch.tensor(values).view(1, -1, 1, 1).to(like) for values in moments]
 
 
 def _to_images(pixels: Tensor) -> list[Image.Image]:

@@ -56,8 +56,11 @@ class PackedStages(StockStages):
 
     def decode(self, latents: Tensor) -> Tensor:
         vae, decoder = self.pipe.vae, self.model.decoder
-        if decoder is None or vae.use_tiling:
+        if decoder is None:
             return super().decode(latents)
+        latents = latents.to(next(vae.parameters()).dtype)  # a packed VAE is rescaled, not upcast
+        if vae.use_tiling:
+            return vae.decode(latents, return_dict=False)[0]
         if getattr(vae, "post_quant_conv", None) is not None:
             latents = vae.post_quant_conv(latents)
         return code_images(self.graphs, decoder, latents)

@@ -1,5 +1,6 @@
 """The stages of a picture on diffusers' own code: the reference, and side A of every comparison."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.blocks.text import encode_text
 from sdfast.inputs.prompt import Prompts
 from sdfast.models.family import Text, family_of
+from sdfast.models.upcast import in_float32, needs_upcast
 from sdfast.sampling.noise import seeded_generator
 from sdfast.sampling.schedule import make_scheduler
 from sdfast.sampling.spec import Batch, Control, Progress
@@ -63,7 +65,8 @@ class StockStages:
 
     def decode(self, latents: Tensor) -> Tensor:
         """Unscaled latents to pixels from -1 to 1, both channels-first."""
-        return self.pipe.vae.decode(latents, return_dict=False)[0]
+        with in_float32(self.pipe.vae) if needs_upcast(self.pipe) else nullcontext():
+            return self.pipe.vae.decode(latents, return_dict=False)[0]
 
     def _control_arguments(self, batch: Batch) -> dict[str, Any]:
         """The pipeline runs all its ControlNets, so an idle one gets a blank map and no strength."""
@@ -82,7 +85,8 @@ class StockStages:
 
 
 def _text_arguments(batch: Batch) -> dict[str, Tensor]:
-    arguments, count = {}, len(batch.specs)
+    arguments: dict[str, Tensor] = {}
+    count = len(batch.specs)
     for name, rows in (("prompt_embeds", batch.text.tokens), ("pooled_prompt_embeds", batch.text.pooled)):
         if rows is not None:
             arguments |= {name: rows[-count:], f"negative_{name}": rows[:count]}
