@@ -6,4 +6,6 @@ MEGAPIXELS = 16  # of all the pictures of one request
 WAITING_JOBS = 16
 WAITING_UPLOADS = 4
 LOADING_MODELS = 4
+LORAS = 8  # picked for one picture
+LORA_STRENGTH = 2  # either way
 COMPARISON_RUNS = 30

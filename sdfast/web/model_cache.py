@@ -1,4 +1,4 @@
-"""The models and presets that the page may choose from, and those of them that are in memory."""
+"""The models that are in memory."""
 
 import gc
 import threading
@@ -13,6 +13,7 @@ import torch
 
 from sdfast.engine import Engine
 from sdfast.errors import SdfastError
+from sdfast.web.menu import Menu
 from sdfast.web.messages import why_not_loaded
 
 BUILT_IN = "mini"
@@ -38,8 +39,7 @@ class ModelCache:
     """Adding and dropping models touch the device: they need the worker's thread, or the worker paused."""
 
     load: Callable[[ModelChoice], Engine]
-    models: list[str]
-    presets: list[str]
+    menu: Menu
     first: ModelChoice  # what a page opens on
     fall_back: bool = False  # to the built-in model, if the first cannot be had
     room: int = 4  # the most models in memory
@@ -53,10 +53,8 @@ class ModelCache:
         return len(self._loaded)
 
     def choose(self, model: str | None, preset: str | None) -> ModelChoice | None:
-        """Check a visitor's names, which are never taken for paths or hub ids. None is the first choice."""
-        for kind, name, offered in (("model", model, self.models), ("preset", preset, self.presets)):
-            if name and name not in offered:
-                raise SdfastError(f"this server has no such {kind}: choose from {', '.join(offered)}")
+        """A visitor's choice, if the menu has it. None is the first choice."""
+        self.menu.check(model, preset)
         return ModelChoice(model or self.first.model, preset or None) if model or preset else None
 
     def stand_in(self, error: SdfastError) -> None:

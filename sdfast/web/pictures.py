@@ -29,7 +29,10 @@ class Pictures:
     backend: str | None  # None for the stock pipeline
 
     @classmethod
-    def generate(cls, engine: Engine, request: Request, kernels: bool, task: Task) -> Self:
+    def generate(
+        cls, engine: Engine, request: Request, kernels: bool, task: Task, loras: tuple[str, ...] = ()
+    ) -> Self:
+        use_loras(engine, loras, task)
         task.report("Generating")
         result = engine.generate(within_limits(request, engine), kernels, partial(task.report, "Generating"))
         return cls(result, engine.model.labels, engine.backend.name if kernels else None)
@@ -59,6 +62,18 @@ class Pictures:
         yield {"preview": data_url(preview, "jpeg"), "details": self.details()}
         if not draft:
             yield {"pngs": [data_url(png) for png in self.pngs()], "control": png_url(self.result.control)}
+
+
+def use_loras(engine: Engine, loras: tuple[str, ...], task: Task) -> None:
+    """Every job starts with this, on the worker, so none gets the LoRAs of the visitor before."""
+    if loras == engine.model.loras:
+        return
+    task.report("Changing LoRAs")
+    try:
+        engine.set_loras(loras)
+    except SdfastError as error:
+        folder = engine.model.folder
+        raise SdfastError(folder.without_paths(error) if folder else error) from None
 
 
 def canvas_request(sketch: str, settings: Mapping[str, Any]) -> Request:

@@ -24,9 +24,10 @@ from sdfast.web.controls import describe_controls, values_of
 from sdfast.web.guards import require_login
 from sdfast.web.jobs import Job
 from sdfast.web.loader import Loader
+from sdfast.web.menu import Lora
 from sdfast.web.messages import error_event
 from sdfast.web.model_cache import Loaded
-from sdfast.web.pictures import Pictures, canvas_request
+from sdfast.web.pictures import Pictures, canvas_request, use_loras
 from sdfast.web.uploads import read_upload
 from sdfast.web.worker import Task, Worker
 
@@ -42,6 +43,7 @@ class Selection(BaseModel):
 class Order(Selection):
     sketch: str  # a PNG data URL
     settings: dict[str, Any] = {}
+    loras: list[Lora] = []
     kernels: bool = True
     draft: bool = False
     runs: Annotated[int, Field(ge=1, le=limits.COMPARISON_RUNS)] = 5
@@ -49,18 +51,26 @@ class Order(Selection):
 
 def page_routes(loader: Loader, worker: Worker, reader: Worker, guards: list[Any]) -> fastapi.APIRouter:
     """`worker` has the device; `reader` decodes uploads, which need not wait for it."""
-    model_cache = loader.models
+    model_cache, menu = loader.models, loader.models.menu
     router = fastapi.APIRouter(prefix="/studio", dependencies=[*guards, fastapi.Depends(require_login)])
 
     @router.get("/setup")
     def setup(request: fastapi.Request) -> Event:
+        menu.refresh()
         return {
             "login": request.app.auth is not None,
             "controls": describe_controls(),
-            "models": model_cache.models,
-            "presets": model_cache.presets,
+            "models": menu.models,
+            "presets": menu.presets,
+            "loras": list(menu.loras),
             "examples": tomllib.loads(resource("assets", "examples", "prompts.toml").read_text("utf-8")),
-            "limits": {"upload_mb": limits.UPLOAD_MB, "runs": limits.COMPARISON_RUNS, "side": MAX_SIDE},
+            "limits": {
+                "upload_mb": limits.UPLOAD_MB,
+                "runs": limits.COMPARISON_RUNS,
+                "side": MAX_SIDE,
+                "loras": limits.LORAS,
+                "lora_strength": limits.LORA_STRENGTH,
+            },
         }
 
     @router.post("/open")
@@ -81,14 +91,15 @@ def page_routes(loader: Loader, worker: Worker, reader: Worker, guards: list[Any
 
     @router.post("/render")
     async def render(order: Order) -> StreamingResponse:
-        def work(model: Loaded, request: Request, task: Task) -> Iterable[Event]:
-            return Pictures.generate(model.engine, request, order.kernels, task).events(order.draft)
+        def work(model: Loaded, request: Request, loras: tuple[str, ...], task: Task) -> Iterable[Event]:
+            return Pictures.generate(model.engine, request, order.kernels, task, loras).events(order.draft)
 
         return _stream(partial(carry_out, order, work))
 
     @router.post("/compare")
     async def compare(order: Order) -> StreamingResponse:
-        def work(model: Loaded, request: Request, task: Task) -> Iterable[Event]:
+        def work(model: Loaded, request: Request, loras: tuple[str, ...], task: Task) -> Iterable[Event]:
+            use_loras(model.engine, loras, task)
             if model.engine.pipe.device.type == "cuda":
                 model_cache.keep_only(model.choice)  # others' weights would count towards the peak of memory
             return comparison_events(measure(model.engine, request, order.runs, task))
@@ -97,13 +108,14 @@ def page_routes(loader: Loader, worker: Worker, reader: Worker, guards: list[Any
 
     async def carry_out(order: Order, work: Callable[..., Iterable[Event]], job: Job) -> Iterable[Event]:
         request = await run_in_threadpool(canvas_request, order.sketch, order.settings)
+        loras = menu.lora_files(order.loras)
         model = await loader.open(model_cache.choose(order.model, order.preset), job)
-        return await job.run(worker, partial(work, model, request))
+        return await job.run(worker, partial(work, model, request, loras))
 
     @router.post("/upload")
     async def upload(request: fastapi.Request, ink: str = "auto") -> StreamingResponse:
         content = await request.body()
-        return _stream(lambda job: job.run(reader, lambda task: [read_upload(content, ink)]))
+        return _stream(lambda job: job.run(reader, lambda task: [read_upload(content, ink, menu)]))
 
     return router
 

@@ -14,12 +14,13 @@ from sdfast.inputs.recall import Recalled, recall
 from sdfast.inputs.request import MAX_EXACT_INTEGER, MAX_SIDE, Request, format_size
 from sdfast.inputs.scribble import control_map, output_size
 from sdfast.web.controls import values_of
+from sdfast.web.menu import Menu
 from sdfast.web.pictures import png_url
 
 _CANVAS_SIDE = 512
 
 
-def read_upload(content: bytes, ink: str) -> dict[str, Any]:
+def read_upload(content: bytes, ink: str, menu: Menu) -> dict[str, Any]:
     """`sketch`, black on white for the canvas; or `settings`, `model`, `preset` and `notices`; or both."""
     with tempfile.TemporaryDirectory(prefix="sdfast-") as folder:
         path = Path(folder, "upload")
@@ -28,10 +29,10 @@ def read_upload(content: bytes, ink: str) -> dict[str, Any]:
             recalled = recall(path)
             if recalled and not recalled.foreign:
                 return _earlier_picture(
-                    recalled, read_parameters(path, with_scribble=True)[0].get("scribble")
+                    recalled, read_parameters(path, with_scribble=True)[0].get("scribble"), menu
                 )
             if recalled and ink != "photo":
-                return _earlier_picture(recalled, None)
+                return _earlier_picture(recalled, None, menu)
             return _sketch(path, ink)
         except SdfastError as error:
             raise SdfastError(str(error).replace(str(path), "this file")) from None
@@ -45,7 +46,7 @@ def _sketch(path: Path, ink: str) -> dict[str, Any]:
     return _for_canvas(Request(scribble=path, size=canvas, ink=ink))
 
 
-def _earlier_picture(recalled: Recalled, scribble: Image.Image | None) -> dict[str, Any]:
+def _earlier_picture(recalled: Recalled, scribble: Image.Image | None, menu: Menu) -> dict[str, Any]:
     fields = dict(recalled.fields)
     if recalled.foreign and "size" in fields:  # it is another drawing's, and would pin the canvas's shape
         recalled = replace(recalled, left={"size": format_size(fields.pop("size"))} | recalled.left)
@@ -54,11 +55,14 @@ def _earlier_picture(recalled: Recalled, scribble: Image.Image | None) -> dict[s
     if (seed := values["seed"]) > MAX_EXACT_INTEGER:
         settings["seed"] = seed % 2**32  # all that the noise reads
         notices.append(f"Seed {seed} is too long for a browser: {settings['seed']} gives the same picture.")
+    model, loras, missing = menu.recognise(recalled.labels)
+    if not recalled.foreign:
+        settings["loras"] = loras
     restored = {
         "settings": settings,
-        "model": recalled.labels.get("Model"),
+        "model": model,
         "preset": recalled.labels.get("Preset"),
-        "notices": notices,
+        "notices": notices + missing,
     }
     if scribble is None:
         return restored

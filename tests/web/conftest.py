@@ -66,6 +66,30 @@ def web_config(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A ComfyUI folder with mini as a checkpoint, two LoRAs that fit it, and one that does not."""
+    import torch
+    from safetensors import safe_open
+    from safetensors.torch import save_file
+
+    from sdfast.resources import resource
+
+    root, generator = tmp_path_factory.mktemp("comfyui"), torch.Generator().manual_seed(0)
+    for folder in ("diffusers/mine", "loras/styles"):
+        (root / folder).mkdir(parents=True)
+    (root / "diffusers/mine/dream").symlink_to(mini := resource("assets", "mini"))
+    with safe_open(next((mini / "unet").glob("*.safetensors")), "pt") as weights:
+        key = next(key for key in weights.keys() if key.endswith("attn2.to_v.weight"))  # noqa: SIM118
+        rows, columns = weights.get_slice(key).get_shape()
+    layer = "lora_unet_" + key.removesuffix(".weight").replace(".", "_")
+    for name, extra in (("styles/ink, <b>wet", 0), ("paper", 0), ("xl", 8)):
+        down, up = (torch.randn(shape, generator=generator) for shape in ((2, columns + extra), (rows, 2)))
+        tensors = {f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up}
+        save_file(tensors, root / f"loras/{name}.safetensors")
+    return root
+
+
+@pytest.fixture(scope="session")
 def make_model_cache(web_config):
     from sdfast.cli.commands.ui import model_cache_for
     from sdfast.cli.options import ModelFlags
@@ -74,12 +98,12 @@ def make_model_cache(web_config):
 
 
 @pytest.fixture(scope="module")
-def served(make_model_cache):
+def served(make_model_cache, model_folder):
     """A server that was started with no model named, and the spy on its engines."""
     from sdfast.web.access import Access
     from sdfast.web.server import serve
 
-    model_cache, spy = make_model_cache(), Spy()
+    model_cache, spy = make_model_cache(models=model_folder), Spy()
     load = model_cache.load
     model_cache.load = lambda choice: spy.watch(load(choice))
     with serve(model_cache, Access()) as server:

@@ -40,12 +40,18 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
         page.fill(control, value)
     fill(page, seed=2**40, clip_skip=2)
     page.check("#guess-mode")
+    assert page.locator("#model option").all_inner_texts()[-1] == "mine/dream"
+    page.select_option("#loras", "styles/ink, <b>wet")
+    strength = page.get_by_label("Strength of styles/ink, <b>wet")
+    strength.fill("0.35")
     page.select_option("#shape", "768x512")
     draw(page, ACROSS)
     generate(page)
     first = download(page, tmp_path / "first.png")
     fields, recorded = read_parameters(first)
     assert (fields["prompt"], recorded["Model"]) == (typed["#prompt"], "other")
+    assert recorded["LoRAs"] == "ink, <b>wet:0.35"
+    page.get_by_label("Remove styles/ink").click()
 
     page.select_option("#model", "mini")
     expect(page.locator("#size")).to_have_value("256")
@@ -67,9 +73,11 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     for control, value in (typed | chosen).items():
         expect(page.locator(control)).to_have_value(value)
     generate(reload(page))
+    expect(strength).to_have_value("0.35")
     assert download(page, tmp_path / "again.png").read_bytes() == first.read_bytes()
 
     page.click("#undo")
+    expect(strength).to_have_count(0)
     for control, value in mine.items():
         expect(page.locator(control)).to_have_value(value)
     assert marked(ink(page), ON_DOWN) and not marked(ink(page), ON_ACROSS)

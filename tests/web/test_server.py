@@ -25,6 +25,7 @@ from sdfast.inputs.parameters import read_parameters
 from sdfast.resources import resource
 from sdfast.web import limits
 from sdfast.web.access import Access
+from sdfast.web.menu import Lora
 from sdfast.web.pictures import encode, png_url
 from sdfast.web.server import serve
 from sdfast.web.worker import Worker
@@ -64,6 +65,40 @@ def test_eight_clients_at_once_each_get_their_own_picture(url):
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(picture, range(8))) == alone
     assert len(set(alone)) == 8
+
+
+def test_visitors_loras_do_not_mix_and_reload_nothing(url, spy, client, model_folder):
+    picks = [[], [{"name": "paper"}], [{"name": "paper", "strength": -0.5}], [{"name": "styles/ink, <b>wet"}]]
+
+    def picture(loras):
+        return render(url, loras=loras, settings={"seed": 1, "steps": 1})["pngs"][0]
+
+    alone, engine = [picture(loras) for loras in picks], spy.engine
+    error = render(url, loras=[{"name": "xl"}])["error"]
+    assert "xl.safetensors" in error and str(model_folder) not in error
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(picture, picks[::-1])) == alone[::-1]
+    assert len({Image.open(io.BytesIO(base64.b64decode(png[22:]))).tobytes() for png in alone}) == 4
+
+    picture(picks[1])
+    paths, _ = client.predict(handle_file(TEAPOT), model="other", api_name="/generate")
+    assert "LoRAs" not in read_parameters(Path(paths[0]))[1] and spy.engine is engine
+
+
+def test_the_flags_loras_stay_beside_the_picked_and_new_files_are_listed(make_model_cache, model_folder):
+    model_cache = make_model_cache(model="dream", models=model_folder, lora=["paper:0.5"])
+    menu, engine = model_cache.menu, model_cache.load(model_cache.first)
+    assert [name for name in menu.models if "dream" in name] == [model_cache.first.model] == ["mine/dream"]
+    picked = [{"name": "styles/ink, <b>wet", "strength": 0.25}]
+    engine.set_loras(menu.lora_files([Lora(**picked[0])]))
+    labels = engine.model.labels
+    assert labels["LoRAs"] == "paper:0.5, ink, <b>wet:0.25"
+    labels["LoRAs"] += ", new:1"
+    assert menu.recognise(labels) == ("mine/dream", picked, ["This server has no LoRA new."])
+    (new := model_folder / "loras/new.safetensors").touch()
+    menu.refresh()
+    new.unlink()
+    assert "new" in menu.loras
 
 
 @pytest.mark.gpu
@@ -124,6 +159,9 @@ def next_status(client, request):
         ({"settings": {"count": 12, "size": 2048}}, "limit of 16 million pixels"),
         ({"settings": {"steps": 0}}, "steps should be from 1 to 100"),
         ({"settings": {"lora": "file"}}, "unknown setting"),
+        ({"loras": [{"name": "../loras/paper"}]}, "no LoRA"),
+        ({"loras": [{"name": "paper", "strength": 2.5}]}, "from -2 to 2"),
+        ({"loras": [{"name": "paper"}] * 9}, "at most 8"),
     ],
 )
 def test_a_bad_order_is_refused_in_words(url, spy, order, message):
@@ -185,6 +223,7 @@ def test_restored_settings_give_the_same_size_again(url, size, restored):
     made = render(url, sketch=sketch(size=(150, 100)), settings={"size": size})
     found = post(url, "upload", content=base64.b64decode(made["pngs"][0].partition(",")[2]))
     assert found["settings"]["size"] == restored
+    assert found["settings"].pop("loras") == []
     assert (
         render(url, sketch=found["sketch"], settings=found["settings"])["details"]["size"]
         == made["details"]["size"]

@@ -8,6 +8,7 @@ import time
 import webbrowser
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -76,30 +77,45 @@ def _stoppable() -> Iterator[None]:
 
 
 def model_cache_for(flags: ModelFlags) -> "ModelCache":
-    """The configured models, and the flags' own, which alone gets their ControlNet, VAE and LoRAs."""
-    from sdfast.models import read_catalog
+    """The configured models and the folder's, and the flags' own, which alone gets their other parts."""
+    from sdfast.models import ModelFolder, read_catalog
     from sdfast.models.sources import label
+    from sdfast.web.menu import Menu
     from sdfast.web.model_cache import ModelCache, ModelChoice
 
-    catalog = read_catalog(flags.config)
+    catalog, folder = read_catalog(flags.config), ModelFolder(flags.models) if flags.models else None
     source = flags.model or "sd15"
-    name = {known.lower(): known for known in catalog.models}.get(source.lower()) or label(source)
+    name = {known.lower(): known for known in catalog.models}.get(source.lower())
+    if folder and not name:
+        file = Path(folder.resolve("checkpoint", source)).absolute()
+        name = {path: listed for listed, path in folder.files("checkpoint").items()}.get(file)
+    name = name or label(source)
     if flags.preset:
         catalog.preset(flags.preset)
-    presets = [preset.lower() for preset in catalog.presets]
+
+    def flags_for(model: str, preset: str | None) -> ModelFlags:
+        if model == name:
+            return dataclasses.replace(flags, preset=preset)
+        source = str(menu.checkpoints.get(model, model))
+        return dataclasses.replace(flags, model=source, preset=preset, controlnet=None, vae=None, lora=None)
 
     def load(choice: ModelChoice) -> "Engine":
-        if choice.model == name:
-            return dataclasses.replace(flags, preset=choice.preset).load()
-        return dataclasses.replace(
-            flags, model=choice.model, preset=choice.preset, controlnet=None, vae=None, lora=None
-        ).load()
+        engine = flags_for(*choice).load()
+        model = engine.model  # those of --lora stay, whatever a visitor picks
+        model.own_loras, model.loras = model.own_loras + model.loras, ()
+        return engine
 
+    def own_loras(model: str, preset: str | None) -> list[str]:
+        like = model if model in catalog.models else "sd15"  # a picture's label is no path to look at
+        recipe = catalog.recipe(like, preset if preset in menu.presets else None)
+        return [*recipe.loras, *(flags_for(model, None).lora or ())]
+
+    presets = [preset.lower() for preset in catalog.presets]
+    menu = Menu(list(dict.fromkeys([name, *catalog.models])), presets, folder, own_loras)
     as_shipped = not (flags.model or flags.controlnet or flags.vae or flags.lora)
     return ModelCache(
         load,
-        models=list(dict.fromkeys([name, *catalog.models])),
-        presets=presets,
+        menu,
         first=ModelChoice(name, flags.preset and flags.preset.lower()),
         fall_back=as_shipped,
         room=1 if flags.low_memory else ModelCache.room,

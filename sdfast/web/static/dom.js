@@ -8,6 +8,13 @@ export function make(tag, properties = {}, ...children) {
   return element;
 }
 
+export function icon(name) {
+  const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
+  use.setAttribute("href", new URL(`icons.svg#${name}`, import.meta.url));
+  svg.append(use);
+  return Object.assign(svg, { ariaHidden: true });
+}
+
 export function setText(element, text) {
   element.textContent = text ?? "";
   element.hidden = !text;

@@ -25,6 +25,13 @@ export class Form extends EventTarget {
     this.#fields.set(name, { input, get: () => input.checked, set: (value) => (input.checked = value) });
   }
 
+  /** Takes in a setting with a control of its own: `input`, `get` and `set`. Returns what to call when it changes. */
+  attach(name, field) {
+    this.#fields.set(name, field);
+    this.#sent.push(name);
+    return () => this.#changed([name]);
+  }
+
   get values() {
     return this.#read([...this.#fields.keys()]);
   }

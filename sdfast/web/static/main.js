@@ -7,6 +7,7 @@ import { connectExamples, connectUploads } from "./files.js";
 import { addField, Form } from "./form.js";
 import { History } from "./history.js";
 import { Jobs } from "./jobs.js";
+import { connectLoras } from "./loras.js";
 import { Memory } from "./memory.js";
 import { resolved } from "./messages.js";
 import { Models } from "./models.js";
@@ -23,6 +24,7 @@ export async function start() {
   const form = new Form(setup.controls);
   form.add(LIVE_STEPS);
   form.include("live");
+  connectLoras(setup.loras, setup.limits, form);
   const progress = new ProgressBar($("progress"));
   const jobs = new Jobs((...frame) => renderer.frame(...frame));
   const models = new Models(setup, { sketch, form, jobs, progress });

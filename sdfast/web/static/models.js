@@ -23,7 +23,7 @@ export class Models extends EventTarget {
     this.#examples = Object.values(examples).flatMap(Object.values);
     // A model with prompts of its own needs one from the start.
     this.#suggestions = { ...Object.values(examples)[0], default: "" };
-    $("model").append(...models.map((name) => new Option(name)));
+    $("model").append(...models.map((name) => new Option(name, name)));
     $("preset").append(new Option("none", ""), ...presets.map((name) => new Option(name)));
     $("model").onchange = () => this.open({ model: $("model").value });
     $("preset").onchange = () => this.open({ model: $("model").value, preset: $("preset").value });

@@ -51,11 +51,11 @@ export class Renderer {
   }
 
   /** What the server needs to render the canvas as it is now. */
-  order({ steps, size, choice, settings: { kernels, ...settings } } = this.#recipe) {
+  order({ steps, size, choice, settings: { kernels, loras, ...settings } } = this.#recipe) {
     // Until it is drawn on or resized, a dropped picture's control map goes back as it came, and gives the same picture.
     const [{ exact } = {}, ...later] = steps.filter((step) => step.layer === "lines");
     const asItCame = exact && !later.length && String([exact.resolution, exact.canvas]) === String([settings.size, size]);
-    return { ...choice, sketch: asItCame ? exact.image : this.sketch.layers.lines.toDataURL(), settings, kernels };
+    return { ...choice, sketch: asItCame ? exact.image : this.sketch.layers.lines.toDataURL(), settings, loras, kernels };
   }
 
   get #recipe() {

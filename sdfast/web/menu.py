@@ -1,0 +1,90 @@
+"""What visitors may name. A name is looked up here, and is never taken for a path or a hub id."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from sdfast.errors import SdfastError
+from sdfast.models.folder import ModelFolder
+from sdfast.models.lora import split_weight
+from sdfast.models.sources import label
+from sdfast.web import limits
+from sdfast.web.messages import SettingsError
+
+_MOST_SUGGESTED = 10
+_LABELLED_LORA = re.compile(r"(.+?:[-+.\de]+)(?:, |$)")  # a name may hold commas
+
+
+class Lora(BaseModel):
+    name: str
+    strength: float = 1.0
+
+
+@dataclass
+class Menu:
+    configured: list[str]  # models
+    presets: list[str]
+    folder: ModelFolder | None = None
+    own_loras: Callable[[str, str | None], Sequence[str]] = lambda model, preset: ()  # which are not picked
+    checkpoints: dict[str, Path] = field(default_factory=dict, init=False)
+    loras: dict[str, Path] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Find the files that have come or gone. A configured model hides a file of its name."""
+        if self.folder:
+            taken = {name.lower() for name in self.configured}
+            files = self.folder.files("checkpoint")
+            self.checkpoints = {name: path for name, path in files.items() if name.lower() not in taken}
+            self.loras = self.folder.files("LoRA")
+
+    @property
+    def models(self) -> list[str]:
+        return [*self.configured, *self.checkpoints]
+
+    def check(self, model: str | None, preset: str | None) -> None:
+        for kind, name, offered in (("model", model, self.models), ("preset", preset, self.presets)):
+            if name and name not in offered:
+                names = ", ".join(offered[:_MOST_SUGGESTED]) + ", ..." * (len(offered) > _MOST_SUGGESTED)
+                raise SdfastError(f"this server has no such {kind}: choose from {names}")
+
+    def lora_files(self, picked: Sequence[Lora]) -> tuple[str, ...]:
+        """Each as `FILE:WEIGHT`."""
+        if len(picked) > limits.LORAS:
+            raise SettingsError(f"choose at most {limits.LORAS} LoRAs", ["loras"])
+        files = self.loras
+        for lora in picked:
+            if lora.name not in files:
+                raise SettingsError(f"this server has no LoRA {lora.name[:200]!r}: remove it", ["loras"])
+            if not abs(lora.strength) <= limits.LORA_STRENGTH:
+                most = limits.LORA_STRENGTH
+                raise SettingsError(f"a LoRA's strength should be from {-most} to {most}", ["loras"])
+        return tuple(f"{files[lora.name]}:{lora.strength}" for lora in picked if lora.strength)
+
+    def recognise(self, labels: Mapping[str, str]) -> tuple[str | None, list[dict[str, Any]], list[str]]:
+        """The model and the picked LoRAs that a picture's labels name, and notices of missing LoRAs."""
+        model = labels.get("Model")
+        model = model and (_by_label(model, self.models) or model)
+        own = self.own_loras(model, labels.get("Preset")) if model else ()
+        fixed = [label(split_weight(lora)[0]) for lora in own]
+        picked, missing = [], []
+        for name, strength in map(split_weight, _LABELLED_LORA.findall(labels.get("LoRAs", "")[:2000])):
+            if name in fixed:
+                fixed.remove(name)
+            elif listed := _by_label(name, self.loras):
+                picked.append({"name": listed, "strength": strength})
+            else:
+                missing.append(name)
+        return model, picked, [f"This server has no LoRA {', '.join(missing)}."] if missing else []
+
+
+def _by_label(name: str, listed: Collection[str]) -> str | None:
+    """A label leaves out a file's folders, so it may fit several."""
+    matches = [name] if name in listed else [other for other in listed if other.endswith(f"/{name}")]
+    return matches[0] if len(matches) == 1 else None
