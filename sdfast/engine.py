@@ -3,7 +3,7 @@
 import gc
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +18,13 @@ from sdfast.backends import create_backend
 from sdfast.backends.reference import Backend
 from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.errors import KernelError, SdfastError
-from sdfast.inputs.prompt import Prompts
 from sdfast.inputs.request import Request
-from sdfast.inputs.scribble import control_map, scribble_notices
 from sdfast.models import Model, load_model
 from sdfast.models.devices import choose_device, choose_dtype
-from sdfast.models.family import Text
 from sdfast.sampling.decode import decode_images
 from sdfast.sampling.packed import PackedStages
-from sdfast.sampling.schedule import Sampling
-from sdfast.sampling.spec import Batch, Control, ImageSpec, Progress
+from sdfast.sampling.prepared import PreparedRequest, Wanted, make_batch
+from sdfast.sampling.spec import Progress
 from sdfast.sampling.stock import StockStages
 from sdfast.stopwatch import Stopwatch
 
@@ -37,37 +34,10 @@ Outcome = TypeVar("Outcome")
 @dataclass(frozen=True)
 class Result:
     images: list[Image.Image]  # image i has the seed `request.seed + i`
-    control: Image.Image  # what the model saw: white strokes on black
+    control: Image.Image  # what the model saw: white strokes on black, or all black with no scribble
     timings: dict[str, float]  # milliseconds by stage: inputs, prompt, denoise, decode
     request: Request  # with every default and the seed filled in
     notices: list[str]  # what the user should know, fallbacks to stock code included
-
-
-@dataclass(frozen=True, eq=False)
-class PreparedRequest:
-    """A request whose files have been read and whose prompts are tokenized."""
-
-    request: Request
-    control: Image.Image
-    prompts: Prompts
-    milliseconds: float
-
-    @property
-    def shape(self) -> Hashable:
-        """Jobs of one shape can share a batch."""
-        return self.control.size, self.prompts.shape, Sampling.of(self.request)
-
-    @property
-    def notices(self) -> list[str]:
-        return [*self.prompts.notices, *scribble_notices(self.request, self.control)]
-
-    def spec(self, index: int) -> ImageSpec:
-        r = self.request
-        scribble = Control(self.control, r.strength, r.control_start, r.control_end)
-        return ImageSpec(r.seed + index, r.guidance, r.guess_mode, {0: scribble})
-
-
-Wanted = Sequence[tuple[PreparedRequest, int]]  # images, each by its job and its index there
 
 
 class Engine:
@@ -116,10 +86,9 @@ class Engine:
         """The CPU's part of a request, which can proceed while another one has the GPU."""
         start = time.perf_counter()
         request = request.with_defaults(self.model.defaults)
-        control = control_map(request)
         with self._tokenizer_lock:
             prompts = self.model.read_prompts(request)
-        return PreparedRequest(request, control, prompts, 1e3 * (time.perf_counter() - start))
+        return PreparedRequest.of(request, self.model, prompts, start)
 
     def run(
         self, jobs: Sequence[PreparedRequest], kernels: bool = True, progress: Progress | None = None
@@ -140,24 +109,39 @@ class Engine:
         with self._stages(kernels) as (stages, stopwatch):
 
             def render(wanted: Wanted) -> list[Image.Image]:
-                batch = make_batch(stages, wanted)
-                stopwatch.finish("prompt")
-                latents = stages.denoise(batch, progress)
-                stopwatch.finish("denoise")
-                images = decode_images(self.pipe, stages.decode, latents, notices)
-                stopwatch.finish("decode")
-                return images
+                return self._render(stages, wanted, stopwatch, progress, notices)
 
             by_job = [[(job, index) for index in range(job.request.count)] for job in jobs]
             batches = [sum(by_job, [])] if stages.mixes_requests else by_job  # noqa: RUF017
             images = (image for wanted in batches for image in self._fit(render, wanted))
             pictures = [[next(images) for _ in range(job.request.count)] for job in jobs]
-            timings = {"inputs": sum(job.milliseconds for job in jobs)} | stopwatch.read()
+            timings = dict.fromkeys(("inputs", "prompt", "denoise", "decode"), 0.0) | stopwatch.read()
+            timings["inputs"] = sum(job.milliseconds for job in jobs)
         notices += self._accelerator.fallbacks if kernels else []
         return [
             Result(images, job.control, timings, job.request, list(dict.fromkeys(notices + job.notices)))
             for job, images in zip(jobs, pictures, strict=True)
         ]
+
+    def _render(
+        self,
+        stages: StockStages,
+        wanted: Wanted,
+        stopwatch: Stopwatch,
+        progress: Progress | None,
+        notices: list[str],
+    ) -> list[Image.Image]:
+        jobs = [job for job, _ in wanted]
+        if jobs[0].sampling.first == jobs[0].sampling.steps:
+            return [job.unchanged() for job in jobs]
+        batch = make_batch(stages, wanted)
+        stopwatch.finish("prompt")
+        latents = stages.denoise(batch, progress)
+        stopwatch.finish("denoise")
+        works = decode_images(self.pipe, stages.decode, latents, notices)
+        images = [job.finish(work) for job, work in zip(jobs, works, strict=True)]
+        stopwatch.finish("decode")
+        return images
 
     @contextmanager
     def _stages(self, kernels: bool) -> Iterator[tuple[StockStages, Stopwatch]]:
@@ -186,7 +170,7 @@ class Engine:
         ):
             return images
         if alone:
-            width, height = wanted[0][0].control.size
+            width, height = wanted[0][0].size
             raise SdfastError(f"out of memory at {width}x{height}: try a smaller size or the low-memory mode")
         half = len(wanted) // 2
         return self._fit(render, wanted[:half]) + self._fit(render, wanted[half:])
@@ -206,19 +190,3 @@ class Engine:
                 gc.collect()
                 torch.cuda.empty_cache()
         return None
-
-
-def make_batch(stages: StockStages, wanted: Wanted) -> Batch:
-    """Encodes each job's prompts once, for all of its images."""
-    first = wanted[0][0]
-    encoded = {job: stages.encode_prompts(job.prompts, job.request.clip_skip) for job in dict(wanted)}
-    parts = zip(*(encoded[job] for job, _ in wanted), strict=True)
-    text = Text(*(None if part[0] is None else torch.stack(part, dim=1).flatten(0, 1) for part in parts))  # type: ignore[arg-type]
-    added = stages.family.added_conditioning(text, first.control.size)
-    return Batch(
-        [job.spec(index) for job, index in wanted],
-        first.control.size,
-        Sampling.of(first.request),
-        text,
-        added,
-    )

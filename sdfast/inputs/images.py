@@ -61,10 +61,7 @@ def open_image(source: Path | Image.Image) -> Iterator[Image.Image]:
 
 def read_pixels(source: Path | Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
     """The colours, as uint8 [height, width] or [height, width, 3], and the opacity if there is any."""
-    with _DECODING if isinstance(source, Image.Image) else nullcontext(), open_image(source) as image:
-        image = decode(image)
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            image = ImageOps.exif_transpose(image)
+    with _upright(source) as image:
         if image.mode.startswith(("I", "F")):
             return _deep_to_bytes(np.asarray(image), image.info.get("transparency"))
         if image.mode in ("1", "L") and not image.has_transparency_data:
@@ -76,6 +73,26 @@ def read_pixels(source: Path | Image.Image) -> tuple[np.ndarray, np.ndarray | No
             return red, opacity
         pixels = np.asarray(image)
         return pixels if opacity is None else cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), opacity
+
+
+def read_colours(source: Path | Image.Image) -> np.ndarray:
+    """uint8 [height, width, 3], or with the opacity as a fourth channel if any pixel is less than opaque."""
+    with _upright(source) as image:
+        if image.mode.startswith(("I", "F")):
+            grey, opacity = _deep_to_bytes(np.asarray(image), image.info.get("transparency"))
+            pixels = cv2.merge([grey] * 3 + ([] if opacity is None else [opacity]))
+        else:
+            pixels = np.asarray(_in_mode(image, "RGBA" if image.has_transparency_data else "RGB"))
+    opaque = pixels.shape[2] == 4 and cv2.extractChannel(pixels, 3).min() == 255
+    return cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB) if opaque else pixels
+
+
+@contextmanager
+def _upright(source: Path | Image.Image) -> Iterator[Image.Image]:
+    with _DECODING if isinstance(source, Image.Image) else nullcontext(), open_image(source) as image:
+        image = decode(image)
+        turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        yield ImageOps.exif_transpose(image) if turned else image
 
 
 def _identify(file: IO[bytes], name: str) -> Image.Image:

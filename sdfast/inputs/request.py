@@ -40,6 +40,8 @@ MIN_SIDE, MAX_SIDE = 8, 2048
 MAX_SEED = 2**64 - 1
 MAX_EXACT_INTEGER = 2**53 - 1  # of a float, and so of JavaScript and most readers of JSON
 MAX_PROMPT_LENGTH = 5000
+MAX_STEPS = 100
+PICTURES = ("scribble", "image", "mask", "reference")  # the fields that hold a path or a PIL image
 _SYNONYMS = {  # AUTOMATIC1111's and ComfyUI's names of schedules
     **dict.fromkeys(("automatic", "uniform", "normal", "ddim-uniform"), "default"),
     **dict.fromkeys(("sgm-uniform", "simple"), "trailing"),
@@ -55,7 +57,9 @@ class Request(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
 
-    scribble: Path | Image.Image = Field(description="The drawing: a PNG, JPEG, WebP, BMP or TIFF file.")
+    scribble: Path | Image.Image | None = Field(
+        default=None, description="The drawing: a PNG, JPEG, WebP, BMP or TIFF file."
+    )
     prompt: str = Field(
         default="",
         max_length=MAX_PROMPT_LENGTH,
@@ -77,7 +81,7 @@ class Request(BaseModel):
     size: int | tuple[int, int] = Field(
         default=512, description="The short side (512), or width and height (640x512), in pixels."
     )
-    steps: int = Field(default=20, ge=1, le=100, description="Denoising steps.")
+    steps: int = Field(default=20, ge=1, le=MAX_STEPS, description="Denoising steps.")
     guidance: float = Field(
         default=9.0,
         ge=0,
@@ -107,6 +111,22 @@ class Request(BaseModel):
         le=12,
         description="The text encoder's layer: 1 is the last, 2 the one before. Unset, the model's own.",
     )
+    image: Path | Image.Image | None = Field(
+        default=None,
+        description="A picture or painting to start from. Transparent parts are left to the model.",
+    )
+    denoise: float = Field(
+        default=0.6, ge=0, le=1, description="How far to leave the image: 0 keeps it, and 1 ignores it."
+    )
+    mask: Path | Image.Image | None = Field(
+        default=None, description="White marks the part of the image to redo. The rest stays as it is."
+    )
+    reference: Path | Image.Image | None = Field(
+        default=None, description="A picture to take the style or the subject from."
+    )
+    reference_strength: float = Field(
+        default=0.6, ge=0, le=2, description="How closely to follow the reference."
+    )
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -118,6 +138,11 @@ class Request(BaseModel):
     def full_prompt(self) -> str:
         """The prompt followed by the added prompt."""
         return ", ".join(part for part in (self.prompt, self.added_prompt) if part.strip())
+
+    @property
+    def pictures(self) -> dict[str, Path | Image.Image]:
+        """Those that were given, by their fields."""
+        return {name: source for name in PICTURES if (source := getattr(self, name)) is not None}
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed. The unset ones stay unset."""
@@ -143,10 +168,10 @@ class Request(BaseModel):
                 return fields | {"sampler": sampler, "schedule": schedule}
         return fields
 
-    @field_validator("scribble", mode="before")
+    @field_validator(*PICTURES, mode="before")
     @classmethod
-    def _check_scribble(cls, value: Any) -> Any:
-        if isinstance(value, Image.Image):
+    def _check_picture(cls, value: Any) -> Any:
+        if value is None or isinstance(value, Image.Image):
             return value
         if isinstance(value, str | Path) and str(value).strip():
             return Path(value)
@@ -183,6 +208,10 @@ class Request(BaseModel):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.mask is not None and self.image is None:
+            raise ValueError("a mask needs the image that it marks a part of")
+        if self.scribble is None and self.image is None:
+            raise ValueError("scribble is missing: give one, or an image to start from")
         if self.control_start >= self.control_end:
             raise ValueError(
                 f"control_start ({self.control_start:g}) should be below control_end ({self.control_end:g})"

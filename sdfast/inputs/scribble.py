@@ -21,16 +21,23 @@ from sdfast.inputs.strokes import (
 )
 
 
-def control_map(request: Request) -> Image.Image:
-    """The request's scribble as white strokes on black, in mode L, at the size of the output."""
+def control_map(request: Request, canvas: tuple[int, int] | None = None) -> Image.Image:
+    """The request's scribble as white strokes on black, in mode L, at the size of the output.
+
+    `canvas` is that size, where another picture decides it.
+    """
+    if request.scribble is None:
+        assert canvas is not None
+        return Image.new("L", canvas)
     stored = _stored_scribble(request.scribble) if request.ink in ("auto", "photo") else None
     ink: Ink = "light" if stored else request.ink
     pixels, opacity = read_pixels(stored or request.scribble)
     if opacity is not None and opacity.min() < 255:
         pixels, ink = _put_on_paper(pixels, opacity, ink)
     height, width = pixels.shape[:2]
-    canvas = output_size(request.size, width, height)
-    size = canvas if isinstance(request.size, int) else _fit((width, height), canvas)
+    free = canvas is None and isinstance(request.size, int)
+    canvas = canvas or output_size(request.size, width, height)
+    size = canvas if free else fit((width, height), canvas)
 
     if ink == "photo":
         strokes = trace(resize(pixels, size))
@@ -38,44 +45,50 @@ def control_map(request: Request) -> Image.Image:
         if ink == "light" or (ink == "auto" and has_light_ink(pixels)):
             pixels = cv2.bitwise_not(pixels)
         strokes = find_dark_strokes(pixels, size, as_drawn=request.ink == "dark")
-
-    if size != canvas:
-        top, left = (canvas[1] - size[1]) // 2, (canvas[0] - size[0]) // 2
-        bottom, right = canvas[1] - size[1] - top, canvas[0] - size[0] - left
-        strokes = cv2.copyMakeBorder(strokes, top, bottom, left, right, cv2.BORDER_CONSTANT, value=0)
-    return Image.fromarray(strokes)
+    return Image.fromarray(centre(strokes, canvas))
 
 
 def scribble_notices(request: Request, control: Image.Image) -> list[str]:
     """What a user should know about the control map that their request gave."""
     notices = []
-    if control.getbbox() is None:
+    if request.scribble is not None and request.image is None and control.getbbox() is None:
         notices.append("The scribble is blank, so only the prompt shapes the picture.")
-    if request.size not in (control.size, min(control.size)):
+    if request.mask is None and request.size not in (control.size, min(control.size)):
         notices.append(
             f"Sides are multiples of 8: size {format_size(request.size)} gives {format_size(control.size)}."
         )
     return notices
 
 
-def output_size(size: int | tuple[int, int], width: int, height: int) -> tuple[int, int]:
-    """The picture's width and height, each a multiple of 8, for a scribble of `width` by `height`."""
+def output_size(
+    size: int | tuple[int, int], width: int, height: int, name: str = "scribble"
+) -> tuple[int, int]:
+    """The picture's width and height, each a multiple of 8, for an input of `width` by `height`."""
     short = min(width, height)
     sides = (width * size / short, height * size / short) if isinstance(size, int) else size
     out_width, out_height = (max(MIN_SIDE, int(side / 8 + 0.5) * 8) for side in sides)
     if max(out_width, out_height) > MAX_SIDE:
         raise SdfastError(
-            f"a {width}x{height} scribble at size {size} gives {out_width}x{out_height}, past the limit of "
+            f"a {width}x{height} {name} at size {size} gives {out_width}x{out_height}, past the limit of "
             f"{MAX_SIDE} pixels a side: lower the size, or give both sides"
         )
     return out_width, out_height
 
 
-def _fit(size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
+def fit(size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
     """The largest size of the same shape inside `canvas`, or all of it if only rounding keeps them apart."""
     scale = min(canvas[0] / size[0], canvas[1] / size[1])
     width, height = (max(1, round(side * scale)) for side in size)
     return canvas if max(canvas[0] - width, canvas[1] - height) <= 8 else (width, height)
+
+
+def centre(pixels: np.ndarray, canvas: tuple[int, int]) -> np.ndarray:
+    """With margins of zeros, up to the canvas's size."""
+    spare_x, spare_y = canvas[0] - pixels.shape[1], canvas[1] - pixels.shape[0]
+    if not (spare_x or spare_y):
+        return pixels
+    top, left = spare_y // 2, spare_x // 2
+    return cv2.copyMakeBorder(pixels, top, spare_y - top, left, spare_x - left, cv2.BORDER_CONSTANT, value=0)
 
 
 def _stored_scribble(source: Path | Image.Image) -> Image.Image | None:

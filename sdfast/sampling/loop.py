@@ -1,7 +1,6 @@
 """The fused denoising loop: what does not change between steps is computed once, and a step is a graph."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -11,12 +10,10 @@ from sdfast.backends.operands import Activation
 from sdfast.backends.reference import Backend, channels_first
 from sdfast.blocks.packing import require
 from sdfast.blocks.unet import UNet
-from sdfast.sampling.conditioners import Conditioner, TimeAndText, upload
-from sdfast.sampling.noise import Noise
+from sdfast.sampling.conditioners import Conditioner, TimeAndText
 from sdfast.sampling.schedule import Schedule
 from sdfast.sampling.spec import Batch, Progress
-
-_NOISE_THREADS = ThreadPoolExecutor(4)
+from sdfast.sampling.terms import Encoded, Terms
 
 
 class Denoiser(Recordable):
@@ -31,35 +28,29 @@ class Denoiser(Recordable):
         return self.unet.capturable and all(conditioner.capturable for conditioner in self.conditioners)
 
     def __call__(
-        self, batch: Batch, schedule: Schedule, size: tuple[int, int], progress: Progress | None
+        self,
+        batch: Batch,
+        schedule: Schedule,
+        size: tuple[int, int],
+        image: Encoded | None,
+        progress: Progress | None,
     ) -> Tensor:
         """Latents [images, channels, height, width], of this width and height."""
-        steps, channels, device = len(schedule.timesteps), len(self.unet.head.conv.weight), self.device
-        seeds = [spec.seed for spec in batch.specs]
-        noise = Noise(seeds, (channels, size[1], size[0]), self.dtype, schedule, _NOISE_THREADS)
+        steps, head = len(schedule.timesteps), self.unet.head.conv.weight
+        terms = Terms(batch, schedule, (len(head), size[1], size[0]), head, image)
         inputs = [self._time_and_text.prepare(self._graphs, batch, schedule)]
         inputs += [conditioner.prepare(self._graphs, batch, schedule) for conditioner in self.conditioners]
 
         def rows(step: int) -> list[list[Tensor]]:
             return [[table[step] for table in each.by_step] for each in inputs]
 
-        terms = torch.zeros(schedule.weights.shape[1], len(seeds), size[1], size[0], channels, device=device)
-        channels_first(terms[0]).copy_(upload(noise.take(), device))
-        latents = (terms[0] * schedule.weights[0, 0]).to(self.dtype)
+        latents, pace = terms.start(), _Pace(self.device, steps, progress)
         predict = self._graphs.bind(
             self.predict, latents=latents, fixed=[each.fixed for each in inputs], rows=rows(0)
         )
-        prediction = predict()  # the rest of the host's work hides behind the GPU's
-        weights = upload(schedule.weights, device)
-        guidance = upload(torch.tensor([spec.guidance for spec in batch.specs]), device)
-        pace = _Pace(device, steps, progress)
         for step in range(steps):
-            if step > 0:
-                prediction = predict(latents=latents, rows=rows(step))
-            if step + 1 < schedule.draws:
-                channels_first(terms[step + 1]).copy_(upload(noise.take(), device))
-            known = schedule.draws + step + 1
-            latents = self.ops.sampler_step(prediction, guidance, terms[:known], weights[step + 1, :known])
+            prediction = predict(latents=latents, rows=rows(step)) if step else predict()
+            latents = terms.advance(self.ops, step, prediction)
             pace.queued(step + 1)
         return channels_first(latents)
 

@@ -6,8 +6,6 @@ from concurrent.futures import Executor, Future
 import torch
 from torch import Tensor
 
-from sdfast.sampling.schedule import Schedule
-
 
 def seeded_generator(seed: int) -> torch.Generator:
     """Noise comes from the CPU, one stream per image, so that a seed means the same in any batch.
@@ -21,26 +19,22 @@ class Noise:
     """In half precision a draw can take a millisecond, for which PyTorch releases the interpreter."""
 
     def __init__(
-        self,
-        seeds: Sequence[int],
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        schedule: Schedule,
-        threads: Executor,
+        self, seeds: Sequence[int], shape: Sequence[int], draws: Sequence[torch.dtype], threads: Executor
     ) -> None:
+        """`draws` has the precision of each in turn, since each precision gives other values."""
         self._generators = list(map(seeded_generator, seeds))
-        self._shape, self._draws_left, self._threads = shape, schedule.draws, threads
-        self._step_dtype = schedule.step_noise_dtype or dtype  # each precision has a stream of its own
-        self._next = self._start(dtype)
+        self._shape, self._draws, self._threads = shape, iter(draws), threads
+        self._next = self._start()
 
     def take(self) -> Tensor:
         """The next draw, [seeds, *shape], on the CPU."""
         noise = torch.stack([draw.result() for draw in self._next])
-        self._draws_left -= 1
-        self._next = self._start(self._step_dtype) if self._draws_left else []
+        self._next = self._start()
         return noise
 
-    def _start(self, dtype: torch.dtype) -> list[Future[Tensor]]:
+    def _start(self) -> list[Future[Tensor]]:
+        if (dtype := next(self._draws, None)) is None:
+            return []
         return [self._threads.submit(self._draw, generator, dtype) for generator in self._generators]
 
     def _draw(self, generator: torch.Generator, dtype: torch.dtype) -> Tensor:

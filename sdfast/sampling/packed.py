@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from diffusers import AutoencoderTiny
 from torch import Tensor
 
 from sdfast.backends.graphs import GraphCache
@@ -12,10 +14,13 @@ from sdfast.backends.reference import channels_first, channels_last
 from sdfast.blocks.text import TextEncoder
 from sdfast.blocks.vae import Coder
 from sdfast.models.family import Family
+from sdfast.models.upcast import overflows_in_half
+from sdfast.sampling.conditioners import upload
 from sdfast.sampling.loop import Denoiser
 from sdfast.sampling.schedule import make_schedule
 from sdfast.sampling.spec import Batch, Progress
 from sdfast.sampling.stock import StockStages
+from sdfast.sampling.terms import Encoded
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,33 @@ class PackedStages(StockStages):
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
         if self.model.denoiser is None:
             return super().denoise(batch, progress)
+        image = self._encode(batch) if batch.sampling.reads_image else None  # first, to keep the GPU busy
         width, height = (side // self.pipe.vae_scale_factor for side in batch.size)
         schedule = make_schedule(self.pipe.scheduler.config, batch.sampling)
-        return self.model.denoiser(batch, schedule, (width, height), progress)
+        return self.model.denoiser(batch, schedule, (width, height), image, progress)
+
+    def _encode(self, batch: Batch) -> Encoded:
+        """Each distinct image once."""
+        vae, images = self.pipe.vae, [spec.image for spec in batch.specs]
+        distinct = {id(image): image for image in images}
+        outputs = {key: self._run_encoder(vae, image) for key, image in distinct.items()}
+        latents, scale = torch.cat([outputs[id(image)] for image in images]), vae.config.scaling_factor
+        if isinstance(vae, AutoencoderTiny):
+            return Encoded(latents * scale, None)
+        if overflows_in_half(self.pipe):  # stock samples it in float32, which draws other noise
+            latents = latents.float()
+        mean, log_variance = latents.chunk(2, dim=1)
+        return Encoded(mean * scale, (log_variance.clamp(-30, 20) / 2).exp() * scale)
+
+    def _run_encoder(self, vae: Any, image: Any) -> Tensor:
+        encoder, weight = self.model.encoder, next(vae.parameters())
+        levels = upload(torch.from_numpy(np.require(image, requirements="W")), self.graphs.streams.device)
+        pixels = channels_first((levels / 127.5 - 1).to(weight.dtype)[None])
+        if encoder is None or vae.use_tiling:
+            output = vae.encode(pixels, return_dict=False)[0]
+            return getattr(output, "parameters", output)
+        output = code_images(self.graphs, encoder, pixels)
+        return output if getattr(vae, "quant_conv", None) is None else vae.quant_conv(output)
 
     def decode(self, latents: Tensor) -> Tensor:
         vae, decoder = self.pipe.vae, self.model.decoder

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from PIL import Image
 from torch import Tensor
 
@@ -31,6 +32,8 @@ class ImageSpec:
     guidance: float
     guess_mode: bool
     controls: dict[int, Control]  # by the ControlNet's place in the pipeline. The scribble's is the first
+    image: np.ndarray | None = None  # uint8 [height, width, 3], if the sampling reads one
+    held: Sequence[np.ndarray] = ()  # for each of `Sampling.holds`, a flag for each latent. Later areas win
 
 
 @dataclass(frozen=True)

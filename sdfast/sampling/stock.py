@@ -1,9 +1,10 @@
 """The stages of a picture on diffusers' own code: the reference, and side A of every comparison."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from diffusers import ControlNetUnionModel
 from PIL import Image
@@ -15,8 +16,9 @@ from sdfast.inputs.prompt import Prompts
 from sdfast.models.family import Text, family_of
 from sdfast.models.upcast import in_float32, needs_upcast
 from sdfast.sampling.noise import seeded_generator
+from sdfast.sampling.pipelines import Task, configured, controlnets, pipeline_for
 from sdfast.sampling.schedule import make_scheduler
-from sdfast.sampling.spec import Batch, Control, Progress
+from sdfast.sampling.spec import Batch, Progress
 
 
 class StockStages:
@@ -41,47 +43,77 @@ class StockStages:
         ]
 
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
-        def report(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-            if progress is not None:
-                progress(step + 1, batch.sampling.steps)
-            return tensors
+        sampling, first = batch.sampling, batch.specs[0]
 
-        pipe, first = self.pipe, batch.specs[0]
-        original, pipe.scheduler = pipe.scheduler, make_scheduler(pipe.scheduler.config, batch.sampling)
-        try:
+        def after_step(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            if step + 1 in sampling.holds:  # an area is let go
+                tensors["mask"].copy_(torch.from_numpy(_free_area(batch, step + 1)))
+            if progress is not None:
+                progress(step + 1, sampling.steps - sampling.first)
+            return {}
+
+        task: Task = "Inpaint" if sampling.holds else "Img2Img" if sampling.first else ""
+        pipe = pipeline_for(self.pipe, task, [controlnets(self.pipe)[place] for place in first.controls])
+        with ExitStack() as undo:
+            undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
+            pipe.scheduler = make_scheduler(pipe.scheduler.config, sampling)
+            if sampling.holds:  # diffusers tells a UNet that takes no mask by SD's count of channels
+                undo.enter_context(configured(pipe.unet, in_channels=4))
             return pipe(
-                num_inference_steps=batch.sampling.steps,
-                eta=batch.sampling.eta,
+                num_inference_steps=sampling.steps,
+                eta=sampling.eta,
                 guidance_scale=first.guidance,
                 generator=[seeded_generator(spec.seed) for spec in batch.specs],
-                guess_mode=first.guess_mode,
-                callback_on_step_end=report,
+                callback_on_step_end=after_step,
+                callback_on_step_end_tensor_inputs=["mask"] if sampling.holds else [],
                 output_type="latent",
                 **_text_arguments(batch),
-                **self._control_arguments(batch),
+                **_image_arguments(batch),
+                **_control_arguments(pipe, batch),
             ).images
-        finally:
-            pipe.scheduler = original
 
     def decode(self, latents: Tensor) -> Tensor:
         """Unscaled latents to pixels from -1 to 1, both channels-first."""
         with in_float32(self.pipe.vae) if needs_upcast(self.pipe) else nullcontext():
             return self.pipe.vae.decode(latents, return_dict=False)[0]
 
-    def _control_arguments(self, batch: Batch) -> dict[str, Any]:
-        """The pipeline runs all its ControlNets, so an idle one gets a blank map and no strength."""
-        several, idle = hasattr(self.pipe.controlnet, "nets"), Control(Image.new("L", batch.size), 0, 0, 1)
-        controls = [batch.specs[0].controls.get(place, idle) for place in range(len(controlnets(self.pipe)))]
-        arguments: dict[str, list[Any]] = {
-            "image": [control.map for control in controls],
-            "controlnet_conditioning_scale": [float(control.strength) for control in controls],
-            "control_guidance_start": [control.start for control in controls],
-            "control_guidance_end": [control.end for control in controls],
-        }
-        if isinstance(self.pipe.controlnet, ControlNetUnionModel):
-            several, arguments["control_image"] = True, arguments.pop("image")
-            arguments["control_mode"] = [SCRIBBLE_MODE]
-        return {name: values if several else values[0] for name, values in arguments.items()}
+
+def _control_arguments(pipe: Any, batch: Batch) -> dict[str, Any]:
+    if not (controls := batch.specs[0].controls.values()):
+        return {}
+    union = isinstance(controlnets(pipe)[0], ControlNetUnionModel)
+    maps = "control_image" if union or batch.sampling.reads_image else "image"
+    arguments: dict[str, list[Any]] = {
+        maps: [control.map for control in controls],
+        "controlnet_conditioning_scale": [float(control.strength) for control in controls],
+        "control_guidance_start": [control.start for control in controls],
+        "control_guidance_end": [control.end for control in controls],
+    }
+    if union:
+        arguments["control_mode"] = [SCRIBBLE_MODE]
+    several = union or hasattr(pipe.controlnet, "nets")
+    given = {name: values if several else values[0] for name, values in arguments.items()}
+    return given | {"guess_mode": batch.specs[0].guess_mode}
+
+
+def _image_arguments(batch: Batch) -> dict[str, Any]:
+    sampling, image = batch.sampling, batch.specs[0].image
+    size = {"width": batch.size[0], "height": batch.size[1]}
+    if image is None:
+        return size
+    # The pipeline rounds its count of steps down. One image for each seed has it sample each by its own.
+    strength = (sampling.steps - sampling.first + 0.5) / sampling.steps if sampling.first else 1.0
+    arguments: dict[str, Any] = {"image": [Image.fromarray(image)] * len(batch.specs), "strength": strength}
+    if not sampling.holds:
+        return arguments
+    mask = Image.fromarray(_free_area(batch, 0)).resize(batch.size, Image.Resampling.NEAREST)
+    return arguments | size | {"mask_image": mask}
+
+
+def _free_area(batch: Batch, step: int) -> np.ndarray:
+    """The latents that keep what a step makes of them."""
+    areas = zip(batch.specs[0].held, batch.sampling.holds, strict=True)
+    return ~np.any([area & (step < hold) for area, hold in areas], axis=0)
 
 
 def _text_arguments(batch: Batch) -> dict[str, Tensor]:
@@ -91,8 +123,3 @@ def _text_arguments(batch: Batch) -> dict[str, Tensor]:
         if rows is not None:
             arguments |= {name: rows[-count:], f"negative_{name}": rows[:count]}
     return arguments
-
-
-def controlnets(pipe: Any) -> list[Any]:
-    controlnet = getattr(pipe, "controlnet", None)
-    return [] if controlnet is None else list(getattr(controlnet, "nets", [controlnet]))

@@ -13,7 +13,7 @@ from sdfast.engine import Engine, Result
 from sdfast.errors import SdfastError
 from sdfast.inputs.images import open_image
 from sdfast.inputs.parameters import png_info
-from sdfast.inputs.request import MAX_SIDE, Request
+from sdfast.inputs.request import MAX_SIDE, PICTURES, Request
 from sdfast.inputs.scribble import output_size
 from sdfast.web import limits
 from sdfast.web.messages import SettingsError, without_paths
@@ -77,20 +77,20 @@ def use_loras(engine: Engine, loras: tuple[str, ...], task: Task) -> None:
 
 
 def canvas_request(sketch: str, settings: Mapping[str, Any]) -> Request:
-    """The request for a canvas's data URL. The settings cannot name another scribble."""
+    """The request for a canvas's data URL. The settings cannot name a file."""
     try:
         image = Image.open(io.BytesIO(base64.b64decode(sketch.rpartition(",")[2])), formats=["PNG"])
     except (OSError, ValueError, Image.DecompressionBombError):
         raise SdfastError("the sketch did not arrive as a PNG") from None
     if max(image.size) > MAX_SIDE:
         raise SdfastError(f"the canvas is larger than {MAX_SIDE} pixels a side")
-    return Request(**{**settings, "scribble": image, "ink": "dark"})
+    return Request(**{**settings, **dict.fromkeys(PICTURES), "scribble": image, "ink": "dark"})
 
 
 def within_limits(request: Request, engine: Engine) -> Request:
     """The request with its defaults filled in, unless it asks too much."""
     request = request.with_defaults(engine.model.defaults)
-    with open_image(request.scribble) as image:
+    with open_image(request.pictures.get("image") or request.pictures["scribble"]) as image:
         width, height = output_size(request.size, *image.size)
     if request.count * width * height > limits.MEGAPIXELS * 10**6:
         raise SettingsError(

@@ -64,7 +64,8 @@ def generate(
     request = Request(**overlay(fields, settings))
 
     # Loading a model takes long, so whatever can be refused is refused first.
-    read_pixels(request.scribble)
+    for picture in request.pictures.values():
+        read_pixels(picture)
     parse_weights(request.full_prompt)
     parse_weights(request.negative_prompt)
     _check_outputs(output, request.count, save_control, scribble)

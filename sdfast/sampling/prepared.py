@@ -1,0 +1,119 @@
+"""The CPU's part of a request: its files read, and what each of its images asks of the loop."""
+
+import math
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import Image
+
+from sdfast.errors import SdfastError
+from sdfast.inputs.painting import Painting, read_painting
+from sdfast.inputs.prompt import Prompts
+from sdfast.inputs.request import MAX_STEPS, Request
+from sdfast.inputs.scribble import control_map, scribble_notices
+from sdfast.models import Model
+from sdfast.models.family import Text
+from sdfast.sampling.schedule import Sampling
+from sdfast.sampling.spec import Batch, Control, ImageSpec
+from sdfast.sampling.stock import StockStages
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedRequest:
+    """A request whose files have been read and whose prompts are tokenized."""
+
+    request: Request
+    control: Image.Image  # the scribble's map, at the picture's size
+    prompts: Prompts
+    sampling: Sampling
+    first: ImageSpec  # the others differ in their seeds
+    painting: Painting | None
+    milliseconds: float
+
+    @classmethod
+    def of(cls, request: Request, model: Model, prompts: Prompts, start: float) -> Self:
+        """`request` has its defaults filled in, and the work on it began at `start`."""
+        r, painting, sampling, controls = request, None, Sampling.of(request), {}
+        held: list[np.ndarray] = []
+        if r.image is not None:
+            own_side = model.defaults.get("size", model.family.size)
+            painting = read_painting(r, int(np.min(own_side)), model.pipe.vae_scale_factor)
+            sampling, held = _steps_from(painting, r.denoise, sampling)
+        control = control_map(r, painting.picture_size if painting else None)
+        if r.scribble is not None:
+            controls[0] = Control(control, r.strength, r.control_start, r.control_end)
+        if painting and painting.window:
+            crop = painting.window.crop
+            controls = {
+                key: replace(each, map=crop(each.map, painting.size)) for key, each in controls.items()
+            }
+        pixels = painting.pixels if painting and sampling.reads_image else None
+        first = ImageSpec(r.seed, r.guidance, r.guess_mode, controls, pixels, held)
+        if r.reference is not None:
+            raise SdfastError("a reference cannot be used yet")
+        return cls(r, control, prompts, sampling, first, painting, 1e3 * (time.perf_counter() - start))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """What the model works at. With a mask, the picture may be larger."""
+        return self.painting.size if self.painting else self.control.size
+
+    @property
+    def shape(self) -> Hashable:
+        """Jobs of one shape can share a batch."""
+        return self.size, self.prompts.shape, self.sampling, frozenset(self.first.controls)
+
+    @property
+    def notices(self) -> list[str]:
+        return [*self.prompts.notices, *scribble_notices(self.request, self.control)]
+
+    def spec(self, index: int) -> ImageSpec:
+        return replace(self.first, seed=self.first.seed + index) if index else self.first
+
+    def finish(self, work: Image.Image) -> Image.Image:
+        """The picture, from what the model made."""
+        return self.painting.window.paste(work) if self.painting and self.painting.window else work
+
+    def unchanged(self) -> Image.Image:
+        """The picture of a request that has no step to take."""
+        assert self.painting is not None
+        window = self.painting.window
+        return window.picture.copy() if window else Image.fromarray(self.painting.pixels)
+
+
+Wanted = Sequence[tuple[PreparedRequest, int]]  # images, each by its job and its index there
+
+
+def _steps_from(painting: Painting, denoise: float, sampling: Sampling) -> tuple[Sampling, list[np.ndarray]]:
+    """The steps that keep so much of a painting, and the areas that they hold to it.
+
+    A whole painting skips the first steps. Dabs are held through those, while the rest takes shape.
+    """
+    steps, whole = sampling.steps, painting.painted is None
+    dabs = painting.painted if painting.painted is not None and painting.painted.any() else None
+    if whole and 0 < denoise * steps < 1:  # one step of a finer schedule has about the right noise
+        steps = math.ceil(min(1 / denoise, MAX_STEPS))
+    elif dabs is not None and denoise < 1:
+        steps = max(steps, 2)  # the first step sees only noise
+    skipped = steps - max(int(steps * denoise), math.ceil(denoise))
+    first, areas = skipped if whole else 0, []
+    if dabs is not None and skipped:
+        areas.append((skipped, dabs))
+    if painting.kept is not None:
+        areas.append((steps - first, painting.kept))
+    holds = tuple(hold for hold, _ in areas)
+    return replace(sampling, steps=steps, first=first, holds=holds), [area for _, area in areas]
+
+
+def make_batch(stages: StockStages, wanted: Wanted) -> Batch:
+    """Encodes each job's prompts once, for all of its images."""
+    first = wanted[0][0]
+    encoded = {job: stages.encode_prompts(job.prompts, job.request.clip_skip) for job in dict(wanted)}
+    parts = zip(*(encoded[job] for job, _ in wanted), strict=True)
+    text = Text(*(None if part[0] is None else torch.stack(part, dim=1).flatten(0, 1) for part in parts))  # type: ignore[arg-type]
+    added = stages.family.added_conditioning(text, first.size)
+    return Batch([job.spec(index) for job, index in wanted], first.size, first.sampling, text, added)
