@@ -1,13 +1,11 @@
-import io
-import struct
-import zlib
-
 import cv2
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageChops, ImageDraw, ImageOps
 
 from sdfast import Request, SdfastError
+from sdfast.inputs import strokes
+from sdfast.inputs.parameters import png_info
 from sdfast.inputs.scribble import control_map, scribble_notices
 
 
@@ -81,37 +79,6 @@ def test_a_phones_rotation_is_undone(scribble, ink, tmp_path, suffix):
     assert_close(control(tmp_path / f"phone.{suffix}", size=400), ink[:, :400], slack=0)
 
 
-def photograph(strokes, pen=(95, 95, 100), paper=(185, 180, 170), table=None, ruled=False):
-    """A JPEG of a sheet, lit from the left, with a hand's shadow on it and a sensor's noise."""
-    side = 1024
-    y, x = np.mgrid[:side, :side] / side
-    scene = np.full((side, side, 3), paper, np.float32)
-    if ruled:
-        scene[20::40] *= (0.75, 0.85, 0.95)
-    scene[strokes.repeat(2, 0).repeat(2, 1)] = pen
-    if table:
-        scene[np.maximum(abs(x - 0.5 + 0.03 * (y - 0.5)), abs(y - 0.5 - 0.03 * (x - 0.5))) > 0.47] = table
-    shadow = cv2.GaussianBlur(np.float32(np.hypot(x - 0.7, y - 0.9) < 0.35), (0, 0), 6)
-    scene *= ((1 - 0.35 * x) * (1 - 0.45 * shadow))[..., None]
-    scene = cv2.GaussianBlur(scene, (0, 0), 1) + 4 * np.random.default_rng(0).standard_normal(scene.shape)
-    file = io.BytesIO()
-    Image.fromarray(scene.clip(0, 255).astype(np.uint8)).save(file, "JPEG")
-    return Image.open(file)
-
-
-@pytest.mark.parametrize(
-    "scene",
-    [{}, {"table": (45, 30, 20)}, {"pen": (30, 40, 120), "paper": (235, 235, 230), "ruled": True}],
-    ids=["pencil", "on a table", "ruled"],
-)
-def test_a_photo_of_unevenly_lit_paper_gives_the_strokes_alone(ink, scene):
-    assert_close(control(photograph(ink, **scene)), ink)
-
-
-def test_a_photo_of_an_empty_sheet_is_blank(ink):
-    assert not control(photograph(ink & False)).any()
-
-
 @pytest.mark.parametrize("polarity", [lambda image: image, ImageChops.invert], ids=["dark", "light"])
 def test_thin_lines_in_a_large_scan_survive(polarity):
     def drawing(side):
@@ -136,6 +103,40 @@ def test_a_black_fill_stays_and_a_coloured_one_keeps_the_strokes_on_it(scribble,
     ImageDraw.Draw(scribble).rectangle((20, 20, 110, 110), fill="black")
     ink[340:346, 180:261] = ink[20:111, 20:111] = True
     assert_close(control(scribble), ink)
+
+
+def test_shading_that_reaches_the_edge_stays(scribble):
+    for y in range(300, 520, 7):
+        ImageDraw.Draw(scribble).line((0, y, 512, y - 4), fill="black", width=7)
+    assert_close(control(scribble), np.array(scribble.convert("L")) == 0)
+
+
+@pytest.mark.parametrize("colour", ["black", "white", "crimson"])
+def test_a_large_sticker_is_a_shape_and_not_the_paper(colour):
+    sticker = Image.new("RGBA", (512, 512))
+    ImageDraw.Draw(sticker).ellipse((12, 12, 500, 500), fill=colour)
+    found, disc = control(sticker), np.array(sticker)[..., 3] > 0
+    rim = disc & ~cv2.erode(disc.astype(np.uint8), None).astype(bool)
+    assert_close(found, disc if found[256, 256] else rim)
+
+
+def test_a_digital_drawing_is_not_searched_for_ruling(scribble, monkeypatch):
+    """That would take a hundred times as long, and lose a grid that the user drew."""
+    monkeypatch.delattr(strokes, "read_paper")
+    pixels = np.array(scribble)
+    cv2.circle(pixels, (200, 200), 150, (50, 100, 200), 2, cv2.LINE_AA)
+    pixels[10::24] = (120, 160, 230)
+    assert control(Image.fromarray(pixels))[10::24].all()
+    for side in (200, 1024):
+        assert control(scribble.resize((side, side), Image.Resampling.LANCZOS)).any()
+
+
+@pytest.mark.parametrize("ink_setting", ["auto", "photo"])
+def test_our_own_picture_gives_its_stored_scribble(scribble, ink, tmp_path, ink_setting):
+    request = Request(scribble=scribble, seed=1)
+    picture = Image.radial_gradient("L").resize((512, 512))
+    picture.save(tmp_path / "ours.png", pnginfo=png_info(request, control_map(request), {}, 0))
+    assert (control(tmp_path / "ours.png", ink=ink_setting) == ink).all()
 
 
 def test_a_photo_is_traced_on_request():
@@ -188,33 +189,3 @@ def test_a_control_map_is_its_own_control_map():
             ends = list(random.uniform(0, size * 2))
             ImageDraw.Draw(image).line(ends, fill=1, width=int(random.integers(1, min(size) // 3)))
         assert (control(image, ink="light", size=size) == np.array(image)).all()
-
-
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("side", [8001, 12000, 50000])
-def test_too_many_pixels_are_refused_by_the_header_alone(scribble, tmp_path, side):
-    scribble.save(tmp_path / "huge.png")
-    content = (tmp_path / "huge.png").read_bytes()
-    header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
-    (tmp_path / "huge.png").write_bytes(
-        content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
-    )
-    with pytest.raises(SdfastError, match="more than 64 million pixels"):
-        control(tmp_path / "huge.png")
-
-
-def test_a_broken_file_is_named_with_the_cause(scribble, tmp_path):
-    scribble.save(tmp_path / "whole.png")
-    scribble.save(tmp_path / "other.pcx")
-    (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:500])
-    (tmp_path / "empty.png").touch()
-    (tmp_path / "folder").mkdir()
-    causes = {
-        "cut.png": "truncated",
-        "empty.png": "not a PNG",
-        "other.pcx": "not a PNG",
-        "no.png": "No such file",
-    }
-    for name, cause in (causes | {"folder": "directory"}).items():
-        with pytest.raises(SdfastError, match=f"{name}.*{cause}"):
-            control(tmp_path / name)

@@ -10,15 +10,9 @@ from PIL import Image
 from sdfast.errors import SdfastError
 from sdfast.inputs.images import open_image, read_pixels
 from sdfast.inputs.parameters import read_parameters
+from sdfast.inputs.raster import brightest_channel, quantile, resize
 from sdfast.inputs.request import MAX_SIDE, MIN_SIDE, Ink, Request, format_size
-from sdfast.inputs.strokes import (
-    brightest_channel,
-    find_dark_strokes,
-    has_light_ink,
-    quantile,
-    resize,
-    trace,
-)
+from sdfast.inputs.strokes import find_dark_strokes, has_light_ink, trace
 
 
 def control_map(request: Request, canvas: tuple[int, int] | None = None) -> Image.Image:

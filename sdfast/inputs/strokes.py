@@ -1,45 +1,64 @@
 """Telling ink from paper. Pixels are uint8, grey or RGB; strokes come back as 255 on 0."""
 
-import math
-from collections.abc import Sequence
 from functools import reduce
 
 import cv2
 import numpy as np
 
-_WIDEST_STROKE = 1 / 12  # of the short side; in a photo, anything wider and not near black is a shadow
-_DEEPEST_SHADOW = 0.3  # of the brightest paper
-_FAINTEST_INK = 16  # of 255, relative to the paper
-_PALEST_BESIDE_BLACK = 56  # above JPEG's ringing and most ruled lines, below pink and light grey
-_STROKE_EDGE = 0.4  # of the ink's full contrast
+from sdfast.inputs.paper import read_paper, threshold, without_strokes
+from sdfast.inputs.raster import (
+    brightest_channel,
+    channels,
+    darkest_channel,
+    frame,
+    grey,
+    quantile,
+    remove_specks,
+    resize,
+    resize_keeping_lines,
+    sample,
+    square,
+)
+from sdfast.inputs.sheet import DEEPEST_SHADOW
+
+_PALEST_BESIDE_BLACK = 56  # above JPEG's ringing, below pink and light grey
 
 
 def has_light_ink(pixels: np.ndarray) -> bool:
-    paper = quantile(_grey(_sample(pixels)), 0.5)
-    if not 16 < paper < 239:
+    levels = grey(sample(pixels))
+    paper = quantile(levels, 0.5)
+    if paper >= 239 or (paper <= 16 and (levels[frame(levels.shape) > 0] >= 239).mean() < 0.3):
         return paper < 128
-    # On paper that is neither white nor black, ink is what is both narrow and unlike its surroundings.
-    # Gaps between strokes are only the first, and the sheet's corners on a table only the second.
-    small = resize(_grey(pixels), (256, 256))
-    around, reach = cv2.medianBlur(small, 41), _square(15)
+    # On paper that is neither white nor black, or under shading that covers most of it, ink is what is both
+    # narrow and unlike its surroundings. Gaps between strokes are only the first, and the sheet's corners on
+    # a table only the second.
+    small = resize(grey(pixels), (256, 256))
+    around, reach = cv2.medianBlur(small, 41), square(15)
     light = cv2.min(cv2.subtract(small, around), cv2.morphologyEx(small, cv2.MORPH_TOPHAT, reach))
+    light = cv2.min(light, cv2.subtract(small, 0.9 * paper))  # between shading, the paper shows no lighter
     dark = cv2.min(cv2.subtract(around, small), cv2.morphologyEx(small, cv2.MORPH_BLACKHAT, reach))
-    return bool((light.astype(float) ** 3).sum() > (dark.astype(float) ** 3).sum())
+    lighter, darker = ((marks.astype(float) ** 3).sum() for marks in (light, dark))
+    return bool(2 * lighter >= darker if paper <= 16 else lighter > darker)
 
 
 def find_dark_strokes(pixels: np.ndarray, size: tuple[int, int], as_drawn: bool) -> np.ndarray:
     """The strokes at `size`. With `as_drawn`, line art is taken whole, pale hairlines too."""
-    line_art = _is_line_art(_grey(pixels))
+    line_art = _is_line_art(grey(pixels))
     fitted = resize_keeping_lines(pixels, size)
     if line_art and pixels.ndim == 2 and fitted is pixels and (as_drawn or _is_black_and_white(pixels)):
-        return _threshold(cv2.bitwise_not(fitted), _PALEST_BESIDE_BLACK)
-    rough = _without_strokes(_sample(fitted))
-    flat = _is_flat(_grey(rough))
-    if line_art and not (flat and quantile(_grey(rough), 0.1) == 255):  # so much ink that it hides the paper
-        return _threshold(brightest_channel(cv2.bitwise_not(fitted)), _PALEST_BESIDE_BLACK)
-    if flat:
-        return _threshold(_drawing_contrast(fitted, rough), _PALEST_BESIDE_BLACK)
-    return _remove_specks(_threshold(_photo_contrast(fitted), 255), min(size) / 64)
+        return threshold(cv2.bitwise_not(fitted), _PALEST_BESIDE_BLACK)
+    rough = without_strokes(sample(fitted))
+    flat = _is_flat(grey(rough))
+    if line_art and not (flat and quantile(grey(rough), 0.1) == 255):  # so much ink that it hides the paper
+        return threshold(brightest_channel(cv2.bitwise_not(fitted)), _PALEST_BESIDE_BLACK)
+    if not flat:
+        return read_paper(pixels, size)
+    drawn = threshold(_drawing_contrast(fitted, rough), _PALEST_BESIDE_BLACK)
+    if (line_art and as_drawn) or not _may_be_scanned(pixels, rough):
+        return drawn
+    # A scanner's white is as flat as a canvas's. Ruling, crayon and light pencil are what give paper away.
+    scanned = read_paper(pixels, size) | (drawn & _black(fitted))
+    return scanned if _differ(drawn, scanned) else drawn
 
 
 def trace(photo: np.ndarray) -> np.ndarray:
@@ -49,128 +68,66 @@ def trace(photo: np.ndarray) -> np.ndarray:
     dx, dy = (cv2.Sobel(smooth, cv2.CV_16S, *order) for order in ((1, 0), (0, 1)))
     strong = max(12.0, float(np.quantile(np.hypot(dx, dy), 0.93)))
     edges = cv2.Canny(dx, dy, 0.4 * strong, strong, L2gradient=True)
-    return cv2.dilate(_remove_specks(edges, 30 * scale), _square(max(1, round(3 * scale))))
+    return cv2.dilate(remove_specks(edges, 30 * scale), square(max(1, round(3 * scale))))
 
 
-def resize(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    if size == pixels.shape[1::-1]:
-        return pixels
-    shrinking = size[0] < pixels.shape[1]
-    return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
-
-
-def resize_keeping_lines(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Resize dark ink, first widening it to a pixel of the output so that averaging cannot fade it."""
-    reach = round(pixels.shape[1] / size[0])
-    return resize(cv2.erode(pixels, _square(reach)) if reach > 1 else pixels, size)
-
-
-def brightest_channel(pixels: np.ndarray) -> np.ndarray:
-    return reduce(cv2.max, _channels(pixels))
-
-
-def quantile(grey: np.ndarray, share: float, mask: np.ndarray | None = None) -> int:
-    counts = cv2.calcHist([grey], [0], mask, [256], [0, 256]).ravel().cumsum(dtype=np.float64)
-    return int(np.searchsorted(counts, share * counts[-1]))
-
-
-def _is_line_art(grey: np.ndarray) -> bool:
+def _is_line_art(levels: np.ndarray) -> bool:
     """Whether it is dark ink on pure white, as a canvas gives: other tones lie only along edges."""
-    ink, paper = int(grey.min()), int(grey.max())
-    if ink >= _DEEPEST_SHADOW * 255 or paper < 255:
+    ink, paper = int(levels.min()), int(levels.max())
+    if ink >= DEEPEST_SHADOW * 255 or paper < 255:
         return paper == 0
-    step = max(1, min(grey.shape) // 64) | 1  # odd, so as not to fall in step with hatching
-    tones, below, right = grey[:-1:step, :-1:step], grey[1::step, :-1:step], grey[:-1:step, 1::step]
+    step = max(1, min(levels.shape) // 64) | 1  # odd, so as not to fall in step with hatching
+    tones, below, right = levels[:-1:step, :-1:step], levels[1::step, :-1:step], levels[:-1:step, 1::step]
     between = (tones > ink + 8) & (tones < paper)
     level = tones[between].astype(np.int16)
     smooth = (abs(level - below[between]) < 8) & (abs(level - right[between]) < 8)
     return bool(np.count_nonzero(smooth) <= 0.005 * tones.size)
 
 
-def _is_black_and_white(grey: np.ndarray) -> bool:
-    return not ((grey > 0) & (grey < 255)).any()
+def _is_black_and_white(levels: np.ndarray) -> bool:
+    return not cv2.countNonZero(cv2.inRange(levels, 1, 254))
 
 
-def _is_flat(grey: np.ndarray) -> bool:
+def _is_flat(levels: np.ndarray) -> bool:
     """Whether it is a few flat colours, as the ground of a digital drawing is. Shading has close levels."""
-    counts = np.bincount(grey.ravel())
-    levels = [level for level in np.argsort(-counts, kind="stable")[:8].tolist() if counts[level]]
-    return int(counts[levels].sum()) >= 0.97 * grey.size and sum(level + 1 in levels for level in levels) <= 3
+    counts = np.bincount(levels.ravel())
+    usual = [level for level in np.argsort(-counts, kind="stable")[:8].tolist() if counts[level]]
+    return int(counts[usual].sum()) >= 0.97 * levels.size and sum(level + 1 in usual for level in usual) <= 3
+
+
+def _may_be_scanned(pixels: np.ndarray, rough: np.ndarray) -> bool:
+    """Whether it has pale or coloured marks whose tones are spread out. A digital pen has one exact tone."""
+    marks = cv2.compare(darkest_channel(pixels), int(darkest_channel(rough).max()) - 20, cv2.CMP_LT)
+    black = _black(pixels)
+    cv2.subtract(marks, cv2.dilate(black, square(7), black), marks)
+    if cv2.countNonZero(marks) <= 0.001 * marks.size:
+        return False
+    counts = cv2.calcHist([grey(pixels)], [0], marks, [256], [0, 256]).reshape(1, -1)
+    peaks = counts - cv2.dilate(counts, np.array([[1, 1, 0, 1, 1]], np.uint8))
+    return bool(peaks.clip(min=0).sum() < 0.15 * counts.sum())
+
+
+def _black(pixels: np.ndarray) -> np.ndarray:
+    return cv2.compare(brightest_channel(pixels), DEEPEST_SHADOW * 255, cv2.CMP_LT)
+
+
+def _differ(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether a tenth of the strokes of two maps have no match in the other."""
+    alone = (one & ~cv2.dilate(other, square(5))) | (other & ~cv2.dilate(one, square(5)))
+    return bool(cv2.countNonZero(alone) > 0.1 * cv2.countNonZero(one | other))
 
 
 def _drawing_contrast(pixels: np.ndarray, rough: np.ndarray) -> np.ndarray:
     """Black areas stay filled. Coloured ones count by their outlines, so that strokes on them still show."""
     white = max(int(rough.max()), 1)
-    lit = cv2.compare(brightest_channel(rough), _DEEPEST_SHADOW * white, cv2.CMP_GE)
+    lit = cv2.compare(brightest_channel(rough), DEEPEST_SHADOW * white, cv2.CMP_GE)
     colour, spread = cv2.meanStdDev(rough, mask=lit)
     if spread.max() <= 2:
-        channels = zip(colour.flat, _channels(pixels), strict=True)  # OpenCV is slow with three at once
-        darkness = reduce(cv2.max, (cv2.subtract(round(level), channel) for level, channel in channels))
+        pairs = zip(colour.flat, channels(pixels), strict=True)  # OpenCV is slow with three at once
+        darkness = reduce(cv2.max, (cv2.subtract(round(level), channel) for level, channel in pairs))
     else:
-        paper = _without_strokes(pixels)
-        outlines = cv2.morphologyEx(paper, cv2.MORPH_GRADIENT, _square(3))
+        paper = without_strokes(pixels)
+        outlines = cv2.morphologyEx(paper, cv2.MORPH_GRADIENT, square(3))
         darkness = brightest_channel(cv2.max(cv2.subtract(paper, pixels), outlines))
-        darkness[brightest_channel(paper) < _DEEPEST_SHADOW * white] = white
+        darkness[brightest_channel(paper) < DEEPEST_SHADOW * white] = white
     return cv2.convertScaleAbs(darkness, darkness, alpha=255 / white)
-
-
-def _photo_contrast(pixels: np.ndarray) -> np.ndarray:
-    """How much darker than the paper around it each pixel is, as a share of that paper, 0 to 255."""
-    pixels = cv2.GaussianBlur(pixels, (3, 3), 0.5)
-    paper = _without_strokes(pixels)
-    darkness, light = brightest_channel(cv2.subtract(paper, pixels)), brightest_channel(paper)
-    # Sensor noise is as strong in a shadow as outside it, so it has to go before the division magnifies it.
-    level = quantile(darkness, 0.5)
-    grain = 5 * max(level - quantile(darkness, 0.16), 1)
-    _, darkness = cv2.threshold(cv2.subtract(darkness, level), grain, 0, cv2.THRESH_TOZERO)
-    deepest = _DEEPEST_SHADOW * float(light.max())
-    contrast = cv2.divide(darkness, cv2.max(light, deepest), scale=255)
-
-    # A wide black area is filled with ink, unless it reaches the frame: then it is the table or a shadow.
-    _, areas = cv2.connectedComponents(cv2.compare(light, deepest, cv2.CMP_LT))
-    outside = np.concatenate([[0], areas[0], areas[-1], areas[:, 0], areas[:, -1]])
-    filled = np.setdiff1d(areas[light < 0.75 * deepest], outside)
-    contrast[np.isin(areas, filled)] = quantile(contrast, 0.9, contrast) or 255
-    return contrast
-
-
-def _without_strokes(pixels: np.ndarray) -> np.ndarray:
-    """Closing fills in whatever is narrow and dark, and keeps the edges of shadows and of the sheet."""
-    reach = max(3, math.ceil(min(pixels.shape[:2]) * _WIDEST_STROKE)) | 1
-    padded = cv2.copyMakeBorder(pixels, *[reach] * 4, cv2.BORDER_REPLICATE)  # a rim of table is not narrow
-    return cv2.morphologyEx(padded, cv2.MORPH_CLOSE, _square(reach))[reach:-reach, reach:-reach]
-
-
-def _threshold(contrast: np.ndarray, certain: int) -> np.ndarray:
-    """Cut each stroke at its edge, however faint the ink. One above `certain` counts beside any other."""
-    inked = contrast > _FAINTEST_INK
-    if np.count_nonzero(contrast >= math.ceil(certain / _STROKE_EDGE)) > 0.1 * np.count_nonzero(inked):
-        floor = float(certain)
-    else:
-        floor = max(_FAINTEST_INK, _STROKE_EDGE * quantile(contrast[inked], 0.9) if inked.any() else 0)
-    edge = cv2.dilate(contrast, _square(5))  # then in place: fresh memory costs more than these passes
-    cv2.max(cv2.convertScaleAbs(edge, edge, alpha=_STROKE_EDGE), floor, edge)
-    return cv2.compare(contrast, edge, cv2.CMP_GT, edge)
-
-
-def _remove_specks(strokes: np.ndarray, smallest: float) -> np.ndarray:
-    _, labels, stats, _ = cv2.connectedComponentsWithStats(strokes)
-    strokes[(stats[:, cv2.CC_STAT_AREA] < smallest)[labels]] = 0
-    return strokes
-
-
-def _channels(pixels: np.ndarray) -> Sequence[np.ndarray]:
-    return cv2.split(pixels) if pixels.ndim == 3 else [pixels]
-
-
-def _grey(pixels: np.ndarray) -> np.ndarray:
-    return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if pixels.ndim == 3 else pixels
-
-
-def _sample(pixels: np.ndarray) -> np.ndarray:
-    """Evenly spaced pixels, for statistics that need not read them all."""
-    return cv2.resize(pixels, (64, 64), interpolation=cv2.INTER_NEAREST)
-
-
-def _square(side: int) -> np.ndarray:
-    return np.ones((side, side), np.uint8)
