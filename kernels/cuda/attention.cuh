@@ -1,6 +1,6 @@
-// What the two flash attention kernels share: the problem, loading tiles, the online softmax and the output.
+// What the two flash attention kernels share: the problem, the online softmax and the output.
 //
-// Defined by the host: HEAD (its size), QUERY_TILE, KEY_TILE, STAGES, and
+// Defined by the host: HEAD (its size), QUERY_TILE, KEY_TILE, and
 //   VALUES       the part of a head that one block computes; less than HEAD only if that would not fit in registers
 //   SUM_COLUMN   1 if the values get a column of ones, so that the tensor cores add up each row's weights
 
@@ -20,52 +20,15 @@ struct Arguments {
 
 enum Input { QUERY, KEY, VALUE };
 
-constexpr int DEPTH = ceil_div(HEAD, 16);  // products of 16 columns, the last one padded with zeros
 constexpr int SUMS = VALUES / 2 + 4 * SUM_COLUMN;
+constexpr bool WHOLE_PROMPT = KEY_TILE == 80;  // that tile is for a prompt's 77 keys, and needs no loop
 
-// Tiles are stored as panels of 64 columns in the 128-byte swizzle, which both ldmatrix and wgmma read without
-// bank conflicts.
-__device__ constexpr int tile_bytes(int rows, int columns) { return ceil_div(columns, 64) * rows * 128; }
-
-constexpr int QUERY_BYTES = tile_bytes(QUERY_TILE, HEAD), KEY_BYTES = tile_bytes(KEY_TILE, HEAD);
-constexpr int STAGE_BYTES = KEY_BYTES + tile_bytes(KEY_TILE, VALUES);
-
-__device__ inline u32 place(int rows, int row, int vector) {
-  return vector / 8 * rows * 128 + row * 128 + 16 * ((vector ^ row) & 7);
-}
-
-// Eight threads copy a row. Hopper does so too: its TMA is five times slower on rows that end inside a panel.
-template <Input INPUT, int THREADS>
-struct TileLoader {
-  static constexpr int ROWS = INPUT == QUERY ? QUERY_TILE : KEY_TILE, COLUMNS = INPUT == VALUE ? VALUES : HEAD;
-  static constexpr int VECTORS = INPUT == VALUE ? VALUES / 8 : 2 * DEPTH;
-  const int row = threadIdx.x % THREADS / 8, vector = threadIdx.x % 8;
-  const half* source;
-
-  __device__ explicit TileLoader(const Arguments& p, int first_token = 0) {
-    const int batch = INPUT == QUERY ? blockIdx.z % p.query_batch : blockIdx.z;
-    source = p.inputs[INPUT] + batch * p.batch_strides[INPUT] + blockIdx.y / (COLUMNS / VALUES) * COLUMNS + 8 * vector;
-    source += (long long)(first_token + row) * p.token_strides[INPUT];
-  }
-
-  // Copies the next tile, in few instructions: each is taken from the softmax.
-  __device__ void load(const Arguments& p, u32 tile, int tokens_left) {
-    const int rows_left = tokens_left - row, stride = p.token_strides[INPUT];
-    UNROLL for (int v = 0; v < VECTORS; v += 8) {
-      if (v + 8 > VECTORS && v + vector >= VECTORS) break;
-      const int rows_to_read = 8 * (v + vector) < COLUMNS ? rows_left : 0;
-      UNROLL for (int r = 0; r < ROWS; r += THREADS / 8)
-        copy_async(tile + place(ROWS, row + r % 8, vector) + (v / 8 * ROWS + r / 8 * 8) * 128,
-                   source + (long long)r * stride + 8 * v, r < rows_to_read);
-    }
-    source += (long long)ROWS * stride;
-  }
-};
-
-template <int THREADS>
-__device__ void load_queries(const Arguments& p, u32 tile) {
-  const int first = blockIdx.x * QUERY_TILE;
-  TileLoader<QUERY, THREADS>(p, first).load(p, tile, p.queries - first);
+// Where a token's part for this block starts.
+template <Input INPUT>
+__device__ inline const half* token_of(const Arguments& p, int token) {
+  constexpr int COLUMNS = INPUT == VALUE ? VALUES : HEAD;
+  const int batch = INPUT == QUERY ? blockIdx.z % p.query_batch : blockIdx.z;
+  return p.inputs[INPUT] + batch * p.batch_strides[INPUT] + blockIdx.y / (COLUMNS / VALUES) * COLUMNS + (long long)token * p.token_strides[INPUT];
 }
 
 using Logits = float[KEY_TILE / 2];
@@ -127,14 +90,14 @@ struct Softmax {
   }
 };
 
-// Normalises 16 rows and stores them in whole vectors, by way of the warp's own rows of the query tile.
-__device__ inline void store_rows(const Arguments& p, const Softmax& softmax, const float (&sums)[SUMS],
-                                  char* query_tile, int tile_row) {
+// Normalises 16 rows and stores them in whole vectors, by way of shared memory at place(row, vector).
+template <typename Place>
+__device__ inline void store_rows(const Arguments& p, const Softmax& softmax, const float (&sums)[SUMS], int tile_row, Place place) {
   const int lane = threadIdx.x % 32;
   UNROLL for (int h = 0; h < 2; ++h) {
     const float inverse = reciprocal(SUM_COLUMN ? sums[SUMS - 4 + 2 * h] : sum_over_lanes<4>(softmax.total[h]));
     UNROLL for (int j = 0; j < VALUES / 8; ++j) {
-      char* target = query_tile + place(QUERY_TILE, tile_row + lane / 4 + 8 * h, j) + 4 * (lane % 4);
+      char* target = place(tile_row + lane / 4 + 8 * h, j) + 4 * (lane % 4);
       *reinterpret_cast<u32*>(target) = pack(sums[4 * j + 2 * h] * inverse, sums[4 * j + 2 * h + 1] * inverse);
     }
   }
@@ -144,7 +107,6 @@ __device__ inline void store_rows(const Arguments& p, const Softmax& softmax, co
   UNROLL for (int pass = 0; pass < ceil_div(2 * VALUES, 32); ++pass) {
     const int i = 32 * pass + lane, row = tile_row + i / (VALUES / 8), vector = i % (VALUES / 8);
     if (i < 2 * VALUES && first_query + row < p.queries)
-      *reinterpret_cast<uint4*>(output + row * width + 8 * vector) =
-          *reinterpret_cast<uint4*>(query_tile + place(QUERY_TILE, row, vector));
+      *reinterpret_cast<uint4*>(output + row * width + 8 * vector) = *reinterpret_cast<uint4*>(place(row, vector));
   }
 }

@@ -1,67 +1,123 @@
-// Flash attention on mma.sync. Four warps keep their queries in registers while keys and values stream past.
+// Flash attention on mma.sync.
+//
+// A warp reads its queries from global memory into registers, once. Keys and values stream past through two stages of
+// shared memory, which cp.async fills in turn. For each tile of a stage's keys, a warp multiplies its queries by them; the
+// softmax turns those logits into weights, in the same registers, which are the left operand of the product with the
+// values. The exponentials take as long as the products, so tiles are small, to let the warps of several blocks overlap
+// the two. The sums leave through the stages' memory.
+//
+// Defined by the host, besides those of attention.cuh: WARPS, BLOCKS_PER_SM, and STAGE_KEYS, a multiple of KEY_TILE.
 
 #include "attention.cuh"
 
-constexpr int THREADS = 128, STRIPS = QUERY_TILE / 64;
-static_assert(VALUES == HEAD && STAGES == 2 && !SUM_COLUMN);
+constexpr int THREADS = 32 * WARPS, STRIPS = QUERY_TILE / 16 / WARPS;
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_sm80(const __grid_constant__ Arguments p) {
+// Rows lie an odd number of vectors apart, which puts any eight in different banks.
+__device__ constexpr int pitch(int columns) { return 16 * (columns / 8 | 1); }
+
+constexpr int KEY_PITCH = pitch(HEAD), VALUE_PITCH = pitch(VALUES);
+constexpr int KEY_BYTES = STAGE_KEYS * KEY_PITCH, STAGE_BYTES = KEY_BYTES + STAGE_KEYS * VALUE_PITCH;
+
+// A thread copies the same vector of every PASS_ROWS-th row.
+template <Input INPUT>
+struct StageLoader {
+  static constexpr int COLUMNS = INPUT == VALUE ? VALUES : HEAD, VECTORS = COLUMNS / 8, PASS_ROWS = THREADS / VECTORS;
+  const int row = threadIdx.x / VECTORS, vector = threadIdx.x % VECTORS;
+  const half* source;
+
+  __device__ explicit StageLoader(const Arguments& p) : source(token_of<INPUT>(p, row) + 8 * vector) {}
+
+  // Keys past the end are zeros.
+  __device__ void load(const Arguments& p, u32 tile, int keys_left) {
+    const int stride = p.token_strides[INPUT];
+    UNROLL for (int r = 0; r < STAGE_KEYS; r += PASS_ROWS)
+      copy_async_if(row < min(PASS_ROWS, STAGE_KEYS - r), tile + (row + r) * pitch(COLUMNS) + 16 * vector,
+                    source + (long long)r * stride, row + r < keys_left);
+    source += (long long)STAGE_KEYS * stride;
+  }
+};
+
+// A strip's queries, as left operands: the upper and the lower rows of each 8 columns. Those past the end repeat the last.
+struct Queries {
+  u32 at[HEAD / 4];
+
+  __device__ void load(const Arguments& p, int first) {
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const half* row = token_of<QUERY>(p, min(first + 8 * h + threadIdx.x % 32 / 4, p.queries - 1));
+      UNROLL for (int j = 0; j < HEAD / 8; ++j) at[2 * j + h] = reinterpret_cast<const u32*>(row)[4 * j + threadIdx.x % 4];
+    }
+  }
+};
+
+// A head of 40 ends in half a product, which needs no padding.
+__device__ void multiply_keys(Logits (&logits)[STRIPS], const Queries (&queries)[STRIPS], u32 keys) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int j = 0; j + 1 < HEAD / 8; j += 2) {
+    UNROLL for (int n = 0; n < KEY_TILE; n += 16) {
+      u32 b[4];
+      load_matrices(b, keys + (n + lane % 8 + lane / 16 * 8) * KEY_PITCH + 16 * (j + lane / 8 % 2));
+      UNROLL for (int i = 0; i < 2 * STRIPS; ++i) mma(logits[i / 2] + n / 2 + i % 2 * 4, queries[i / 2].at + 2 * j, b + i % 2 * 2);
+    }
+  }
+  UNROLL for (int n = 0; HEAD % 16 && n < KEY_TILE; n += 16) {
+    u32 b[2];
+    load_matrices(b, keys + (n + lane % 16) * KEY_PITCH + 2 * HEAD - 16);
+    UNROLL for (int i = 0; i < 2 * STRIPS; ++i) half_mma(logits[i / 2] + n / 2 + i % 2 * 4, queries[i / 2].at + HEAD / 4 - 2, b[i % 2]);
+  }
+}
+
+__device__ void multiply_values(float (&sums)[STRIPS][SUMS], const Weights (&weights)[STRIPS], u32 values) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int k = 0; k < KEY_TILE / 16; ++k) {
+    const u32 row = values + (16 * k + lane % 16) * VALUE_PITCH;
+    UNROLL for (int n = 0; n + 8 < VALUES; n += 16) {
+      u32 b[4];
+      load_matrices_transposed(b, row + 2 * n + lane / 16 * 16);
+      UNROLL for (int i = 0; i < 2 * STRIPS; ++i) mma(sums[i / 2] + n / 2 + i % 2 * 4, weights[i / 2][k], b + i % 2 * 2);
+    }
+    if (VALUES % 16) {
+      u32 b[2];
+      load_matrices_transposed(b, row + 2 * VALUES - 16);
+      UNROLL for (int s = 0; s < STRIPS; ++s) mma(sums[s] + VALUES / 2 - 4, weights[s][k], b);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_sm80(const __grid_constant__ Arguments p) {
   extern __shared__ __align__(128) char shared[];
-  const u32 query_tile = shared_address(shared);
-  const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * 16 * STRIPS;
-
-  const auto stage_of = [&](u32 key) { return query_tile + QUERY_BYTES + key / KEY_TILE % 2 * STAGE_BYTES; };
+  const int warp_row = threadIdx.x / 32 * 16 * STRIPS;
+  StageLoader<KEY> keys(p);
+  StageLoader<VALUE> values(p);
+  const auto stage_of = [&](u32 key) { return shared_address(shared) + key / STAGE_KEYS % 2 * STAGE_BYTES; };
   const auto load_stage = [&](int key) {
-    TileLoader<KEY, THREADS>(p, key).load(p, stage_of(key), p.keys - key);
-    TileLoader<VALUE, THREADS>(p, key).load(p, stage_of(key) + KEY_BYTES, p.keys - key);
-    commit_copies();
+    keys.load(p, stage_of(key), p.keys - key);
+    values.load(p, stage_of(key) + KEY_BYTES, p.keys - key);
   };
 
   wait_for_predecessor();
-  load_queries<THREADS>(p, query_tile);
-  commit_copies();
   load_stage(0);
-  wait_for_copies<1>();
-  __syncthreads();
-  u32 queries[STRIPS][DEPTH][4];
-  UNROLL for (int s = 0; s < STRIPS; ++s)
-    UNROLL for (int k = 0; k < DEPTH; ++k)
-      load_matrices(queries[s][k], query_tile + place(QUERY_TILE, warp_row + 16 * s + lane % 16, 2 * k + lane / 16));
+  Queries queries[STRIPS];
+  UNROLL for (int s = 0; s < STRIPS; ++s) queries[s].load(p, blockIdx.x * QUERY_TILE + warp_row + 16 * s);
 
   Softmax softmax[STRIPS];
-  float sums[STRIPS][HEAD / 2] = {};
-  for (int key = 0; key < p.keys; key += KEY_TILE) {
-    wait_for_copies<0>();
-    __syncthreads();  // this stage is full, and everyone has left the other
-    if (key + KEY_TILE < p.keys) load_stage(key + KEY_TILE);
-    const u32 keys = stage_of(key), values = keys + KEY_BYTES;
-
+  float sums[STRIPS][SUMS] = {};
+  u32 key = 0;
+  _Pragma("unroll 1") do {
+    if (key % STAGE_KEYS == 0) {
+      wait_for_all_copies();
+      __syncthreads();  // this stage is full, and everyone has left the other
+      if (!WHOLE_PROMPT && key + STAGE_KEYS < p.keys) load_stage(key + STAGE_KEYS);
+    }
     Logits logits[STRIPS] = {};
-    UNROLL for (int k = 0; k < DEPTH; ++k) {
-      UNROLL for (int n = 0; n < KEY_TILE; n += 16) {
-        u32 b[4];
-        load_matrices(b, keys + place(KEY_TILE, lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2) + 128 * n);
-        UNROLL for (int s = 0; s < STRIPS; ++s) {
-          mma(logits[s] + n / 2, queries[s][k], b);
-          mma(logits[s] + n / 2 + 4, queries[s][k], b + 2);
-        }
-      }
-    }
-
     Weights weights[STRIPS];
-    UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].weigh(weights[s], logits[s], sums[s], p.scale, p.keys - key, key == 0);
-
-    UNROLL for (int k = 0; k < KEY_TILE / 16; ++k) {
-      UNROLL for (int n = 0; n < HEAD; n += 16) {
-        u32 b[4];
-        load_matrices_transposed(b, values + place(KEY_TILE, lane % 16, n / 8 + lane / 16) + 128 * 16 * k);
-        UNROLL for (int s = 0; s < STRIPS; ++s) {
-          mma(sums[s] + n / 2, weights[s][k], b);
-          if (n + 8 < HEAD) mma(sums[s] + n / 2 + 4, weights[s][k], b + 2);
-        }
-      }
-    }
-  }
+    multiply_keys(logits, queries, stage_of(key) + key % STAGE_KEYS * KEY_PITCH);
+    // Against a reference of minus infinity a first tile's weights are too large, so it needs no case of its own.
+    UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].weigh(weights[s], logits[s], sums[s], p.scale, p.keys - key, WHOLE_PROMPT);
+    multiply_values(sums, weights, stage_of(key) + KEY_BYTES + key % STAGE_KEYS * VALUE_PITCH);
+  } while (!WHOLE_PROMPT && (key += KEY_TILE) < p.keys);
   start_successor();
-  UNROLL for (int s = 0; s < STRIPS; ++s) store_rows(p, softmax[s], sums[s], shared, warp_row + 16 * s);
+
+  __syncthreads();  // everyone has left the stages
+  const auto place = [&](int row, int vector) { return shared + row * VALUE_PITCH + 16 * vector; };
+  UNROLL for (int s = 0; s < STRIPS; ++s) store_rows(p, softmax[s], sums[s], warp_row + 16 * s, place);
 }

@@ -4,7 +4,7 @@
 // multiplies its queries by the keys, and releases the stage; the softmax turns those logits into weights, in the same
 // registers, which are the left operand of the product with the values. A stage holds one tile's keys and the previous
 // tile's values, so that the two products are issued together. The sums leave through the queries' shared memory.
-// Defined by the host, besides those of attention.cuh: BLOCKS_PER_SM.
+// Defined by the host, besides those of attention.cuh: STAGES and BLOCKS_PER_SM.
 
 #include "hopper.cuh"
 #include "attention.cuh"
@@ -13,6 +13,48 @@ constexpr int WARPS = QUERY_TILE / 16, LOADERS = 128;  // warps that multiply, a
 using Registers = RegisterShares<WARPS / 4, BLOCKS_PER_SM>;
 constexpr bool CRAMPED = Registers::EVEN < 168;
 constexpr bool HELD_QUERIES = SUM_COLUMN && BLOCKS_PER_SM == 1;  // in registers, which only a narrow head leaves
+constexpr int DEPTH = ceil_div(HEAD, 16);  // products of 16 columns, the last one padded with zeros
+
+// Tiles are stored as panels of 64 columns in the 128-byte swizzle, which both ldmatrix and wgmma read without
+// bank conflicts.
+__device__ constexpr int tile_bytes(int rows, int columns) { return ceil_div(columns, 64) * rows * 128; }
+
+constexpr int QUERY_BYTES = tile_bytes(QUERY_TILE, HEAD), KEY_BYTES = tile_bytes(KEY_TILE, HEAD);
+constexpr int STAGE_BYTES = KEY_BYTES + tile_bytes(KEY_TILE, VALUES);
+
+__device__ inline u32 place(int rows, int row, int vector) {
+  return vector / 8 * rows * 128 + row * 128 + 16 * ((vector ^ row) & 7);
+}
+
+// Eight threads copy a row, since TMA is five times slower on rows that end inside a panel.
+template <Input INPUT, int THREADS>
+struct TileLoader {
+  static constexpr int ROWS = INPUT == QUERY ? QUERY_TILE : KEY_TILE, COLUMNS = INPUT == VALUE ? VALUES : HEAD;
+  static constexpr int VECTORS = INPUT == VALUE ? VALUES / 8 : 2 * DEPTH;
+  const int row = threadIdx.x % THREADS / 8, vector = threadIdx.x % 8;
+  const half* source;
+
+  __device__ explicit TileLoader(const Arguments& p, int first_token = 0) : source(token_of<INPUT>(p, first_token + row) + 8 * vector) {}
+
+  // Copies the next tile, in few instructions: each is taken from the softmax.
+  __device__ void load(const Arguments& p, u32 tile, int tokens_left) {
+    const int rows_left = tokens_left - row, stride = p.token_strides[INPUT];
+    UNROLL for (int v = 0; v < VECTORS; v += 8) {
+      if (v + 8 > VECTORS && v + vector >= VECTORS) break;
+      const int rows_to_read = 8 * (v + vector) < COLUMNS ? rows_left : 0;
+      UNROLL for (int r = 0; r < ROWS; r += THREADS / 8)
+        copy_async(tile + place(ROWS, row + r % 8, vector) + (v / 8 * ROWS + r / 8 * 8) * 128,
+                   source + (long long)r * stride + 8 * v, r < rows_to_read);
+    }
+    source += (long long)ROWS * stride;
+  }
+};
+
+template <int THREADS>
+__device__ void load_queries(const Arguments& p, u32 tile) {
+  const int first = blockIdx.x * QUERY_TILE;
+  TileLoader<QUERY, THREADS>(p, first).load(p, tile, p.queries - first);
+}
 
 __device__ void produce(const Arguments& p, u32 stages, Pipeline<STAGES> ring) {
   TileLoader<KEY, LOADERS> keys(p);
@@ -94,8 +136,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
   ring.release(), ring.advance();
   softmax.weigh(weights, logits, sums, p.scale, p.keys, true);
 
-  // The 80-key tile is for a prompt, which it holds whole. Leaving out the loop saves it 40 registers.
-  _Pragma("unroll 1") for (int keys_left = p.keys - KEY_TILE; KEY_TILE != 80 && keys_left > 0; keys_left -= KEY_TILE) {
+  // Leaving out the loop saves a prompt 40 registers.
+  _Pragma("unroll 1") for (int keys_left = p.keys - KEY_TILE; !WHOLE_PROMPT && keys_left > 0; keys_left -= KEY_TILE) {
     pin(sums);
     wait_for_stage();
     multiply_keys();
@@ -115,5 +157,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
   start_successor();
   wgmma_wait<0>();
   pin(sums);
-  store_rows(p, softmax, sums, shared, 16 * warp);
+  store_rows(p, softmax, sums, 16 * warp, [&](int row, int vector) { return shared + place(QUERY_TILE, row, vector); });
 }

@@ -37,6 +37,11 @@ struct Place {
   }
 };
 
+__device__ inline float inverse_spread(const Arguments& p, float sum, float squares) {
+  const float count = p.channels[0];
+  return count * rsqrtf(fmaxf(fmaf(count, squares, -sum * sum), 0) + count * count * p.eps);
+}
+
 // The spread of a thread's two input rows, from the sums that the kernel which wrote them left.
 struct RowSpreads {
   float inverse[2];
@@ -51,10 +56,7 @@ struct RowSpreads {
       }
       UNROLL for (int i = 0; i < 8; ++i) sums[i % 2].x += parts[i].x, sums[i % 2].y += parts[i].y;
     }
-    UNROLL for (int h = 0; h < 2; ++h) {
-      const float sum = sum_over_lanes<4>(sums[h].x), squares = sum_over_lanes<4>(sums[h].y), count = p.channels[0];
-      inverse[h] = count * rsqrtf(fmaxf(fmaf(count, squares, -sum * sum), 0) + count * count * p.eps);
-    }
+    UNROLL for (int h = 0; h < 2; ++h) inverse[h] = inverse_spread(p, sum_over_lanes<4>(sums[h].x), sum_over_lanes<4>(sums[h].y));
   }
 };
 
@@ -102,15 +104,15 @@ struct Strip {
   }
 
   // In order: divide by the spread, add the bias, SiLU, scale, add the addend, ReLU or GEGLU, round, store.
-  // Addends that are not LOADED yet are loaded one block ahead.
-  template <bool LOADED>
+  // Addends that are not LOADED yet are loaded so many blocks AHEAD.
+  template <bool LOADED, int AHEAD = 1>
   __device__ void finish(const Arguments& p, const Place& place, Addends<WIDTH>& addends, const RowSpreads& spreads) {
-    if (!LOADED) addends.load(p, place, 0);
+    UNROLL for (int block = 0; !LOADED && block < AHEAD; ++block) addends.load(p, place, block);
     half* outputs[2];
     float2 row_sums[2] = {};
     UNROLL for (int h = 0; h < 2; ++h) outputs[h] = p.output + u64(place.output_row(p, h)) * p.outputs + place.own_output(0);
     UNROLL for (int block = 0; block < BLOCKS; ++block) {
-      if (!LOADED && block + 1 < BLOCKS) addends.load(p, place, block + 1);
+      if (!LOADED && block + AHEAD < BLOCKS) addends.load(p, place, block + AHEAD);
       const Floats bias(addends.bias[block]);
       UNROLL for (int h = 0; h < 2; ++h) {
         Floats y;

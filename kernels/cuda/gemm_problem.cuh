@@ -4,7 +4,6 @@
 // the channels of up to two bypass inputs, which have a weight matrix of their own. A linear layer has one tap.
 //
 // Defined by the host: TILE_M, TILE_N, TILE_K, STAGES, and
-//   SPLIT   the blocks that share a tile's reduction
 //   HALOS   above 0 if each 64 rows are a cell of 8x8 pixels. One halo tile of the input, the cell and its rim, then
 //           serves all taps, so the reduction takes taps before channels. This many are in flight
 
@@ -52,7 +51,8 @@ struct Arguments {
   float* row_statistics;          // [strips across, rows, 2]: the output's sums and sums of squares
   const float* input_statistics;  // the same of the input
   int input_strips;
-  float* partials;  // mma.sync's split K: each block's sums
+  Divisor split;    // mma.sync's split K: the blocks that share a tile,
+  float* partials;  // each block's sums,
   int* arrivals;    // and a counter for each tile, zero between launches
 };
 
@@ -72,9 +72,10 @@ struct Tile {
 struct Share {
   int first_step, steps;
 
-  __device__ Share(const Arguments& p, u32 rank) {
-    first_step = rank * p.steps / SPLIT;
-    steps = (rank + 1) * p.steps / SPLIT - first_step;
+  template <typename Count>
+  __device__ Share(const Arguments& p, u32 rank, const Count& split) {
+    first_step = rank * p.steps / split;
+    steps = (rank + 1) * p.steps / split - first_step;
   }
 };
 
@@ -101,8 +102,9 @@ struct Window {
 struct Cursor {
   int input = 0, tap_y = 0, tap_x = 0, channel = 0, channels, weight_column = 0;
 
-  __device__ Cursor(const Arguments& p, u32 step) : channels(p.channels[0]) {
-    if (SPLIT == 1) return;
+  __device__ explicit Cursor(const Arguments& p) : channels(p.channels[0]) {}
+
+  __device__ Cursor(const Arguments& p, u32 step) : Cursor(p) {
     if (step < p.tap_steps) {
       const u32 outer = step / p.inner_steps, inner = step % p.inner_steps, tap = HALOS ? inner : outer;
       tap_y = tap / p.taps_x, tap_x = tap % p.taps_x;

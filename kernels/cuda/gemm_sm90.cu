@@ -12,6 +12,7 @@
 // tile's reduction, and adds up through shared memory before step 4.
 //
 // Defined by the host, besides those of the two headers:
+//   SPLIT       the blocks of a cluster, which share a tile's reduction
 //   REGISTERS   the most that a thread may use
 //   PING_PONG   1 if two warpgroups take whole tiles in turn, so that one multiplies during the other's epilogue
 
@@ -97,7 +98,7 @@ struct Taps {
 
 __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pipeline<STAGES> ring, Pipeline<HALOS> halos) {
   const Run run(p);
-  const Share share(p, run.rank);
+  const Share share(p, run.rank, SPLIT);
   const auto load_weights = [&](const Tile& tile, const Cursor& cursor, const Pipeline<STAGES>& slot) {
     slot.full().arrive_expecting(STAGE_BYTES);
     maps.weights[cursor.input > 0].load_reordered(shared.stage(slot.stage) + INPUT_BYTES, slot.full(), cursor.weight_column,
@@ -108,7 +109,7 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
   int index = run.first, loaded = min(share.steps, EARLY_STEPS);
   do {
     const Tile tile(p, index);
-    Cursor cursor(p, share.first_step), early = cursor;
+    Cursor cursor = SPLIT == 1 ? Cursor(p) : Cursor(p, share.first_step), early = cursor;
     _Pragma("unroll 1") for (int step = 0; step < loaded; ++step, early.advance(p)) load_weights(tile, early, {ring.barriers, step});
     const Window window(p, tile.row);
     if (loaded) wait_for_predecessor();
@@ -152,7 +153,7 @@ __device__ void gather_split(Shared& shared, int rank, int warp, int owner, Stri
 
 __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> ring, Pipeline<HALOS> halos, int warp) {
   const Run run(p);
-  const Share share(p, run.rank);
+  const Share share(p, run.rank, SPLIT);
   const int group = warp / 4, first_cell = PING_PONG ? 0 : group, owner = warp * SPLIT / WARPS;
   const bool owns = SPLIT == 1 || run.rank == owner;
   const u64 first_stage = tile_descriptor(shared.stage(0));

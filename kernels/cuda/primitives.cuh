@@ -132,6 +132,13 @@ __device__ inline void start_successor() {
 #endif
 }
 
+// True for the last of `count` blocks, which then sees what the others wrote before. The counter is zero again.
+__device__ inline bool count_arrival(int* counter, u32 count) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+  return before == count - 1;
+}
+
 // Shared memory
 
 __device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
@@ -143,6 +150,12 @@ __device__ inline void meet(int barrier, int threads) { asm volatile("bar.sync %
 // Copies 16 bytes, or writes zeros without reading.
 __device__ inline void copy_async(u32 target, const half* source, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0) : "memory");
+}
+
+// The same, or nothing. It brings the whole line into L2, for the step that will want the rest.
+__device__ inline void copy_async_if(bool wanted, u32 target, const void* source, bool valid) {
+  asm volatile("{ .reg .pred p, zero; setp.ne.b32 p, %2, 0; setp.eq.b32 zero, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zero; }"
+               ::"r"(target), "l"(source), "r"(int(wanted)), "r"(int(valid)) : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -169,9 +182,25 @@ __device__ inline void load_matrices_transposed(u32 (&fragments)[4], u32 row_add
                : "r"(row_address) : "memory");
 }
 
+__device__ inline void load_matrices(u32 (&fragments)[2], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(fragments[0]), "=r"(fragments[1]) : "r"(row_address) : "memory");
+}
+
+__device__ inline void load_matrices_transposed(u32 (&fragments)[2], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(fragments[0]), "=r"(fragments[1]) : "r"(row_address) : "memory");
+}
+
+// sums[16 x 8] += a[16 x 8] * b[8 x 8]
+__device__ inline void half_mma(float* sums, const u32* a, u32 b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." HALF "." HALF ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+
 // sums[16 x 8] += a[16 x 16] * b[16 x 8]
-__device__ inline void mma(float* sums, const u32 (&a)[4], const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
+__device__ inline void mma(float* sums, const u32* a, const u32* b) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));

@@ -13,6 +13,7 @@ from sdfast.inputs.request import Request
 class StandardJob(NamedTuple):
     settings: dict[str, Any]
     preset: str | None = None
+    sdxl: bool = False  # whether it is meant for a model of that family
 
 
 _HEADLINE = {"size": 512, "sampler": "ddim", "steps": 20, "guidance": 9}
@@ -22,6 +23,8 @@ JOBS = {
     "768x768": StandardJob(_HEADLINE | {"size": 768}),
     "520x776": StandardJob(_HEADLINE | {"size": (520, 776)}),
     "live": StandardJob({"size": 512, "sampler": "lcm", "steps": 4, "guidance": 1}, preset="live"),
+    "sdxl": StandardJob({"size": 1024, "sampler": "euler", "steps": 30, "guidance": 5}, sdxl=True),
+    "sdxl-live": StandardJob({"size": 1024, "steps": 4, "guidance": 1}, preset="live", sdxl=True),
 }
 
 # In the order in which they run: the reference first, and the slowest to start last.

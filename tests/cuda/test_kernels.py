@@ -75,8 +75,6 @@ def test_kernel_matches_float64_and_repeats_its_bits(device, case):
     expected = as_activation(twin.run_vendor()).tensor
     plans = candidates(call, device.arch, standard_kernels(device.arch))
     plans = plans[: None if device.dtype == torch.float16 else 2]
-    if case == "attention-512" and not device.arch.wgmma:
-        pytest.skip("the vendor's kernel serves heads this wide")
     assert plans
     device.order(call.launch(device.arch, plan).kernel for plan in plans)
     allowed, faults = allowed_error(call, expected, device.dtype), {}

@@ -5,6 +5,10 @@ from typing import Any, Self
 
 RESERVED_BYTES = 1 << 10  # of shared memory, that each block costs beyond what it asks for
 RTX_SHARED_BYTES, RTX_THREADS = 100 << 10, 1536  # of a multiprocessor, from the RTX 30 to the RTX 50 series
+REGISTERS = 1 << 16  # of a multiprocessor
+
+_GEFORCE_FLOPS = 512
+_DATA_CENTRE_FLOPS = {"sm_80": 2048, "sm_90": 2560, "sm_100": 2048}
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,7 @@ class Arch:
     multiprocessors: int
     shared_bytes: int = RTX_SHARED_BYTES  # of a multiprocessor
     threads: int = RTX_THREADS  # that a multiprocessor holds
+    mma_flops: int = _GEFORCE_FLOPS  # of a multiprocessor in a cycle, by mma.sync with sums in float32
     wgmma: bool = False  # and the tensor memory accelerator, which feeds it
     clusters: bool = False
     dependent_launch: bool = False
@@ -22,11 +27,13 @@ class Arch:
         """From PyTorch's properties. A card that may not use its wgmma stands in for an RTX card."""
         target, multiprocessors = f"sm_{properties.major}{properties.minor}", properties.multi_processor_count
         limits = properties.shared_memory_per_multiprocessor, properties.max_threads_per_multi_processor
+        flops = _DATA_CENTRE_FLOPS.get(target, _GEFORCE_FLOPS)
         if properties.major != 9:
-            return cls(target, multiprocessors, *limits)
+            return cls(target, multiprocessors, *limits, flops)
         if not wgmma:
-            return cls(target, multiprocessors)
-        return cls("sm_90a", multiprocessors, *limits, wgmma=True, clusters=True, dependent_launch=True)
+            return cls(target, multiprocessors, mma_flops=flops)
+        features = {"wgmma": True, "clusters": True, "dependent_launch": True}
+        return cls("sm_90a", multiprocessors, *limits, flops, **features)
 
     @property
     def path(self) -> str:
@@ -42,3 +49,8 @@ class Arch:
     def room(self, blocks: int) -> int:
         """The shared memory for each of so many blocks on one multiprocessor."""
         return self.shared_bytes // blocks - RESERVED_BYTES
+
+    def resident(self, shared_bytes: int, threads: int, registers: int) -> int:
+        """How many such blocks a multiprocessor holds at once. `registers` are those of a thread."""
+        by_memory = self.shared_bytes // (shared_bytes + RESERVED_BYTES)
+        return min(by_memory, self.threads // threads, REGISTERS // (threads * registers))

@@ -17,7 +17,7 @@ from sdfast.backends.streams import Streams
 SomeCall = TypeVar("SomeCall", bound=Call)
 
 _CACHE_BYTES = 96 << 20  # more than any card's L2
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 def time_plans(
@@ -44,7 +44,6 @@ def time_call(
     streams, turn = Streams(device), turn or nullcontext()
     launches = 2 if call.flops > 1e11 or call.bytes_moved > 1e8 else 10
     copies = min(launches, 2 + _CACHE_BYTES // max(call.weight_bytes, 1) // 2 * 2)
-    torch.cuda.synchronize(device)
     with torch.cuda.device(device), streams.working():
         with turn:
             calls = [call, *(call.with_copied_weights() for _ in range(copies - 1))]
@@ -91,7 +90,7 @@ def _time(graphs: list[CUDAGraph]) -> list[float]:
     spans: list[list[tuple[Event, Event]]] = [[] for _ in graphs]
     for _ in range(_ROUNDS + 1):
         for graph, span in zip(graphs, spans, strict=True):
-            evictor.expand(3, -1).sum()  # long enough for the host to queue the graph behind it
+            evictor.expand(2, -1).sum()  # long enough for the host to queue the graph behind it
             start, end = Event(enable_timing=True), Event(enable_timing=True)
             start.record()
             graph.replay()

@@ -32,7 +32,7 @@ class Device:
         self.torch, self.dtype, self.name = device, dtype, properties.name
         self.arch = Arch.of(properties, wgmma)
         self._real_shared_bytes = properties.shared_memory_per_multiprocessor
-        self._launches = True
+        self.launches = True
         self._modules: dict[Kernel, Any] = {}
         self._functions: dict[tuple[Kernel, str | None], tuple[Any, int]] = {}
         self._awaited: list[Launch] = []
@@ -45,7 +45,7 @@ class Device:
     def precompiling(self) -> Self:
         """The same device, on which a launch only orders its kernel."""
         view = copy.copy(self)
-        view._launches = False
+        view.launches = False
         return view
 
     def order(self, kernels: Iterable[Kernel], urgent: bool = True) -> list[Future[bytes]]:
@@ -70,7 +70,7 @@ class Device:
 
     def launch(self, launch: Launch, arguments: dict[str, Any], maps: bytes = b"") -> None:
         """`arguments` fill the kernel's `struct Arguments`, and `maps` its second parameter."""
-        if not self._launches:
+        if not self.launches:
             if (launch.kernel, launch.entry) not in self._functions:
                 self.order([launch.kernel])
                 self._awaited.append(launch)

@@ -23,24 +23,20 @@ def run(
     epilogue: Epilogue,
     row_statistics: Tensor | None,
 ) -> Activation:
-    filters = layer.packed
-    inputs = [pad(x, -1, 8).view(*problem.image, -1), *epilogue.bypass]
-    weights = [
-        filters.weight.view(problem.phases * problem.columns, -1),
-        *[filters.bypass] * bool(epilogue.bypass),
-    ]
     *leading, outputs = layer.output_shape(x.shape)
     result = _empty(x.new_empty(*leading, 8 * ceil_div(outputs, 8)), problem, plan)
-
-    arguments, maps = plan.extras(problem, device, inputs, weights)
-    arguments |= {"inputs": inputs, "weights": weights, "bias": filters.bias}
-    arguments |= _geometry(problem, plan) | _epilogue(epilogue, result)
-    if isinstance(layer, Linear) and layer.norm and row_statistics is not None:
-        arguments |= {
-            "eps": layer.norm.eps,
-            "input_statistics": row_statistics,
-            "input_strips": len(row_statistics),
-        }
+    arguments: dict[str, Any] = {}
+    maps = b""
+    if device.launches:  # precompiling needs no arguments, and they are most of a call's time
+        filters = layer.packed
+        inputs = [pad(x, -1, 8).view(*problem.image, -1), *epilogue.bypass]
+        weights = [filters.weight.flatten(0, 1).flatten(1), *[filters.bypass] * bool(epilogue.bypass)]
+        arguments, maps = plan.extras(problem, device, inputs, weights)
+        arguments |= {"inputs": inputs, "weights": weights, "bias": filters.bias}
+        arguments |= _geometry(problem, plan) | _epilogue(epilogue, result)
+        if isinstance(layer, Linear) and layer.norm and row_statistics is not None:
+            strips = len(row_statistics)
+            arguments |= {"eps": layer.norm.eps, "input_statistics": row_statistics, "input_strips": strips}
     device.launch(plan.launch(problem, device.arch), arguments, maps)
     return result if outputs % 8 == 0 else Activation(result.tensor[..., :outputs].contiguous())
 
