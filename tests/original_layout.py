@@ -1,7 +1,8 @@
-"""The tiny pipeline's weights under the names of single-file checkpoints, which predate diffusers."""
+"""The tiny pipelines' weights under the names of single-file checkpoints, which predate diffusers."""
 
 import re
 
+import torch
 from mock_hub import with_old_clip_names
 
 _UNITS = 2  # in each level of the tiny UNet: one layer, then a resampler or one more layer
@@ -17,6 +18,7 @@ _SLOT = {"resnets": 0, "attentions": 1}
 _UNET = [
     (r"(resnets\.\d\.)(\w+)", lambda m: m[1] + _RESNET[m[2]]),
     (r"^time_embedding\.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
+    (r"^add_embedding\.linear_(\d)", lambda m: f"label_emb.0.{2 * int(m[1]) - 2}"),
     (r"^conv_in", "input_blocks.0.0"),
     (r"^conv_norm_out", "out.0"),
     (r"^conv_out", "out.2"),
@@ -48,14 +50,39 @@ _VAE = [
     (r"to_([qkv])", r"\1"),
 ]
 
+_OPEN_CLIP = [
+    (r"^text_model\.embeddings\.position_embedding\.weight", "positional_embedding"),
+    (r"^text_model\.embeddings\.", ""),
+    (r"^text_model\.final_layer_norm", "ln_final"),
+    (r"^text_model\.encoder\.layers", "transformer.resblocks"),
+    (r"layer_norm(\d)", r"ln_\1"),
+    (r"fc1", "c_fc"),
+    (r"fc2", "c_proj"),
+    (r"self_attn", "attn"),
+]
+_SDXL_UNET = [(r"^up_blocks\.0\.upsamplers\.0", "output_blocks.1.2"), *_UNET]  # its deepest level attends
+
 
 def checkpoint(pipe):
+    is_sdxl = hasattr(pipe, "text_encoder_2")
     text = with_old_clip_names(pipe.text_encoder.state_dict())
+    holder = "conditioner.embedders.0" if is_sdxl else "cond_stage_model"
     return (
-        _rename(pipe.unet, _UNET, "model.diffusion_model.")
+        _rename(pipe.unet, _SDXL_UNET if is_sdxl else _UNET, "model.diffusion_model.")
         | vae(pipe, "first_stage_model.")
-        | {f"cond_stage_model.transformer.{key}": value for key, value in text.items()}
+        | {f"{holder}.transformer.{key}": value for key, value in text.items()}
+        | (_open_clip(pipe.text_encoder_2, "conditioner.embedders.1.model.") if is_sdxl else {})
     )
+
+
+def _open_clip(encoder, prefix):
+    """Its queries, keys and values are one tensor, and its projection multiplies from the right."""
+    weights = _rename(encoder, _OPEN_CLIP, prefix) | {f"{prefix}logit_scale": torch.tensor(4.6)}
+    weights[f"{prefix}text_projection"] = weights.pop(f"{prefix}text_projection.weight").T.contiguous()
+    for key in [key for key in weights if "q_proj" in key]:
+        parts = [weights.pop(key.replace("q_proj", f"{name}_proj")) for name in "qkv"]
+        weights[key.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    return weights
 
 
 def controlnet(pipe):

@@ -189,10 +189,10 @@ DOWN, UP, ALPHA = kohya(LAYERS[0])
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
-        ({DOWN: torch.ones(2, 2048), UP: torch.ones(32, 2)}, "another family"),
+        ({DOWN: torch.ones(2, 2048), UP: torch.ones(32, 2)}, "another build"),
         (
             {key: torch.ones(2, 2) for key in kohya("te2.text_model.encoder.layers.0.mlp.fc1")[:2]},
-            "another family",
+            "an SDXL LoRA, but the model is of the SD 1.5 family",
         ),
         ({DOWN: torch.ones(2, 32)}, "half of the update"),
         ({DOWN: torch.full((2, 32), torch.nan), UP: torch.ones(32, 2)}, "damaged"),
@@ -200,7 +200,7 @@ DOWN, UP, ALPHA = kohya(LAYERS[0])
             {DOWN.replace("lora_down.weight", "oft_blocks"): torch.ones(2)},
             "not a LoRA, .* holds .*oft_blocks",
         ),
-        ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 3)}, "another family"),
+        ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 3)}, "another build"),
         ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 2), ALPHA: torch.tensor(torch.inf)}, "damaged"),
         ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 2), ALPHA: torch.ones(2)}, "cannot load"),
         ({}, "holds no weights"),

@@ -217,7 +217,7 @@ def test_the_other_notices_and_refusals_of_tags(engine, plain, root):
     assert notices(engine.model, "<lora:ink> inside") == ""
     with pytest.raises(SdfastError, match="the limit is 20"):
         notices(engine.model, "<lora:ink>" * 21)
-    for name, message in (("xl", "another family"), ("empty", "cannot load")):
+    for name, message in (("xl", "does not fit"), ("empty", "cannot load")):
         with pytest.raises(SdfastError, match=message) as error:
             engine.model.use_prompt_loras(engine.model.read_prompts(request(f"<lora:{name}>")).loras)
         assert str(root) not in str(error.value)
@@ -246,8 +246,8 @@ def test_an_embedding_is_not_cut_between_chunks(engine, vectors):
 @pytest.mark.parametrize(
     ("name", "notice"),
     [
-        ("sd2", "another family"),
-        ("sdxl", "another family"),
+        ("sd2", "is an SD 2 embedding, but the model is of the SD 1.5 family"),
+        ("sdxl", "is an SDXL embedding, but the model is of the SD 1.5 family"),
         ("nan", "not finite"),
         ("long", "from 1 to 75 vectors"),
         ("cut", "damaged"),
@@ -267,7 +267,9 @@ def test_two_encoders_get_their_own_vectors_and_still_pool_at_the_end_token(plai
     config = copy.deepcopy(plain.pipe.text_encoder.config)
     config.eos_token_id = 2
     first, second = (type(plain.pipe.text_encoder)(copy.deepcopy(config)).eval() for _ in range(2))
-    pipe = SimpleNamespace(tokenizer=plain.pipe.tokenizer, text_encoder=first, text_encoder_2=second)
+    pipe = SimpleNamespace(text_encoder=first, text_encoder_2=second, config={})
+    pipe.tokenizer = pipe.tokenizer_2 = plain.pipe.tokenizer
+    pipe.unet = SimpleNamespace(config={"addition_embed_type": "text_time"})
     save_file({"clip_g": -vectors, "clip_l": vectors}, tmp_path / "fox.safetensors")
     model = Model(pipe, embeddings=add_embeddings(pipe, {"fox": tmp_path / "fox.safetensors"}, []))
     ids, end = model.read_prompts(request("fox", guidance=1)).tokens.ids[0], len(vectors) + 1

@@ -59,13 +59,17 @@ def change_json(path, **changes):
 
 def test_a_users_file_extends_the_models_and_presets(config):
     catalog = read_catalog(config)
-    assert list(catalog.models) == ["sd15", "mini", "sd15-random", "sdxl-random", "House", "dream"]
-    assert list(catalog.presets) == ["quality", "live", "looser"]
+    assert list(catalog.models) == ["sd15", "sdxl", "mini", "sd15-random", "sdxl-random", "House", "dream"]
+    assert list(catalog.presets) == ["quality", "live", "lightning", "hyper", "one-step", "looser"]
     recipe = catalog.recipe("DREAM", "Looser")
     assert (recipe.base, recipe.vae) == (catalog.models["sd15"].base, "madebyollin/taesd")
     ink = f"{config.parent / 'weights' / 'ink.safetensors'}:0.5"
     assert recipe.loras == (ink, "latent-consistency/lcm-lora-sdv1-5", "someone/style")
     assert recipe.defaults == {"sampler": "lcm", "steps": 6, "guidance": 1, "strength": 0.5}
+    recipe = catalog.recipe("sdxl", "looser")
+    assert (recipe.vae, recipe.loras[1:]) == ("madebyollin/taesdxl", ("someone/style",))
+    assert "Lightning" in recipe.loras[0]
+    assert (recipe.defaults["sampler"], recipe.defaults["steps"]) == ("euler", 6)
 
 
 def test_a_request_wins_over_the_preset_and_that_over_the_model(config, scribble):
@@ -100,10 +104,19 @@ def test_quality_is_the_original_apps_settings():
     assert defaults == {name: Request.model_fields[name].default for name in defaults}
 
 
-@pytest.mark.parametrize("preset", [None, "quality", "live"])
+@pytest.mark.parametrize("preset", [None, "quality", "live", "hyper", "one-step"])
 def test_mini_keeps_its_own_parts_and_size_under_every_preset(preset):
     recipe = read_catalog().recipe("mini", preset)
     assert (recipe.vae, recipe.controlnet, recipe.loras, recipe.defaults["size"]) == (None, None, (), 256)
+
+
+@pytest.mark.parametrize("model", ["sd15", "sdxl"])
+def test_random_models_have_the_real_presets_settings_and_need_no_download(model):
+    catalog = read_catalog()
+    for preset in catalog.presets.keys() - ({"lightning"} if model == "sd15" else set()):
+        real, random = catalog.recipe(model, preset), catalog.recipe(f"{model}-random", preset)
+        assert (random.defaults, random.loras) == (real.defaults, ())
+        assert random.vae == ("random:taesd" if "taesd" in str(real.vae) else None)
 
 
 def test_random_weights_take_the_live_preset_with_no_download(hub, tmp_path, scribble):
@@ -152,15 +165,20 @@ def test_pickles_are_never_opened(folder, tmp_path):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("unet/config.json", {"cross_attention_dim": 2048}, "is an SDXL model; .* SD 1.5 family"),
+        (
+            "unet/config.json",
+            {"cross_attention_dim": 1280},
+            "is an SDXL refiner model; .* SD 1.5 or SDXL family",
+        ),
         ("unet/config.json", {"cross_attention_dim": 1024}, "is an SD 2 model"),
         ("unet/config.json", {"in_channels": 9}, "inpainting"),
         ("model_index.json", {"_class_name": "IFPipeline", "text_encoder": ["", "T5"]}, "for IFPipeline"),
-        ("controlnet/config.json", {"cross_attention_dim": 2048}, "is an SDXL ControlNet"),
+        ("controlnet/config.json", {"cross_attention_dim": 1024}, "is an SD 2 ControlNet"),
         ("controlnet/config.json", {"block_out_channels": [32, 64]}, "another size"),
         ("controlnet/config.json", {"in_channels": 8}, "another size"),
         ("vae/config.json", {"latent_channels": 16}, "16 latent channels"),
         ("vae/config.json", {"scaling_factor": 0.13025}, "an SDXL VAE"),
+        ("scheduler/scheduler_config.json", {"_class_name": "EDMEulerScheduler"}, "EDM's noise schedule"),
         ("unet/config.json", {"layers_per_block": 2}, "the unet of"),
     ],
 )
@@ -178,9 +196,9 @@ def unet_file(channels, text_width):
 @pytest.mark.parametrize(
     ("option", "shapes", "message"),
     [
-        ("name", unet_file(4, 2048), "is an SDXL checkpoint"),
+        ("name", unet_file(4, 1024), "is an SD 2 checkpoint"),
         ("name", unet_file(9, 768), "inpainting"),
-        ("name", {"double_blocks.0.img_attn.qkv.weight": (8, 8)}, "not a checkpoint of the SD 1.5 family"),
+        ("name", {"double_blocks.0.img_attn.qkv.weight": (8, 8)}, "not a checkpoint of the SD 1.5 or SDXL"),
         ("name", {"lora_unet_conv_in.alpha": ()}, "is a LoRA, not a checkpoint"),
         ("controlnet", unet_file(4, 768), "is a checkpoint, not a ControlNet"),
         ("vae", {"decoder.conv_in.weight": (8, 16, 3, 3)}, "16 latent channels"),

@@ -18,7 +18,7 @@ SIZE = {"width": 32, "height": 48}
 
 
 def seeded(network, like):
-    _fill(network, torch.Generator().manual_seed(1), like.device, like.dtype)
+    _fill([network], "cpu", like.dtype, like.device, seed=1)
     return network
 
 

@@ -5,10 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
+from diffusers import StableDiffusionXLImg2ImgPipeline
+from peft import LoraConfig
 
 from sdfast import Engine, Request, accelerate, restore
 from sdfast.adapter.tracker import tracker_of
-from sdfast.models.random import random_pipeline
+from sdfast.models.pipeline import make_pipeline
+from sdfast.models.random import random_pipeline, random_union
 from sdfast.sampling.stock import StockStages
 
 
@@ -24,7 +27,9 @@ def untouched(make_sdxl_pipe):
 
 @pytest.fixture
 def base(scribble):
-    return Request(scribble=scribble, prompt="a house!!", seed=3, size="48x32", steps=2, guidance=5)
+    return Request(
+        scribble=scribble, prompt="a house!!", seed=3, size="64x72", steps=2, sampler="ddim", guidance=5
+    )
 
 
 def distance(first, second):
@@ -82,6 +87,43 @@ def test_the_random_model_has_the_real_sizes():
     assert sizes == [2_567_463_684, 1_251_014_160, 123_060_480, 694_659_840, 83_653_863]
 
 
+def with_union(pipe, modes):
+    union = random_union("tiny-sdxl", pipe.device, pipe.dtype, pipe.device, modes)
+    return make_pipeline(pipe.components | {"controlnet": union})
+
+
+def test_a_union_controlnet_reads_a_scribble_in_a_graph(make_sdxl_pipe, place, base):
+    dtype = torch.float16 if place.device == "cuda" else torch.float32
+    engine = Engine(with_union(make_sdxl_pipe(place.device, dtype), 6))
+    request, tolerance = base.replace(count=2, strength=0.8), 1 if dtype == torch.float32 else 8
+    options = {"control_image": engine.prepare(request).control, "controlnet_conditioning_scale": 0.8}
+    scribbled, depth = (call(engine.pipe, request, control_mode=mode, **options) for mode in (2, 1))
+    fused = engine.generate(request)
+    assert not fused.notices
+    assert distance(fused.images[:1], scribbled) <= tolerance < distance(depth, scribbled)
+    assert distance(fused.images, engine.generate(request, kernels=False).images) <= tolerance
+
+
+@pytest.mark.parametrize("use", ["plain", "img2img", "union", "two modes"])
+def test_accelerate_covers_the_pipelines_and_a_lora_scale(make_sdxl_pipe, base, scribble, use):
+    pipe, options = make_sdxl_pipe(), {"image": scribble.resize((64, 64))}
+    if use == "img2img":
+        parts = {name: part for name, part in pipe.components.items() if name != "controlnet"}
+        pipe, options["strength"] = StableDiffusionXLImg2ImgPipeline(**parts, add_watermarker=False), 0.6
+    elif use != "plain":
+        pipe, maps = with_union(pipe, 8), [options.pop("image"), scribble.rotate(90).resize((64, 64))]
+        count = 1 + (use == "two modes")
+        options = {"control_image": maps[:count], "control_mode": [2, 7][:count]}
+        options["controlnet_conditioning_scale"] = [0.8, 0.4][:count]
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        pipe.unet.add_adapter(LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False))
+    options["cross_attention_kwargs"] = {"scale": 0.5}
+    expected = call(pipe, base, **options)
+    assert distance(call(accelerate(pipe), base, **options), expected) <= 1
+    assert not tracker_of(pipe.unet).accelerator.fallbacks
+
+
 def with_an_overflowing_vae(pipe):
     """Its residual streams are a hundred thousand times as large, which its norms undo."""
     pipe.vae.register_to_config(force_upcast=True, latents_mean=[0.5, -9, 3, 0], latents_std=[1, 2, 0.5, 3])
@@ -95,7 +137,7 @@ def with_an_overflowing_vae(pipe):
 
 def test_an_overflowing_vae_is_rescaled_and_keeps_its_graphs(make_sdxl_pipe, place, base):
     pipe = with_an_overflowing_vae(make_sdxl_pipe(place.device, torch.float16))
-    request, engine = base.replace(size=32, steps=1, guidance=1), Engine(pipe)
+    request, engine = base.replace(size=64, steps=1, guidance=1), Engine(pipe)
     control = engine.prepare(request).control
     pixels = torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(place.device) * 2 - 1
     with torch.no_grad():

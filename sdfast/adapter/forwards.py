@@ -109,6 +109,7 @@ class ControlNetForward(FusedForward):
         added_cond_kwargs: dict[str, Any] | None = None,
         guess_mode: bool = False,
         return_dict: bool = True,
+        hint_options: dict[str, Any] | None = None,
         **others: Any,
     ) -> Any:
         network = self._network(cross_attention_kwargs, others)
@@ -121,9 +122,41 @@ class ControlNetForward(FusedForward):
             text=encoder_hidden_states.contiguous(),
             control=channels_last(controlnet_cond),
             scales=scales[:, None].repeat(1, len(sample)).to(sample.device),
+            **hint_options or {},
         )
         *down, middle = map(channels_first, outputs)
         return ControlNetOutput(down, middle) if return_dict else (down, middle)
+
+
+class UnionForward(ControlNetForward):
+    def run(  # type: ignore[override]
+        self,
+        controlnet_cond: list[Tensor],
+        control_type: Tensor,
+        control_type_idx: list[int],
+        conditioning_scale: float | list[float] = 1.0,
+        added_cond_kwargs: dict[str, Any] | None = None,
+        from_multi: bool = False,
+        **others: Any,
+    ) -> Any:
+        """One map's scale applies to the residuals. Several maps are weighted by theirs instead."""
+        count = len(control_type_idx)
+        scales = conditioning_scale if isinstance(conditioning_scale, list) else [conditioning_scale] * count
+        require(
+            len(controlnet_cond) == len(scales) == count, "another number of maps than of modes or scales"
+        )
+        require(all(isinstance(scale, int | float) for scale in scales), "a tensor as the conditioning scale")
+        maps, weighted = torch.cat(controlnet_cond), count > 1 and not from_multi
+        return super().run(
+            controlnet_cond=maps,
+            conditioning_scale=1.0 if weighted else scales[0],
+            added_cond_kwargs=(added_cond_kwargs or {}) | {"control_type": control_type},
+            hint_options={
+                "modes": tuple(control_type_idx),
+                "weights": maps.new_tensor(scales) if weighted else None,
+            },
+            **others,
+        )
 
 
 class CoderForward(FusedForward):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from diffusers.models.autoencoders import vae as stock_vae
 from diffusers.models.controlnets.controlnet import ControlNetModel
+from diffusers.models.controlnets.controlnet_union import ControlNetUnionModel
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 from transformers.models.vit.modeling_vit import ViTModel
@@ -18,11 +19,12 @@ from sdfast.adapter.forwards import (
     FusedForward,
     RescaledCoderForward,
     UNetForward,
+    UnionForward,
     ViTForward,
 )
 from sdfast.adapter.tracker import Pack, Tracker, tracker_of
 from sdfast.blocks import vae
-from sdfast.blocks.controlnet import ControlNet
+from sdfast.blocks.controlnet import ControlNet, UnionControlNet
 from sdfast.blocks.network import Network
 from sdfast.blocks.rescaling import pack_rescaled
 from sdfast.blocks.text import TextEncoder
@@ -38,6 +40,7 @@ Pipeline = TypeVar("Pipeline")
 KINDS: dict[type, tuple[type[Network], type[FusedForward] | None]] = {
     UNet2DConditionModel: (UNet, UNetForward),
     ControlNetModel: (ControlNet, ControlNetForward),
+    ControlNetUnionModel: (UnionControlNet, UnionForward),
     stock_vae.Encoder: (vae.Encoder, CoderForward),
     stock_vae.Decoder: (vae.Decoder, CoderForward),
     stock_vae.EncoderTiny: (vae.TinyEncoder, CoderForward),

@@ -62,7 +62,43 @@ class ControlNet(UNetEncoder):
         return steered
 
     def forward(
-        self, ops: Backend, latents: Tensor, time: Tensor, text: Tensor, control: Tensor, scales: Tensor
+        self, ops: Backend, latents: Tensor, time: Tensor, text: Tensor, scales: Tensor, **hint: Any
     ) -> list[Tensor]:
-        features = self.encode(ops, self.condition(ops, time, text), latents, self.embed_hint(ops, control))
+        """`hint` is what `embed_hint` takes."""
+        features = self.encode(ops, self.condition(ops, time, text), latents, self.embed_hint(ops, **hint))
         return [x.tensor for x in self.steer(ops, features, scales, [None] * len(features))]
+
+
+class UnionControlNet(ControlNet):
+    """One ControlNet for many kinds of map, each with a mode. Without one, a map is a scribble.
+
+    Its small transformer seems to mix the maps with the latents, but as it was trained and as diffusers runs
+    it, it attends along the batch. So what it adds to a map depends on no latents, and is computed once.
+    """
+
+    def _pack_rest(self, model: Any, packer: Packer) -> None:
+        super()._pack_rest(model, packer)
+        self._scribble_type = torch.eye(len(model.task_embedding), device=self.device)[None, SCRIBBLE_MODE]
+
+    def add_to_time(self, time: Tensor, added: dict[str, Tensor] | None) -> Tensor:
+        """`added` may also hold a `control_type` [batch, modes], which marks the modes in use."""
+        types = (added or {}).get("control_type", self._scribble_type)
+        waves = self.model.control_type_proj(types.flatten()).view(len(types), -1)
+        return super().add_to_time(time + self.model.control_add_embedding(waves.to(time.dtype)), added)
+
+    def embed_hint(
+        self,
+        ops: Backend,
+        control: Tensor,
+        modes: Sequence[int] = (SCRIBBLE_MODE,),
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        """`control` holds the batch of each mode in turn, and `weights` one weight for each mode."""
+        model, hints = self.model, []
+        for index, (maps, mode) in enumerate(zip(control.chunk(len(modes)), modes, strict=True)):
+            hint, weight = super().embed_hint(ops, maps), 1 if weights is None else weights[index]
+            summary = (hint.mean((1, 2)) + model.task_embedding[mode])[:, None] * weight
+            for layer in model.transformer_layes:
+                summary = layer(summary)
+            hints.append((hint + model.spatial_ch_projs(summary)[:, None]) * weight)
+        return sum(hints[1:], hints[0])

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel
+from diffusers import AutoencoderKL, ControlNetModel, ControlNetUnionModel, UNet2DConditionModel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
-from sdfast.models.family import SD15, SDXL, Family
+from sdfast.errors import SdfastError
+from sdfast.models.family import SD15, SDXL, Family, mismatch
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,17 @@ class Architecture:
             ),
             **{name: kind(self._text_config(sizes)) for name, kind, sizes in kinds},
         }
+
+    def union(self, modes: int) -> ControlNetUnionModel:
+        if self.family is not SDXL:
+            raise SdfastError(f"random:union {mismatch('ControlNet', SDXL.name, self.family)}")
+        return ControlNetUnionModel(
+            **self._encoder(),
+            conditioning_embedding_out_channels=self.hint_channels,
+            num_control_type=modes,
+            num_trans_channel=self.unet_channels[0],
+            num_proj_channel=self.unet_channels[0],
+        )
 
     def _stages(self, direction: str) -> tuple[str, ...]:
         return tuple(f"{'CrossAttn' * bool(depth)}{direction}Block2D" for depth in self.depths)
@@ -138,3 +150,9 @@ ARCHITECTURES = {
         size_width=8,
     ),
 }
+
+
+def find_architecture(name: str) -> Architecture:
+    if name not in ARCHITECTURES:
+        raise SdfastError(f"the random architectures are {', '.join(ARCHITECTURES)}, not {name!r}")
+    return ARCHITECTURES[name]

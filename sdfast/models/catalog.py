@@ -35,6 +35,11 @@ class Preset(BaseModel):
     defaults: dict[str, Any] = {}  # for the fields that a Request leaves unset
     notice: str | None = None  # shown with every picture
     hint: str | None = None  # what the model knows, for someone about to write a prompt
+    family: Literal["sd15", "sdxl"] | None = None  # if it suits only one
+    sdxl: "Preset | None" = None  # what stands in its place on an SDXL model
+
+    def for_family(self, key: str | None) -> "Preset":
+        return self.sdxl if self.sdxl and key == "sdxl" else self
 
     def then(self, other: "Preset") -> Self:
         """A copy with the other's parts in place of its own, and the LoRAs, defaults and presets of both."""
@@ -43,6 +48,8 @@ class Preset(BaseModel):
             if isinstance(value, tuple | dict):
                 own = getattr(self, key)
                 changes[key] = own + value if isinstance(value, tuple) else own | value
+        if self.sdxl or other.sdxl:
+            changes["sdxl"] = (self.sdxl or self).then(other.sdxl or other)
         return self.model_copy(update=changes)
 
     @field_validator("base", "controlnet", "vae", "loras", check_fields=False)
@@ -63,6 +70,7 @@ class Recipe(Preset):
     """The parts of a model, and the settings that suit it."""
 
     base: str | None = None
+    sdxl: None = None
     presets: dict[str, Preset] = {}  # for this model, these replace the presets of the same names
 
 
@@ -83,15 +91,21 @@ class Catalog(BaseModel):
     def _unquote_version(cls, version: Any) -> Any:
         return 1 if version == "1" else version
 
-    def recipe(self, model: str, preset: str | None = None) -> Recipe:
-        """A model under a preset, in any letter case. Another name is taken for a path or a hub id."""
+    def recipe(self, model: str, preset: str | None = None, family: str | None = None) -> Recipe:
+        """A model under a preset, in any letter case. Another name is taken for a path or a hub id.
+
+        `family` is the key of the model's, for one whose entry does not give it.
+        """
         recipe = _find(self.models, model)
         if recipe is None:
             if re.fullmatch(r"[\w-]*", model) and not os.path.exists(model):
                 close = " or ".join(difflib.get_close_matches(model, self.models, n=1) or self.models)
                 raise SdfastError(f"there is no model {model!r}: give a hub id, a path, or {close}")
             recipe = Recipe(base=model)
-        return recipe.then(_find(recipe.presets, preset) or self.preset(preset)) if preset else recipe
+        if not preset:
+            return recipe
+        chosen = _find(recipe.presets, preset) or self.preset(preset)
+        return recipe.then(chosen.for_family(family or recipe.family).model_copy(update={"sdxl": None}))
 
     def preset(self, name: str) -> Preset:
         if preset := _find(self.presets, name):
@@ -155,6 +169,8 @@ def _anchor(entry: Entry, folder: Path) -> Entry:
 
     parts = entry.model_dump(include={"base", "controlnet", "vae"}, exclude_none=True)
     changes: dict[str, Any] = {key: anchor(source) for key, source in parts.items()}
+    if entry.sdxl:
+        changes["sdxl"] = _anchor(entry.sdxl, folder)
     if isinstance(entry, Recipe):
         changes["presets"] = {}
         _add(changes["presets"], entry.presets, Preset(), folder)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from sdfast.inputs.prompt import Embeddings
+from sdfast.models.family import SDXL, Family, family_by_text_width, family_of, mismatch
 from sdfast.models.lora.files import BUNDLED
 
 _MAX_BYTES = 2**24  # 75 vectors for SDXL take 0.6 MB, and all embeddings are read when a model loads
@@ -26,7 +27,8 @@ class _Unusable(Exception):
 
 def add_embeddings(pipe: Any, files: Mapping[str, Path], loras: Iterable[Path]) -> Embeddings:
     """Append the vectors of `files`, and those that ship inside `loras`, after the vocabulary's own."""
-    encoders = [pipe.text_encoder, *filter(None, [getattr(pipe, "text_encoder_2", None)])]
+    family = family_of(pipe)
+    encoders = [getattr(pipe, name) for name in family.text_encoders]
     tables = [encoder.get_input_embeddings() for encoder in encoders]
     sources: dict[str, Path | dict[str, Tensor]] = {}
     for name, file in sorted(files.items(), key=lambda item: item[0].count("/")):
@@ -39,7 +41,7 @@ def add_embeddings(pipe: Any, files: Mapping[str, Path], loras: Iterable[Path]) 
     end = len(tables[0].weight)
     for name, source in sources.items():
         try:
-            vectors = _vectors(_read(source) if isinstance(source, Path) else source, rows[0])
+            vectors = _vectors(_read(source) if isinstance(source, Path) else source, rows[0], family)
         except _Unusable as reason:
             faults[name] = str(reason)
             continue
@@ -91,7 +93,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise _Unusable("is damaged, or holds more than plain tensors") from None
 
 
-def _vectors(tensors: Mapping[str, Any], tables: Sequence[Tensor]) -> list[Tensor]:
+def _vectors(tensors: Mapping[str, Any], tables: Sequence[Tensor], family: Family) -> list[Tensor]:
     """For each text encoder, [vectors, width] as its table holds them."""
     parts = [tensors[key] for key in ("clip_l", "clip_g") if key in tensors] or list(tensors.values())
     if len(parts) not in (1, 2) or not all(
@@ -100,7 +102,10 @@ def _vectors(tensors: Mapping[str, Any], tables: Sequence[Tensor]) -> list[Tenso
         raise _Unusable("is not a textual inversion embedding")
     parts = [torch.atleast_2d(part.detach()) for part in parts]
     if [part.shape[1] for part in parts] != [table.shape[1] for table in tables]:
-        raise _Unusable("was made for another family of models")
+        its_family = SDXL.name if len(parts) == 2 else family_by_text_width(parts[0].shape[1])
+        if its_family and its_family != family.name:
+            raise _Unusable(mismatch("embedding", its_family, family))
+        raise _Unusable("has vectors of another width than this model's")
     parts = [part.to(table) for part, table in zip(parts, tables, strict=True)]
     if not all(0 < len(part) == len(parts[0]) <= _MAX_VECTORS for part in parts):
         raise _Unusable(f"should have from 1 to {_MAX_VECTORS} vectors")

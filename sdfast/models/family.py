@@ -1,7 +1,7 @@
 """What differs between families of models: facts and small functions, and no weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,10 @@ class Text(NamedTuple):
 @dataclass(frozen=True)
 class Family:
     name: str
+    key: str  # in configs, and the name of its standard model
+    defaults: Mapping[str, Any] = field(
+        compare=False
+    )  # for requests, where its models differ from `Request`'s own
     size: int  # the side that its models were trained at
     latent_scale: float
     text_encoders: tuple[str, ...]  # their names in a pipeline
@@ -72,8 +76,29 @@ def _pooled_text_and_sizes(text: Text, size: tuple[int, int]) -> dict[str, Tenso
     return {"text_embeds": text.pooled, "time_ids": sizes.to(device, non_blocking=device.type == "cuda")}
 
 
-SD15 = Family("SD 1.5", 512, 0.18215, ("text_encoder",), _encode_sd15, lambda text, size: None)
-SDXL = Family("SDXL", 1024, 0.13025, ("text_encoder", "text_encoder_2"), _encode_sdxl, _pooled_text_and_sizes)
+SD15 = Family("SD 1.5", "sd15", {}, 512, 0.18215, ("text_encoder",), _encode_sd15, lambda text, size: None)
+SDXL = Family(
+    "SDXL",
+    "sdxl",
+    {"size": 1024, "sampler": "euler", "steps": 30, "guidance": 5.0},
+    1024,
+    0.13025,
+    ("text_encoder", "text_encoder_2"),
+    _encode_sdxl,
+    _pooled_text_and_sizes,
+)
+FAMILIES = {family.key: family for family in (SD15, SDXL)}
+_BY_TEXT_WIDTH = {768: SD15.name, 1024: "SD 2", 1280: "SDXL refiner", 2048: SDXL.name}
+
+
+def family_by_text_width(width: object) -> str | None:
+    """The name of the family whose cross-attention reads text this wide, be it one that sdfast cannot run."""
+    return _BY_TEXT_WIDTH.get(width) if isinstance(width, int) else None
+
+
+def mismatch(kind: str, its_family: str, family: Family) -> str:
+    """What to say of a part, such as a `LoRA`, after its name."""
+    return f"is an {its_family} {kind}, but the model is of the {family.name} family"
 
 
 def family_of(pipe: Any) -> Family:

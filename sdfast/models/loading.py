@@ -9,10 +9,11 @@ import torch
 from transformers.utils import logging as transformers_logging
 
 from sdfast.errors import SdfastError
-from sdfast.models.assembly import Assembly
-from sdfast.models.catalog import read_catalog
+from sdfast.models.assembly import Assembly, Base
+from sdfast.models.catalog import Catalog, Recipe, read_catalog
 from sdfast.models.devices import choose_device, choose_dtype, device_notices, offload
 from sdfast.models.embeddings import add_embeddings
+from sdfast.models.family import FAMILIES, Family
 from sdfast.models.folder import Kind, ModelFolder
 from sdfast.models.lora import fetch_lora, split_weight
 from sdfast.models.model import Model
@@ -46,7 +47,7 @@ def load_model(
         name = resolve("checkpoint", name) or name
     given = {"controlnet": resolve("ControlNet", controlnet), "vae": resolve("VAE", vae)}
     parts = {role: source for role, source in given.items() if source}
-    recipe, standard = catalog.recipe(name, preset).model_copy(update=parts), catalog.recipe(DEFAULT_MODEL)
+    source = str(catalog.recipe(name, preset).base)
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
     offloaded = low_memory and device.type == "cuda"  # other devices share the computer's memory
@@ -56,20 +57,22 @@ def load_model(
         return fetch_lora(resolve("LoRA", source) or source)
 
     try:
-        assembly = Assembly(recipe, standard, device, torch.device("cpu") if offloaded else device, dtype)
+        base = Base.find(source)
+        recipe = catalog.recipe(name, preset, base.family.key).model_copy(update=parts)
+        _check_family(catalog.recipe(name), f"the entry of {name}", name, base.family)
+        _check_family(recipe, f"the preset {preset}", name, base.family)
+        standard = catalog.recipe(base.family.key)
+        assembly = Assembly(
+            base, recipe, standard, device, torch.device("cpu") if offloaded else device, dtype
+        )
         if safety_checker:
-            assembly.add_safety_checker()
+            assembly.add_safety_checker(catalog.recipe(DEFAULT_MODEL))
         # Before the weights, since a mistyped name should not cost a model's download.
         lora_files = [fetch(split_weight(lora)[0]) for lora in (*map(str, loras), *recipe.loras)]
         with _without_progress_bars():
             pipe = assembly.load()
     except DownloadError as error:
-        if error.repository not in (standard.base, standard.controlnet):
-            raise
-        borrowing = (
-            "" if recipe.base == standard.base else f"{name} takes what it lacks from sd15, but sdfast "
-        )
-        raise SdfastError(f"{borrowing}{error}. --model mini needs no download.") from None
+        raise _with_advice(error, name, source, catalog) from None
     except torch.OutOfMemoryError:
         raise SdfastError(f"{name} does not fit in the free memory of {device}: try --low-memory") from None
 
@@ -93,6 +96,22 @@ def load_model(
     if offloaded:
         offload(pipe, device)
     return model
+
+
+def _check_family(recipe: Recipe, what: str, name: str, family: Family) -> None:
+    if recipe.family not in (None, family.key):
+        wanted = FAMILIES[str(recipe.family)].name
+        raise SdfastError(f"{what} is for {wanted} models, but {label(name)} is of the {family.name} family")
+
+
+def _with_advice(error: DownloadError, name: str, base: str, catalog: Catalog) -> SdfastError:
+    """Says why a standard model's files were needed, and what runs without them."""
+    for key in FAMILIES:
+        standard = catalog.recipe(key)
+        if error.repository in (standard.base, standard.controlnet, standard.vae):
+            borrowing = "" if base == standard.base else f"{name} takes what it lacks from {key}, but sdfast "
+            return SdfastError(f"{borrowing}{error}. --model mini needs no download.")
+    return error
 
 
 @contextmanager

@@ -40,6 +40,10 @@ class Model:
     _lora_files: tuple[Path, ...] = field(default=(), init=False, repr=False)
     _prompt_loras: tuple[str, ...] = field(default=(), init=False, repr=False)
 
+    def __post_init__(self) -> None:
+        if hasattr(self.pipe, "unet"):  # the engine says what is wrong with any other
+            self.defaults = {**self.family.defaults, **self.defaults}
+
     @property
     def family(self) -> Family:
         return family_of(self.pipe)

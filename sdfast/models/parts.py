@@ -4,20 +4,28 @@ Parts are loaded one by one because community repositories mix variants: an fp16
 """
 
 import inspect
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, DDIMScheduler, UNet2DConditionModel
+from accelerate import init_empty_weights
+from diffusers import (
+    AutoencoderKL,
+    AutoencoderTiny,
+    ControlNetModel,
+    ControlNetUnionModel,
+    DDIMScheduler,
+    UNet2DConditionModel,
+)
 from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
-from safetensors.torch import load_file
-from transformers import CLIPImageProcessorPil, CLIPTextModel, CLIPTokenizer
+from transformers import CLIPImageProcessorPil, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
 from sdfast.errors import SdfastError
+from sdfast.models.checks import tensor_shapes
 from sdfast.models.random import SCHEDULE
+from sdfast.models.single_files import Weights, marked_schedule, read_weights
 from sdfast.models.sources import Repository, reading
 
 _CLASSES = {
@@ -25,15 +33,10 @@ _CLASSES = {
     "controlnet": ControlNetModel,
     "vae": AutoencoderKL,
     "text_encoder": CLIPTextModel,
+    "text_encoder_2": CLIPTextModelWithProjection,
     "safety_checker": StableDiffusionSafetyChecker,
 }
-# In the original layout, in diffusers', and in diffusers' first releases.
-_PROJECTIONS = (
-    ("q", "to_q", "query"),
-    ("k", "to_k", "key"),
-    ("v", "to_v", "value"),
-    ("proj_out", "to_out.0", "proj_attn"),
-)
+_UNION_MARK = "task_embedding"  # a tensor that only a Union ControlNet has
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,9 @@ class NetworkSource:
     def _from_folder(self, dtype: torch.dtype) -> tuple[Any, list[str]]:
         kind = AutoencoderTiny if self.config.get("_class_name") == "AutoencoderTiny" else _CLASSES[self.role]
         path, variant = self.repository.fetch_weights(self._subfolder, half=dtype == torch.float16)
+        file = path / ".".join(filter(None, ["diffusion_pytorch_model", variant, "safetensors"]))
+        if self.role == "controlnet" and file.is_file() and _UNION_MARK in tensor_shapes(file):
+            return self._from_file(file, dtype)
         network, report = kind.from_pretrained(
             path, variant=variant, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
@@ -75,28 +81,42 @@ class NetworkSource:
 
     def _from_file(self, file: Path, dtype: torch.dtype) -> tuple[Any, list[str]]:
         config = {"config": str(self.repository.configs), "subfolder": self._subfolder}
-        if self.role == "text_encoder":
-            weights = _with_current_clip_names(load_file(file))
-            network = create_diffusers_clip_model_from_ldm(
-                CLIPTextModel, weights, **config, torch_dtype=dtype
-            )
+        kind, weights = _CLASSES[self.role], read_weights(file, self.role, self.config)
+        if self.role.startswith("text_encoder"):
+            network = create_diffusers_clip_model_from_ldm(kind, weights, **config, torch_dtype=dtype)
+        elif _UNION_MARK in weights:
+            network = _union(weights, self.config, dtype)
         else:
-            weights = _with_one_attention_spelling(load_file(file)) if self.role == "vae" else load_file(file)
-            network = _CLASSES[self.role].from_single_file(weights, **config, dtype=dtype)
+            network = kind.from_single_file(weights, **config, dtype=dtype)
         return network, [name for name, weight in network.named_parameters() if weight.is_meta]
 
 
-def load_tokenizer(repository: Repository) -> CLIPTokenizer:
+def _union(weights: Weights, config: dict[str, Any], dtype: torch.dtype) -> ControlNetUnionModel:
+    """Its tensors decide, since its config may name the plain class, or be another ControlNet's."""
+    modes, width = weights[_UNION_MARK].shape
+    layers = sum(key.endswith(".ln_1.weight") for key in weights)
+    sizes = {"num_trans_channel": width, "num_proj_channel": width, "num_trans_layer": max(layers, 1)}
+    known = config.keys() & inspect.signature(ControlNetUnionModel).parameters.keys()
+    with init_empty_weights():
+        network = ControlNetUnionModel(
+            **{key: config[key] for key in known} | sizes | {"num_control_type": modes}
+        )
+    copies = {key: weight.to(dtype, copy=True) for key, weight in weights.items()}  # the file is only mapped
+    network.load_state_dict(copies, strict=False, assign=True)
+    return network
+
+
+def load_tokenizer(repository: Repository, name: str) -> CLIPTokenizer:
     # Without its vocabulary, CLIPTokenizer silently builds an empty one.
-    if not {"tokenizer/vocab.json", "tokenizer/tokenizer.json"} & set(repository.files):
-        raise repository.lacks("tokenizer")
-    with reading(f"the tokenizer of {repository}"):
-        return CLIPTokenizer.from_pretrained(repository.configs / "tokenizer", model_max_length=77)
+    if not {f"{name}/vocab.json", f"{name}/tokenizer.json"} & set(repository.files):
+        raise repository.lacks(name)
+    with reading(f"the {name} of {repository}"):
+        return CLIPTokenizer.from_pretrained(repository.configs / name, model_max_length=77)
 
 
-def load_scheduler(repository: Repository) -> DDIMScheduler:
+def load_scheduler(repository: Repository, file: Path | None) -> DDIMScheduler:
     """DDIM on the noise schedule that the model was trained with, whichever sampler it ships with."""
-    shipped = repository.config("scheduler/scheduler_config.json")
+    shipped = repository.config("scheduler/scheduler_config.json") | (marked_schedule(file) if file else {})
     known = shipped.keys() & inspect.signature(DDIMScheduler).parameters.keys()
     with reading(f"the scheduler of {repository}"):
         return DDIMScheduler(**SCHEDULE | {key: shipped[key] for key in known} | {"clip_sample": False})
@@ -105,25 +125,3 @@ def load_scheduler(repository: Repository) -> DDIMScheduler:
 def load_feature_extractor(repository: Repository) -> CLIPImageProcessorPil:
     with reading(f"the feature extractor of {repository}"):
         return CLIPImageProcessorPil.from_pretrained(repository.configs / "feature_extractor")
-
-
-def _with_one_attention_spelling(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Converters have left each layout of a VAE with several names for its attention's projections."""
-
-    def usual(match: re.Match[str]) -> str:
-        original, current = next(names[:2] for names in _PROJECTIONS if match[2] in names)
-        return f"{match[1]}.{original if match[1] == 'attn_1' else current}."
-
-    spellings = "|".join(re.escape(name) for names in _PROJECTIONS for name in names)
-    pattern = re.compile(rf"(attn_1|mid_block\.attentions\.0)\.({spellings})\.")
-    return {pattern.sub(usual, key): weight for key, weight in weights.items()}
-
-
-def _with_current_clip_names(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Many fine-tunes descend from checkpoints whose text encoder lacks the `text_model` level."""
-    prefix = "cond_stage_model.transformer."
-    return {
-        f"{prefix}text_model.{key.removeprefix(prefix).removeprefix('text_model.')}": weight
-        for key, weight in weights.items()
-        if key.startswith(prefix) and not key.endswith("position_ids")
-    }

@@ -17,9 +17,11 @@ def make_pipeline(components: dict[str, Any]) -> Any:
     if family_of_unet(components["unet"].config) is SD15:
         absent: dict[str, Any] = {"safety_checker": None, "feature_extractor": None}
         pipe = StableDiffusionControlNetPipeline(**absent | components, requires_safety_checker=False)
-    elif isinstance(components["controlnet"], ControlNetUnionModel):
-        pipe = StableDiffusionXLControlNetUnionPipeline(**components, add_watermarker=False)
     else:
-        pipe = StableDiffusionXLControlNetPipeline(**components, add_watermarker=False)
+        union = isinstance(components["controlnet"], ControlNetUnionModel)
+        kind = StableDiffusionXLControlNetUnionPipeline if union else StableDiffusionXLControlNetPipeline
+        others = {name: part for name, part in components.items() if name != "safety_checker"}
+        pipe = kind(**others, add_watermarker=False)
+        pipe.safety_checker = components.get("safety_checker")  # which the engine runs, not the pipeline
     pipe.set_progress_bar_config(disable=True)
     return pipe

@@ -11,8 +11,7 @@ from diffusers import AutoencoderTiny, DDIMScheduler
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTokenizer
 
-from sdfast.errors import SdfastError
-from sdfast.models.architectures import ARCHITECTURES
+from sdfast.models.architectures import find_architecture
 from sdfast.models.family import SD15
 from sdfast.models.pipeline import make_pipeline
 
@@ -31,6 +30,7 @@ SCHEDULE = {
 # A weight's spread times the root of its fan-in. The first name that is part of the weight's own decides.
 _GAINS = {
     "controlnet_cond_embedding": 1.7,  # eight layers with no norm, through which the scribble must survive
+    "task_embedding": 5,  # so that the mode matters
     "to_q": 1.2,  # logits that spread, so that attention is far from uniform
     "to_k": 1.2,
     "post_quant_conv": 0.012,  # an untrained UNet removes no noise, so latents end 15 times too large
@@ -52,9 +52,7 @@ def random_pipeline(
 
 def random_parts(architecture: str, device: Device, dtype: torch.dtype, home: Device) -> dict[str, Any]:
     """The components of `random_pipeline`: drawn on `device`, far quicker on a GPU, and kept on `home`."""
-    if architecture not in ARCHITECTURES:
-        raise SdfastError(f"the random architectures are {', '.join(ARCHITECTURES)}, not {architecture!r}")
-    sizes = ARCHITECTURES[architecture]
+    sizes = find_architecture(architecture)
     with init_empty_weights():
         networks = sizes.networks()
     _fill(networks.values(), device, dtype, home)
@@ -72,8 +70,16 @@ def random_taesd(device: Device, dtype: torch.dtype, home: Device) -> Autoencode
     return network
 
 
-def _fill(networks: Iterable[Any], device: Device, dtype: torch.dtype, home: Device) -> None:
-    generator = None if torch.device(device).type == "meta" else torch.Generator(device).manual_seed(0)
+def random_union(architecture: str, device: Device, dtype: torch.dtype, home: Device, modes: int = 8) -> Any:
+    """A Union ControlNet for an SDXL architecture. The plain one has 6 modes, and ProMax 8."""
+    with init_empty_weights():
+        network = find_architecture(architecture).union(modes)
+    _fill([network], device, dtype, home)
+    return network
+
+
+def _fill(networks: Iterable[Any], device: Device, dtype: torch.dtype, home: Device, seed: int = 0) -> None:
+    generator = None if torch.device(device).type == "meta" else torch.Generator(device).manual_seed(seed)
     for network in networks:
         for name, empty in list(network.named_parameters()):
             values = _draw(name, empty.shape, generator) if generator else empty

@@ -17,8 +17,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sdfast.errors import SdfastError
+from sdfast.models.checks import tensor_shapes
+from sdfast.models.family import Family, mismatch
 from sdfast.models.lora.forms import ROLES, Misfit, Scaling, Update, factorize
-from sdfast.models.lora.names import NETWORKS, LayerNames, Place
+from sdfast.models.lora.names import NETWORKS, LayerNames, Place, family_of_lora
 from sdfast.models.sources import locate, reading
 
 BUNDLED = "bundle_emb."  # the start of the keys of embeddings that ship inside a LoRA
@@ -70,9 +72,7 @@ def read_updates(file: Path, names: LayerNames, weights: Mapping[Place, Tensor])
             except KeyError:
                 raise SdfastError(f"{file} is damaged: half of the update to {name} is missing") from None
             except Misfit:
-                raise SdfastError(
-                    f"{file} is a LoRA for another family of models than this one's: {name} does not fit"
-                ) from None
+                raise _misfit(file, name, names.family) from None
             updates[place] = Update(update.up.to(weight.dtype), update.down.to(weight.dtype), update.alpha)
     if not updates:
         raise SdfastError(f"{file} is not a LoRA: it holds no weights")
@@ -80,6 +80,13 @@ def read_updates(file: Path, names: LayerNames, weights: Mapping[Place, Tensor])
         if not _is_finite(update):
             raise SdfastError(f"{file} is damaged: the update to {path} is not finite")
     return updates
+
+
+def _misfit(file: Path, layer: str, family: Family) -> SdfastError:
+    its_family = family_of_lora(tensor_shapes(file))
+    if its_family and its_family != family.name:
+        return SdfastError(f"{file} {mismatch('LoRA', its_family, family)}")
+    return SdfastError(f"{file} is a LoRA for a model of another build: {layer} does not fit this one")
 
 
 def _keys_by_layer(file: Path, keys: list[str]) -> dict[str, dict[str, str]]:

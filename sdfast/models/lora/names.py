@@ -4,9 +4,11 @@ kohya's format joins a path with _, which cannot be undone, so all paths are com
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
+
+from sdfast.models.family import SD15, SDXL, family_by_text_width, family_of_unet
 
 NETWORKS = ("unet", "text_encoder", "text_encoder_2")
 
@@ -14,8 +16,12 @@ Place = tuple[str, str]  # a network's name in the pipeline, and a layer's path 
 
 _PEFT = "(?:base_model_model_)?"
 _PREFIXES = {  # the first that matches decides
-    "text_encoder_2": re.compile(f"(?:lora_te2|text_encoder_2)_{_PEFT}(?:text_model_)?"),
-    "text_encoder": re.compile(f"(?:(?:lora_te1?|text_encoder)_)?{_PEFT}(?:text_model_)?(?=encoder_)"),
+    "text_encoder_2": re.compile(
+        f"(?:lora_te2|text_encoder_2|text_encoders_clip_g_transformer)_{_PEFT}(?:text_model_)?"
+    ),
+    "text_encoder": re.compile(
+        f"(?:(?:lora_te1?|text_encoder|text_encoders_clip_l_transformer)_)?{_PEFT}(?:text_model_)?(?=encoder_)"
+    ),
     "unet": re.compile(f"(?:(?:lora_unet|lycoris|unet|(?:model_)?diffusion_model)_)?{_PEFT}"),
 }
 _ORIGINAL_BLOCK = re.compile(r"(?:(?:in|out)put_blocks_\d+|middle_block|time_embed|label_emb_0|out)_\d+")
@@ -31,6 +37,23 @@ _ENDINGS = {
     "to_out": "to_out_0",
 }
 _ENDING = re.compile(f"(?<=_)(?:{'|'.join(_ENDINGS)})$")
+_READS_TEXT = re.compile(r"_attn2_(?:processor_)?to_[kv]_(?:lora_down|lora_A|hada_w1_b)")
+_OWN_LAYERS = {  # those that only one family has
+    SDXL.name: re.compile(
+        r"^lora_te2|^text_encoder_2|(?:attentions_\d|block(?:s_\d+)?_1)_transformer_blocks_[1-9]"
+    ),
+    SD15.name: re.compile(r"down_blocks_0_attentions|up_blocks_[23]_attentions|input_blocks_[12]_1_"),
+}
+
+
+def family_of_lora(shapes: Mapping[str, Sequence[int]]) -> str | None:
+    """The name of the family that a LoRA was made for, if its tensors tell."""
+    joined = {key.replace(".", "_"): shape for key, shape in shapes.items()}
+    by_width = (
+        family_by_text_width(shape[-1]) for key, shape in joined.items() if shape and _READS_TEXT.search(key)
+    )
+    by_layer = (name for name, layers in _OWN_LAYERS.items() if any(map(layers.search, joined)))
+    return next(filter(None, by_width), None) or next(by_layer, None)
 
 
 class LayerNames:
@@ -39,7 +62,7 @@ class LayerNames:
             (network, path.removeprefix("text_model.").replace(".", "_")): (network, path)
             for network, path in places
         }
-        self._blocks = dict(_original_blocks(unet))
+        self._blocks, self.family = dict(_original_blocks(unet)), family_of_unet(unet.config)
 
     def find(self, name: str) -> Place | None:
         name = name.replace(".", "_").replace("_processor_", "_")
