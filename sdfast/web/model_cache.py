@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.engine import Engine
 from sdfast.errors import SdfastError
 from sdfast.web.menu import Menu
@@ -86,11 +87,12 @@ class ModelCache:
             self.drop_oldest(sparing=choice)
 
     def drop_oldest(self, sparing: ModelChoice | None = None) -> None:
-        with self._lock:
-            if oldest := next((choice for choice in self._loaded if choice != sparing), None):
-                del self._loaded[oldest]
-        gc.collect()
-        torch.cuda.empty_cache()
+        with WHOLE_DEVICE:
+            with self._lock:
+                if oldest := next((choice for choice in self._loaded if choice != sparing), None):
+                    del self._loaded[oldest]
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _short_of_memory(self, newest: Loaded) -> bool:
         """Whether the largest model could not be loaded twice more: once for the next load, once for work."""
@@ -106,7 +108,8 @@ def _weight_bytes(engine: Engine) -> int:
 
 def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        with WHOLE_DEVICE:
+            torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, which psutil does not see

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import weakref
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from mock_hub import BASE, Stall
 from test_server import render, sketch, until
 
 from sdfast import SdfastError
+from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.models.assembly import Assembly
 from sdfast.models.waits import waiting
 from sdfast.web import loader as loading
@@ -152,3 +154,20 @@ def test_no_form_of_path_reaches_a_visitor(path):
         assert error_event(SdfastError(message)) == {"error": shown}
         relative = message.replace(path, "My Models/x")
         assert why_not_loaded("dream", relative) == f"dream could not be loaded: {shown}"
+
+
+def test_gpu_memory_is_freed_only_while_no_graph_can_be_recorded(monkeypatch):
+    held = []
+
+    def freeing():
+        held.append(WHOLE_DEVICE._is_owned())
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", freeing)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
+    choice = ModelChoice("mini")
+    cache = caching.ModelCache(load=None, menu=None, first=choice)
+    cache.add(caching.Loaded(choice, torch.nn.Identity(), live=False))
+    weakref.finalize(cache.get(choice).engine, freeing)
+    cache.drop_oldest()
+    caching._free_bytes(torch.device("cuda"))
+    assert held == [True] * 3
