@@ -101,7 +101,8 @@ def test_a_union_controlnet_reads_a_scribble_in_a_graph(make_sdxl_pipe, place, b
     fused = engine.generate(request)
     assert not fused.notices
     assert distance(fused.images[:1], scribbled) <= tolerance < distance(depth, scribbled)
-    assert distance(fused.images, engine.generate(request, kernels=False).images) <= tolerance
+    guessing = request.replace(guess_mode=True)
+    assert distance(*(engine.generate(guessing, kernels).images for kernels in (True, False))) <= tolerance
 
 
 @pytest.mark.parametrize("use", ["plain", "img2img", "union", "two modes"])

@@ -59,6 +59,8 @@ class StockStages:
             pipe.scheduler = make_scheduler(pipe.scheduler.config, sampling)
             if sampling.holds:  # diffusers tells a UNet that takes no mask by SD's count of channels
                 undo.enter_context(configured(pipe.unet, in_channels=4))
+            if isinstance(union := getattr(pipe, "controlnet", None), ControlNetUnionModel):
+                undo.enter_context(union.register_forward_pre_hook(_fit_control_type, with_kwargs=True))
             return pipe(
                 num_inference_steps=sampling.steps,
                 eta=sampling.eta,
@@ -76,6 +78,11 @@ class StockStages:
         """Unscaled latents to pixels from -1 to 1, both channels-first."""
         with in_float32(self.pipe.vae) if needs_upcast(self.pipe) else nullcontext():
             return self.pipe.vae.decode(latents, return_dict=False)[0]
+
+
+def _fit_control_type(union: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """In guess mode diffusers gives a Union ControlNet half of the batch, but the modes of all, and fails."""
+    return arguments, options | {"control_type": options["control_type"][: len(arguments[0])]}
 
 
 def _control_arguments(pipe: Any, batch: Batch) -> dict[str, Any]:
