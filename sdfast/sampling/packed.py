@@ -16,6 +16,7 @@ from sdfast.blocks.vae import Coder
 from sdfast.models.family import Family
 from sdfast.models.upcast import overflows_in_half
 from sdfast.sampling.conditioners import upload
+from sdfast.sampling.decode import latent_moments
 from sdfast.sampling.loop import Denoiser
 from sdfast.sampling.schedule import make_schedule
 from sdfast.sampling.spec import Batch, Progress
@@ -71,6 +72,8 @@ class PackedStages(StockStages):
         if overflows_in_half(self.pipe):  # stock samples it in float32, which draws other noise
             latents = latents.float()
         mean, log_variance = latents.chunk(2, dim=1)
+        if moments := latent_moments(self.pipe, mean):
+            mean, scale = mean - moments[0], scale / moments[1]
         return Encoded(mean * scale, (log_variance.clamp(-30, 20) / 2).exp() * scale)
 
     def _run_encoder(self, vae: Any, image: Any) -> Tensor:
