@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 import torch
-from diffusers import StableDiffusionXLImg2ImgPipeline
+from diffusers import StableDiffusionXLControlNetImg2ImgPipeline
 from peft import LoraConfig
 
 from sdfast import Engine, Request, accelerate, restore
 from sdfast.adapter.tracker import tracker_of
+from sdfast.bench.check import step_errors
 from sdfast.models.pipeline import make_pipeline
 from sdfast.models.random import random_pipeline, random_union
 from sdfast.sampling.stock import StockStages
@@ -105,13 +106,10 @@ def test_a_union_controlnet_reads_a_scribble_in_a_graph(make_sdxl_pipe, place, b
     assert distance(*(engine.generate(guessing, kernels).images for kernels in (True, False))) <= tolerance
 
 
-@pytest.mark.parametrize("use", ["plain", "img2img", "union", "two modes"])
+@pytest.mark.parametrize("use", ["plain", "union", "two modes"])
 def test_accelerate_covers_the_pipelines_and_a_lora_scale(make_sdxl_pipe, base, scribble, use):
     pipe, options = make_sdxl_pipe(), {"image": scribble.resize((64, 64))}
-    if use == "img2img":
-        parts = {name: part for name, part in pipe.components.items() if name != "controlnet"}
-        pipe, options["strength"] = StableDiffusionXLImg2ImgPipeline(**parts, add_watermarker=False), 0.6
-    elif use != "plain":
+    if use != "plain":
         pipe, maps = with_union(pipe, 8), [options.pop("image"), scribble.rotate(90).resize((64, 64))]
         count = 1 + (use == "two modes")
         options = {"control_image": maps[:count], "control_mode": [2, 7][:count]}
@@ -125,9 +123,26 @@ def test_accelerate_covers_the_pipelines_and_a_lora_scale(make_sdxl_pipe, base, 
     assert not tracker_of(pipe.unet).accelerator.fallbacks
 
 
+def test_doctor_judges_a_union_controlnet_against_float32(make_sdxl_pipe, base):
+    errors = step_errors(Engine(with_union(make_sdxl_pipe(dtype=torch.float16), 6)), base.replace(guidance=1))
+    assert 3e-4 < errors.stock < 3e-2 and errors.passed
+
+
+def test_a_vaes_latent_moments_count_both_ways(make_sdxl_pipe, base, scribble):
+    pipe, image = make_sdxl_pipe(), scribble.resize((64, 72))
+    pipe.vae.register_to_config(latents_mean=[0.5, -9, 3, 0], latents_std=[1, 2, 0.5, 3])
+    request = base.replace(image=image, denoise=0.5, guidance=1)
+    control = Engine(pipe).prepare(request).control
+    stock = StableDiffusionXLControlNetImg2ImgPipeline(**pipe.components, add_watermarker=False)
+    expected = call(
+        stock, request, image=image, control_image=control, strength=0.5, controlnet_conditioning_scale=1.0
+    )
+    assert distance(Engine(pipe).generate(request).images, expected) <= 1
+
+
 def with_an_overflowing_vae(pipe):
     """Its residual streams are a hundred thousand times as large, which its norms undo."""
-    pipe.vae.register_to_config(force_upcast=True, latents_mean=[0.5, -9, 3, 0], latents_std=[1, 2, 0.5, 3])
+    pipe.vae.register_to_config(force_upcast=True)
     for name, weight in pipe.vae.named_parameters():
         writes = any(layer in name for layer in ("conv_in", "conv1", "conv2", "to_out"))
         if writes or (name.endswith("bias") and ("shortcut" in name or "samplers" in name)):

@@ -74,7 +74,7 @@ class _WideWeights(TorchFunctionMode):
     """Widens one layer's weights at a time: a float32 copy of the model would not fit a small card."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (F.conv2d, F.linear, F.group_norm, F.layer_norm):
+        if function in (F.conv2d, F.linear, F.group_norm, F.layer_norm, F.multi_head_attention_forward):
             args, kwargs = _widen((args, kwargs))
         return function(*args, **kwargs or {})
 
