@@ -48,6 +48,8 @@ class Engine:
         self.model = pipe if isinstance(pipe, Model) else Model(pipe)
         if not hasattr(self.pipe, "controlnet"):
             raise SdfastError(f"the engine needs a ControlNet pipeline, not {type(self.pipe).__name__}")
+        if getattr(self.pipe.unet, "encoder_hid_proj", None) is not None:
+            raise SdfastError("call unload_ip_adapter first: the engine loads its own for a `reference`")
         self._accelerator = Accelerator(backend, force)
         self._lock, self._tokenizer_lock = threading.RLock(), threading.Lock()
         self.backend  # noqa: B018 (a backend that cannot run is refused now, not at the first picture)
@@ -84,8 +86,11 @@ class Engine:
 
     def prepare(self, request: Request) -> PreparedRequest:
         """The CPU's part of a request, which can proceed while another one has the GPU."""
-        start = time.perf_counter()
-        request = request.with_defaults(self.model.defaults)
+        start, request = time.perf_counter(), request.with_defaults(self.model.defaults)
+        if self.model.extras.lack(request):
+            with self._lock:
+                self.model.extras.load(self.model, request)
+            start = time.perf_counter()  # loading is no part of a picture's time
         with self._tokenizer_lock:
             prompts = self.model.read_prompts(request)
         return PreparedRequest.of(request, self.model, prompts, start)

@@ -580,3 +580,26 @@ def test_no_object_is_kept_for_each_job(idle, monkeypatch):
         idle.write_many(count)
         idle.run(out=idle.folder / str(count))
     assert blocks[2] - blocks[1] < 200 * 15  # keeping a job costs 200 blocks; caches wander by 1,500 in all
+
+
+def test_a_rows_other_pictures_are_part_of_its_id_and_a_missing_one_is_named(studio):
+    control = '"model=0,map=2.png,strength=0.5"'
+    rows = ["0.png,,,,a", ",0.png,,,b", "0.png,0.png,,,c", "0.png,1.png,0.png,,d", f"0.png,,,{control},e"]
+    studio.write(*rows, "0.png,lost.png", header="scribble,image,mask,controls,image id")
+    assert "line 7: cannot read" in (output := studio.run(status=1)) and "lost.png" in output
+    before = studio.records()[:5]
+    assert "denoise" not in before[0]["settings"] and "scribble" not in before[1]["settings"]
+    assert before[3]["settings"].items() >= {"image": "1.png", "mask": "0.png", "denoise": 0.6}.items()
+    assert before[4]["settings"]["controls"][0].items() >= {"map": "2.png", "strength": 0.5}.items()
+
+    studio.draw("1.png", 3)
+    studio.draw("2.png", 3)
+    studio.run(status=1)
+    kept = [old["id"] == new["id"] for old, new in zip(before, studio.records(), strict=False)]
+    assert kept == [True, True, True, False, False] and sum(studio.batches) == 2
+
+    studio.table = studio.folder / "jobs.jsonl"
+    job = {"scribble": "0.png", "controls": [{"model": 0, "map": "2.png", "strength": 0.5}]}
+    studio.table.write_text(json.dumps(job))
+    studio.run()
+    assert studio.batches == []  # it is the table's job

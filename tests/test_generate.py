@@ -133,5 +133,28 @@ def test_help_has_a_flag_for_every_field_and_imports_no_torch():
     result = subprocess.run(
         command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[1]
     )
-    assert all(f"--{name.replace('_', '-')} " in result.stdout for name in list(Request.model_fields)[1:])
+    flags = [name.replace("_", "-").replace("controls", "control") for name in Request.model_fields]
+    assert all(f"--{flag} " in result.stdout for flag in flags[1:])
     assert not {"torch", "gradio"} & set(result.stderr.split())
+
+
+def test_from_finds_the_other_pictures_again_or_names_the_one_that_is_missing(run, quick, tiny_model):
+    Image.new("RGB", (101, 67), "red").save("paint.png")
+    Image.linear_gradient("L").resize((101, 67)).save("part.png")
+    settings = "--image paint.png --mask part.png --denoise 0.5 --size 32 --steps 2"
+    assert run(f"house.png -o out.png {settings} {quick}").stdout.startswith("out.png: 101x67")
+    assert "Denoising strength: 0.5" in Image.open("out.png").text["parameters"]
+    assert "note" not in run(f"--from out.png -o again.png {quick}").stderr
+    assert (pixels("again.png") == pixels("out.png")).all()
+    assert "would overwrite the image" in run(f"--from out.png -o paint.png {quick}").stderr
+
+    os.rename("paint.png", "moved.png")
+    Image.new("RGB", (101, 67), "blue").save("paint.png")
+    refused = run(f"--from out.png -o other.png {quick}")
+    assert refused.exit_code == 1 and "the image paint.png, which is missing or has changed" in refused.stderr
+
+    control = f"--control {shlex.quote(f'model={tiny_model},map=paint.png,strength=0.5')}"
+    assert run(f"--from out.png --image moved.png {control} -o two.png {quick}").exit_code == 0
+    assert (pixels("two.png") != pixels("out.png")).any()
+    assert "model=tiny,map=paint.png,strength=0.5" in run(f"--from two.png -o other.png {quick}").stderr
+    assert str(tiny_model.parent) not in Image.open("two.png").text["parameters"]

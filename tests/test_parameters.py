@@ -6,7 +6,7 @@ from PIL import Image
 from sdfast import Request, SdfastError
 from sdfast.inputs.files import check_writable
 from sdfast.inputs.parameters import format_parameters, parse_parameters, png_info, read_parameters, save_png
-from sdfast.inputs.request import PICTURES, SAMPLERS, SCHEDULES
+from sdfast.inputs.request import FILE_FIELDS, SAMPLERS, SCHEDULES
 
 # As version 1 was first written. Later releases must read it unchanged.
 SAMPLE = (
@@ -40,7 +40,7 @@ def test_the_format_is_stable_and_describes_one_image_of_a_batch():
     labels = {"Model": "sd15", "LoRAs": "ink:0.5", "ControlNet": "scribble"}
     assert format_parameters(SAMPLE_REQUEST.replace(seed=41, count=3), (768, 512), labels, 2) == SAMPLE
     fields, recorded = parse_parameters(SAMPLE)
-    assert fields.keys() == Request.model_fields.keys() - {*PICTURES, "denoise", "reference_strength"}
+    assert fields.keys() == Request.model_fields.keys() - {*FILE_FIELDS, "denoise", "reference_strength"}
     assert dict(Request(scribble="a.png", **fields)) == dict(SAMPLE_REQUEST)
     assert labels.items() <= recorded.items()
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import sdfast
 from sdfast.adapter.tracker import tracker_of
-from sdfast.models.random import _fill
+from sdfast.models.random import fill
 
 PICTURE = Image.effect_mandelbrot((32, 48), (-2, -1.5, 1, 1.5), 20).convert("RGB")
 MASK = Image.linear_gradient("L").resize(PICTURE.size)
@@ -18,7 +18,7 @@ SIZE = {"width": 32, "height": 48}
 
 
 def seeded(network, like):
-    _fill([network], "cpu", like.dtype, like.device, seed=1)
+    fill([network], "cpu", like.dtype, like.device, seed=1)
     return network
 
 
@@ -62,6 +62,7 @@ def ip_adapter(pipe):
         "norm.bias": new(32),
     }
     pipe.unet._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": layers}])
+    pipe.set_ip_adapter_scale({"down": 0.4, "mid": 0.0, "up": 1.5})
     return pipe, {"image": PICTURE, "ip_adapter_image_embeds": [new(2, 1, 16)]}
 
 
@@ -128,7 +129,7 @@ USES = {
         ),
         None,
     ),
-    "ip-adapter": (ip_adapter, "IP-Adapter"),
+    "ip-adapter": (ip_adapter, None),
     "t2i-adapter": (t2i_adapter, "the call passes down_intrablock_additional_residuals"),
     "freeu": (after(lambda pipe: pipe.enable_freeu(0.9, 0.2, 1.5, 1.6)), "FreeU"),
     "pag": (

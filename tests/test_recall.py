@@ -10,6 +10,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from sdfast import Request, SdfastError
 from sdfast.inputs.parameters import png_info
+from sdfast.web.menu import Menu
 from sdfast.web.uploads import read_upload
 
 COMMON = {"prompt": "a fox", "negative_prompt": "blur", "steps": 24, "guidance": 6, "seed": 77}
@@ -22,7 +23,7 @@ def drop(ink="auto", info=None, **texts):
     for key, text in texts.items():
         info.add_text(key, text if isinstance(text, str) else json.dumps(text))
     Image.new("RGB", (32, 32), "white").save(file, "PNG", pnginfo=info)
-    return read_upload(file.getvalue(), ink)
+    return read_upload(file.getvalue(), ink, Menu([], []))
 
 
 def left(found):

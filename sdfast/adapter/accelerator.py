@@ -13,10 +13,10 @@ from sdfast.backends.reference import Backend
 from sdfast.blocks.packing import Unsupported, has_hooks, require
 from sdfast.errors import KernelError
 from sdfast.models.family import family_of
+from sdfast.models.pipeline import controlnets
 from sdfast.sampling.conditioners import ControlNetConditioner
 from sdfast.sampling.loop import Denoiser
 from sdfast.sampling.packed import PackedModel
-from sdfast.sampling.stock import controlnets
 
 logger = logging.getLogger("sdfast")
 

@@ -92,6 +92,7 @@ class UNetForward(FusedForward):
             time=network.add_to_time(network.embed_time(timestep, timestep_cond), added_cond_kwargs),
             text=encoder_hidden_states.contiguous(),
             residuals=[channels_last(residual) for residual in residuals],
+            adapter=network.adapter_inputs(added_cond_kwargs),
         )
         output = channels_first(output).contiguous()
         return UNet2DConditionOutput(sample=output) if return_dict else (output,)

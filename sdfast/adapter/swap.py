@@ -31,8 +31,8 @@ from sdfast.blocks.text import TextEncoder
 from sdfast.blocks.unet import UNet
 from sdfast.blocks.vit import VisionTransformer, find_vit
 from sdfast.errors import SdfastError
+from sdfast.models.pipeline import controlnets
 from sdfast.models.upcast import overflows_in_half, waive_upcast
-from sdfast.sampling.stock import controlnets
 
 Pipeline = TypeVar("Pipeline")
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from sdfast.batch.plan import Picture
 from sdfast.errors import SdfastError
-from sdfast.inputs.request import MAX_EXACT_INTEGER
+from sdfast.inputs.request import FILE_FIELDS, MAX_EXACT_INTEGER
 
 VERSION = 1
 _OPENING = b'{"version": '
+_STRENGTHS = {"denoise": "image", "reference_strength": "reference"}  # each means nothing without its picture
 
 Record = dict[str, Any]
 
@@ -22,8 +23,9 @@ def describe(picture: Picture, model: Mapping[str, str], **outcome: Any) -> Reco
     record = {"version": VERSION, "source": row.source, "line": row.line, **outcome}
     if request is None:
         return record
-    settings = {"scribble": Path(row.fields["scribble"]).as_posix()}
-    settings |= request.model_dump(exclude={"scribble", "count"})
+    settings = row.describe_files(request, "typed")
+    idle = [name for name, picture in _STRENGTHS.items() if picture not in settings]
+    settings |= request.model_dump(exclude={*FILE_FIELDS, *idle, "count"})
     if request.seed > MAX_EXACT_INTEGER:  # JavaScript and jq would round it to another seed
         settings["seed"] = str(request.seed)
     return record | {"id": picture.id, "seed": settings["seed"], "settings": settings, "model": dict(model)}

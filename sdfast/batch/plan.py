@@ -16,7 +16,7 @@ from typing import Any
 from sdfast.batch.rows import Row
 from sdfast.batch.spool import Spool
 from sdfast.errors import SdfastError
-from sdfast.inputs.request import Request
+from sdfast.inputs.request import FILE_FIELDS, Request
 from sdfast.inputs.scribble import output_size
 
 # A field that `Request` gains later counts only where it differs from its default, which keeps older names.
@@ -58,12 +58,17 @@ def _expand(
 ) -> Iterator[Picture]:
     try:
         request = row.request(defaults)
-        size = output_size(request.size, *row.pixels)
+        size = row.pixels if request.mask else output_size(request.size, *row.pixels)
     except SdfastError as error:  # the row does not go with the model's defaults
         yield Picture(replace(row, error=str(error)))
         return
     group = repr((size, request.sampler, request.schedule, request.steps, request.eta, request.guidance > 1))
-    settings = request.model_dump(exclude={"scribble", "count"}, exclude_defaults=True)
+    if files := {
+        name: file for name, file in row.describe_files(request, "digest").items() if name != "scribble"
+    }:
+        group += repr((request.denoise, list(row.files)))
+        files["has_scribble"] = request.scribble is not None
+    settings = request.model_dump(exclude={*FILE_FIELDS, "count"}, exclude_defaults=True) | files
     settings |= request.model_dump(include=_FIRST_FIELDS)
     job = _digest(row.path.name, row.content, settings, weights)
     repeat = (repeats.pop(job) or 0) + 1  # equal rows are separate jobs

@@ -1,6 +1,5 @@
 """Reading jobs from a folder or a table, and checking them as far as is possible with no model."""
 
-import hashlib
 import os
 import re
 import unicodedata
@@ -8,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from sdfast.batch.spool import Spool
 from sdfast.batch.tables import read_csv, read_json_lines
 from sdfast.errors import SdfastError
 from sdfast.inputs.images import IMAGE_SUFFIXES, open_image
-from sdfast.inputs.request import Request, overlay
+from sdfast.inputs.origins import file_digest
+from sdfast.inputs.request import PICTURES, Request, overlay
 from sdfast.inputs.scribble import output_size
 from sdfast.inputs.text import read_text
 from sdfast.inputs.weights import parse_weights
@@ -24,40 +24,80 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _OTHER_IMAGES = (".svg",)  # reported as bad rows rather than passed over in silence
 
 
+class File(NamedTuple):
+    path: Path
+    digest: str  # SHA-256
+    typed: str  # the path as the user wrote it
+
+
 @dataclass(frozen=True)
 class Row:
     source: str  # the name of the jobs file or, in a folder, of the sketch
     line: int | None
-    fields: dict[str, Any] = field(default_factory=dict)  # with the scribble's path as the user wrote it
+    fields: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     skipped: tuple[str, ...] = ()  # columns that are no field of `Request`
-    path: Path = Path()
-    content: str = ""  # the scribble's SHA-256
-    pixels: tuple[int, int] = (0, 0)
+    files: dict[str, File] = field(default_factory=dict)  # by the names of `Request.pictures`
+    pixels: tuple[int, int] = (0, 0)  # of the file that decides the picture's shape
 
     @property
     def place(self) -> str:
         return f"{self.source}, line {self.line}" if self.line else self.source
 
+    @property
+    def path(self) -> Path:
+        """Of the file that its pictures are named after."""
+        return self.files[self._subject].path
+
+    @property
+    def content(self) -> str:
+        """That file's SHA-256, if the row is sound."""
+        return self.files[self._subject].digest if self.files else ""
+
+    @property
+    def _subject(self) -> str:
+        return next(name for name in ("scribble", "image", "map 1") if name in self.files)
+
     def request(self, defaults: Mapping[str, Any]) -> Request:
-        return Request(**overlay(defaults, self.fields) | {"scribble": self.path})
+        request = Request(**overlay(defaults, self.fields))
+        paths = {name: self.files[name].path if name in self.files else None for name in PICTURES}
+        controls = [
+            dict(control) | {"map": self.files[f"map {number}"].path}
+            for number, control in enumerate(request.controls, 1)
+            if f"map {number}" in self.files
+        ]
+        return request.replace(**paths, controls=controls)
+
+    def describe_files(self, request: Request, by: Literal["digest", "typed"]) -> dict[str, Any]:
+        """Those of the request's fields that name files, in a form for JSON."""
+        names = {name: getattr(file, by) for name, file in self.files.items()}
+        controls = [
+            dict(control) | {"map": names[f"map {number}"]}
+            for number, control in enumerate(request.controls, 1)
+        ]
+        return {name: names[name] for name in PICTURES if name in names} | (
+            {"controls": controls} if controls else {}
+        )
 
     def check_unchanged(self) -> None:
-        """A picture's id holds the sketch's bytes, so it must not be made from others."""
-        with suppress(OSError):
-            if _hash(self.path) == self.content:
-                return
-        raise SdfastError(f"{self.path} changed during the run: run again to make it from the new sketch")
+        """A picture's id holds its files' bytes, so it must not be made from others."""
+        for path, digest, _ in self.files.values():
+            with suppress(OSError):
+                if file_digest(path) == digest:
+                    continue
+            raise SdfastError(f"{path} changed during the run: run again to make it from the new file")
 
 
 def read_rows(jobs: Path, flags: Mapping[str, Any]) -> Spool[Row]:
     """Every job, with `flags` for the fields that it leaves out, or with what is wrong with it."""
-    Request(scribble=jobs, **flags)  # a bad flag is one error, not one for each row
+    Request(
+        **{"scribble": jobs, "image": jobs} | dict(flags)
+    )  # a bad flag is one error, not one for each row
     rows: Spool[Row] = Spool()
     home, read = (jobs, _read_folder(jobs, flags)) if jobs.is_dir() else (jobs.parent, _read_table(jobs))
     for row in read:
         try:
-            checked = row if row.error else _check(replace(row, fields={**flags, **row.fields}), home)
+            checked = row if row.error else _check(row, flags, home)
         except SdfastError as error:
             checked = replace(row, error=str(error))
         rows.add(checked)
@@ -66,26 +106,33 @@ def read_rows(jobs: Path, flags: Mapping[str, Any]) -> Spool[Row]:
     return rows
 
 
-def _check(row: Row, home: Path) -> Row:
-    request = Request(**row.fields)
+def _check(row: Row, flags: Mapping[str, Any], home: Path) -> Row:
+    """A row's paths start from the jobs' folder, and a flag's from the current one."""
+    fields = {**flags, **row.fields}
+    request = Request(**fields)
     parse_weights(request.full_prompt)
     parse_weights(request.negative_prompt)
-    typed = os.path.expanduser(row.fields["scribble"])
+    files, sizes = {}, {}
+    for name, typed in request.pictures.items():
+        own = (name if name in PICTURES else "controls") in row.fields
+        path = _find(str(typed), home if own else Path())
+        with open_image(path) as image:
+            sizes[name], files[name] = image.size, File(path, file_digest(path), Path(str(typed)).as_posix())
+    name = next(name for name in ("image", "scribble", "map 1") if name in sizes)
+    if "size" in fields and request.mask is None:
+        output_size(request.size, *sizes[name], name)
+    return replace(row, fields=fields, files=files, pixels=sizes[name])
+
+
+def _find(typed: str, home: Path) -> Path:
+    if not os.path.exists(home / typed):  # a file's own name may start with ~
+        typed = os.path.expanduser(typed)
     # macOS stores an accent apart from its letter, and other systems tell the two spellings apart.
     spellings = [home / typed, *(home / unicodedata.normalize(form, typed) for form in ("NFC", "NFD"))]
     path = next(filter(os.path.exists, spellings), spellings[0])
     if os.path.exists(path) and not os.path.isfile(path):
         raise SdfastError(f"{path} is not a file")
-    with open_image(path) as image:
-        pixels, content = image.size, _hash(path)
-    if "size" in row.fields:
-        output_size(request.size, *pixels)
-    return replace(row, path=path, content=content, pixels=pixels)
-
-
-def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return path
 
 
 def _read_table(jobs: Path) -> Iterator[Row]:

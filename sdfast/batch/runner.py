@@ -1,5 +1,6 @@
 """Keeps the GPU busy: while it makes one batch, threads read the next ones and write the last."""
 
+import math
 import os
 import re
 import threading
@@ -50,7 +51,7 @@ class Runner:
     def batch_size(self, job: PreparedRequest) -> int:
         """By default a power of two that leaves memory to spare. A CPU batches only small pictures."""
         pixels = max((self._memory - _MEMORY_FOR_WEIGHTS) / _MEMORY_PER_PIXEL, 512**2)
-        fitting = max(1, int(pixels / (job.control.width * job.control.height)))
+        fitting = max(1, int(pixels / math.prod(job.size)))
         return self._batch_size or min(_USUAL_BATCH, 1 << fitting.bit_length() - 1)
 
     def run(self, pictures: Iterable[Picture]) -> None:

@@ -11,13 +11,15 @@ from itertools import chain, islice
 from typing import Any
 
 from sdfast.errors import SdfastError
-from sdfast.inputs.request import Request
+from sdfast.inputs.request import FILE_FIELDS, Request
 
 Entry = tuple[int, dict[str, Any] | SdfastError]  # a row's first line, and its fields or its fault
 
 _SEPARATORS = ",;\t|"
 _HEADER_REACH = 50  # lines
 _MISSPELLING = 0.68  # a likeness to a field that "negative" has, and "notes" and "comment" do not
+_CLOSE_MISSPELLING = 0.85
+_PAINTING = ("image", "mask", "reference", "controls")
 _NEXT_VALUE = re.compile(r"[^\s,\[\]]")
 _FIELDS = Request.model_fields
 _TEXTS = {name for name, field in _FIELDS.items() if field.annotation is str}
@@ -88,10 +90,10 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
         for separator in _SEPARATORS:
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
             known = _FIELDS.keys() & map(_field_name, cells)
-            if "scribble" in known and len(known) > most:
+            if known & {"scribble", "image", "controls"} and len(known) > most:
                 best, most = (number, separator, cells), len(known)
     if best is None:
-        raise SdfastError("it has no header row with a column named scribble")
+        raise SdfastError("it has no header row with a column named scribble or image")
     return best
 
 
@@ -131,13 +133,18 @@ def _columns(headings: list[str]) -> list[str]:
         if name in _FIELDS:
             if names.count(name) > 1:
                 raise SdfastError(f"{name} is given twice")
-        elif not name.startswith("#") and (
-            close := difflib.get_close_matches(name, _FIELDS, n=1, cutoff=_MISSPELLING)
-        ):
+        elif not name.startswith("#") and (close := _close_fields(name)):
             raise SdfastError(
                 f"unknown column {heading[:60]!r}: did you mean {close[0]}? Start a name with # to skip it"
             )
     return names
+
+
+def _close_fields(name: str) -> list[str]:
+    """Tables have notes under headings such as `image id`, so those fields need a closer likeness."""
+    close = difflib.get_close_matches(name, _FIELDS, cutoff=_MISSPELLING)
+    closer = difflib.get_close_matches(name, _FIELDS, cutoff=_CLOSE_MISSPELLING)
+    return [field for field in close if field in closer or field not in _PAINTING]
 
 
 def _from_cells(columns: list[str], cells: list[str], separator: str) -> dict[str, Any]:
@@ -165,6 +172,11 @@ def _from_json(line: str) -> dict[str, Any]:
         raise SdfastError('a job should be an object, as in {"scribble": "cat.png", "prompt": "a cat"}')
     fields = {}
     for name, (_, value) in zip(_columns([key for key, _ in pairs]), pairs, strict=True):
+        if name == "controls" and isinstance(value, list | tuple):  # objects arrive as their pairs
+            value = [
+                dict(each) if isinstance(each, tuple) else each
+                for each in (value if isinstance(value, list) else [value])
+            ]
         value = _from_text(name, value.strip()) if isinstance(value, str) else value
         if not name.startswith("#") and value is not None and (value != "" or name in _TEXTS):
             fields[name] = value
@@ -180,4 +192,5 @@ def _from_text(name: str, text: str) -> str:
         return re.sub(r"\D", "", text)
     if name in _FRACTIONS | _WHOLE_NUMBERS and re.fullmatch(r"-?\d*,\d+", text):
         return text.replace(",", ".")
-    return text.replace("\\", "/") if name == "scribble" else text
+    is_json = name == "controls" and text.startswith(("[", "{"))
+    return text.replace("\\", "/") if name in FILE_FIELDS and not is_json else text

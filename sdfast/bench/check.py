@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from sdfast.engine import Engine, make_batch
 from sdfast.inputs.request import Request
-from sdfast.sampling.stock import controlnets
+from sdfast.models.pipeline import controlnets
 
 TIMESTEP = 500  # at the first ones a trained UNet mostly repeats its input
 FLOAT32_ALLOWANCE = 1e-4  # a float32 model is its own reference, but our sums run in another order

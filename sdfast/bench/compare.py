@@ -18,8 +18,8 @@ from sdfast.bench.memory import MemoryMeter
 from sdfast.bench.report import KERNELS, STOCK, Comparison, Environment, Measurement, Report
 from sdfast.engine import Engine, Result
 from sdfast.errors import Cancelled
-from sdfast.inputs.request import Request
-from sdfast.inputs.scribble import control_map, scribble_notices
+from sdfast.inputs.request import FILE_FIELDS, Request
+from sdfast.inputs.scribble import picture_size, scribble_notices
 from sdfast.models import Model
 from sdfast.sampling.spec import Progress
 
@@ -58,8 +58,8 @@ def compare_engine(
 
 def describe(job: str, model: Model, request: Request) -> Comparison:
     """A comparison with no sides yet."""
-    settings = request.model_dump(mode="json", exclude={"scribble"}) | {
-        "size": list(control_map(request).size)
+    settings = request.model_dump(mode="json", exclude=set(FILE_FIELDS)) | {
+        "size": list(picture_size(request))
     }
     dtype = str(model.pipe.unet.dtype).removeprefix("torch.")
     return Comparison(job=job, model=model.name, dtype=dtype, notices=model.notices, settings=settings)

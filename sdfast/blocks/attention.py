@@ -22,13 +22,15 @@ PLAIN_PROCESSORS = (
     processors.SlicedAttnProcessor,
     processors.XFormersAttnProcessor,
 )
+IP_PROCESSORS = (processors.IPAdapterAttnProcessor, processors.IPAdapterAttnProcessor2_0)
 FOR_LAYER_NORM = Epilogue(statistics="rows")
 
 
 def _expect_attention(attention: Any, standalone: bool = False) -> None:
     expect(attention, processors.Attention)
     processor = type(attention.processor)
-    require(processor in PLAIN_PROCESSORS, f"unknown attention processor {processor.__name__}")
+    known = PLAIN_PROCESSORS + IP_PROCESSORS * attention.is_cross_attention
+    require(processor in known, f"unknown attention processor {processor.__name__}")
     extras = (attention.spatial_norm, attention.norm_q, attention.norm_k, attention.norm_cross)
     plain = not any(extras) and attention.scale_qk and attention.rescale_output_factor == 1
     wrapped = (attention.group_norm is not None, attention.residual_connection)
@@ -58,14 +60,30 @@ class SelfAttention:
 class CrossAttention:
     def __init__(self, attention: Any, packer: Packer, norm: Norm) -> None:
         self.heads, self.query = attention.heads, packer.keep(packer.linear(attention.to_q).after(norm))
-        self.out = packer.keep(packer.linear(attention.to_out[0]))
-        self.keys_values = packer.text.add(_projections(attention, packer, "kv"))
+        out = packer.linear(attention.to_out[0])
+        # The sum of two attentions needs no pass of its own: the second is a bypass with the same weights.
+        self.out, self.out_of_two = packer.keep(out), packer.keep(replace(out, bypass=out.weight))
+        self.module, self.keys_values = attention, packer.text.add(_projections(attention, packer, "kv"))
+        self.adapter: list[Tensor] = []  # the key and value weights of an IP-Adapter that is in the model
+        if isinstance(processor := attention.processor, IP_PROCESSORS):
+            require(len(processor.to_k_ip) == 1, "several IP-Adapters")
+            layers = processor.to_k_ip[0], processor.to_v_ip[0]
+            self.adapter = [packer.keep(packer.linear(layer)).weight for layer in layers]
 
     def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation) -> Activation:
         query = ops.linear(x.tensor, self.query, row_statistics=x.row_statistics).tensor
-        key, value = conditioning.keys_values[..., self.keys_values].chunk(2, dim=-1)
-        attended = ops.attention(query.flatten(1, 2), key, value, self.heads).unflatten(1, query.shape[1:3])
-        return ops.linear(attended, self.out, replace(FOR_LAYER_NORM, residual=x.tensor))
+        epilogue = replace(FOR_LAYER_NORM, residual=x.tensor)
+
+        def attend(keys_values: Tensor) -> Tensor:
+            key, value = keys_values[..., self.keys_values].chunk(2, dim=-1)
+            return ops.attention(query.flatten(1, 2), key, value, self.heads).unflatten(1, query.shape[1:3])
+
+        attended = attend(conditioning.keys_values)
+        if conditioning.reference is None:
+            return ops.linear(attended, self.out, epilogue)
+        return ops.linear(
+            attended, self.out_of_two, replace(epilogue, bypass=(attend(conditioning.reference),))
+        )
 
 
 class TransformerBlock:

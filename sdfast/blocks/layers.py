@@ -24,6 +24,7 @@ class Conditioning(NamedTuple):
     shifts: Tensor  # [batch or 1, every ResNet's channels]
     text: Tensor  # [batch, tokens, width]
     keys_values: Tensor  # [batch, tokens, every cross-attention's keys and values]
+    reference: Tensor | None = None  # the same of an IP-Adapter's tokens, the values scaled by its strength
 
 
 Layer = Callable[..., Activation]  # takes a backend, the conditioning or None, and its inputs

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sdfast.backends.operands import Activation
 from sdfast.backends.reference import Backend, repeat_batch
+from sdfast.blocks.attention import IP_PROCESSORS, Transformer
 from sdfast.blocks.layers import FOR_GROUP_NORM, Conditioning, OutputHead
 from sdfast.blocks.network import Network, pack_units, pack_upsampler, run
 from sdfast.blocks.packing import Packer, expect, require
@@ -30,6 +31,11 @@ class UNetEncoder(Network):
         embeddings = [model.time_embedding, *filter(None, [getattr(model, "add_embedding", None)])]
         adapted = any(isinstance(layer, LoraLayer) for part in embeddings for layer in part.modules())
         require(packer.lora_scale == 1 or not adapted, "a LoRA scale for the time embedding")
+        projected = getattr(model, "encoder_hid_proj", None) is not None
+        require(
+            projected or not any(isinstance(module, IP_PROCESSORS) for module in model.modules()),
+            "an IP-Adapter whose tokens are part of the text",
+        )
         self.conv_in = packer.keep(packer.conv(model.conv_in))
         for stage in model.down_blocks:
             expect(stage, stages.CrossAttnDownBlock2D, stages.DownBlock2D)
@@ -84,7 +90,10 @@ class UNetEncoder(Network):
 class UNet(UNetEncoder):
     def __init__(self, model: Any, packer: Packer) -> None:
         require(not model.config.center_input_sample, "a centred input")
-        require(model.encoder_hid_proj is None, "conditioning other than text, such as an IP-Adapter")
+        adapted = model.config.encoder_hid_dim_type == "ip_image_proj" and not hasattr(
+            model, "text_encoder_hid_proj"
+        )
+        require(model.encoder_hid_proj is None or adapted, "conditioning other than text and an IP-Adapter's")
         for stage in model.up_blocks:
             expect(stage, stages.CrossAttnUpBlock2D, stages.UpBlock2D)
             require(not all(getattr(stage, factor, None) for factor in FREEU_FACTORS), "FreeU")
@@ -94,6 +103,40 @@ class UNet(UNetEncoder):
         self.up = [(pack_units(stage, packer), pack_upsampler(stage, packer)) for stage in model.up_blocks]
         self.bottom = -1 - len(self.up[0][0])  # the first of the features that the first stage reads
         self.head = OutputHead(model, packer)
+        units = [*self.down, self.middle, *(unit for units, _ in self.up for unit in units)]
+        transformers = [layer for unit in units for layer in unit if isinstance(layer, Transformer)]
+        self.cross_attentions = [block.cross_attention for each in transformers for block in each.blocks]
+        if model.encoder_hid_proj is not None:
+            whole = not packer.fallbacks and all(attention.adapter for attention in self.cross_attentions)
+            require(whole, "an IP-Adapter beside layers that stay stock")
+
+    def project_reference(
+        self, tokens: Tensor, weights: Sequence[Sequence[Tensor]], scales: Tensor
+    ) -> Tensor:
+        """`Conditioning.reference`, from each cross-attention's key and value weights and row of scales.
+
+        It stays on PyTorch: its rows are few, and the weights need not be packed.
+        """
+        assert self.text_projection is not None
+        joint = tokens.new_zeros(*tokens.shape[:2], len(self.text_projection.weight))
+        for attention, (to_key, to_value), scale in zip(self.cross_attentions, weights, scales, strict=True):
+            key, value = joint[..., attention.keys_values].chunk(2, dim=-1)
+            key.copy_(F.linear(tokens, to_key))
+            value.copy_(F.linear(tokens, to_value) * scale[:, None, None])
+        return joint
+
+    def adapter_inputs(self, added: dict[str, Any] | None) -> list[Tensor]:
+        """What `forward` needs for an IP-Adapter that is in the model: its tokens and its scales."""
+        if self.model.encoder_hid_proj is None:
+            return []
+        require(added and "image_embeds" in added, "an IP-Adapter with no image")
+        assert added is not None
+        scales = [attention.module.processor.scale[0] for attention in self.cross_attentions]
+        require(
+            all(isinstance(scale, int | float) for scale in scales), "an IP-Adapter's scale for each image"
+        )
+        (tokens,) = self.model.encoder_hid_proj(added["image_embeds"])
+        return [tokens.flatten(1, 2), torch.tensor(scales, dtype=torch.float32)[:, None].to(self.device)]
 
     def decode_bottom(
         self, ops: Backend, conditioning: Conditioning, features: Sequence[Activation]
@@ -116,9 +159,20 @@ class UNet(UNetEncoder):
         return self.head(ops, x)
 
     def forward(
-        self, ops: Backend, latents: Tensor, time: Tensor, text: Tensor, residuals: list[Tensor]
+        self,
+        ops: Backend,
+        latents: Tensor,
+        time: Tensor,
+        text: Tensor,
+        residuals: list[Tensor],
+        adapter: Sequence[Tensor] = (),
     ) -> Tensor:
         conditioning = self.condition(ops, time, text)
+        if adapter:
+            weights = [attention.adapter for attention in self.cross_attentions]
+            conditioning = conditioning._replace(
+                reference=self.project_reference(adapter[0], weights, adapter[1])
+            )
         features = self.encode(ops, conditioning, latents)
         if residuals:
             features = [

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from sdfast.errors import SdfastError
-from sdfast.inputs.request import Request, limits
+from sdfast.inputs.request import PICTURES, Request, limits
 
 if TYPE_CHECKING:
     from sdfast.engine import Engine
@@ -128,12 +128,18 @@ def _request_flag(name: str) -> inspect.Parameter:
     help, metavar = field.description or "", "TEXT"
     if bounds := limits(name):
         help, metavar = f"{help} From {bounds[0]} to {bounds[1]}.", "N"
+    elif name in PICTURES:
+        metavar = "FILE"
     elif name == "size":
         metavar = "N|WxH"
     elif get_origin(field.annotation) is Literal:
         help, metavar = f"{help} One of {', '.join(get_args(field.annotation))}.", "NAME"
     if field.annotation is bool:
         annotation: Any = Annotated[bool | None, _flag(f"--{flag}/--no-{flag}", help)]
+    elif name == "controls":
+        annotation = Annotated[
+            list[str] | None, _flag("--control", f"{help} Repeat for more.", "KEY=VALUE,...")
+        ]
     else:
         default = f" Default: {field.default}." if field.default not in ("", None) else ""
         annotation = Annotated[str | None, _flag(f"--{flag}", help + default, metavar)]

@@ -13,8 +13,10 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from sdfast.errors import SdfastError
+from sdfast.inputs.controls import MAX_CONTROLS
 from sdfast.inputs.files import write_atomically
 from sdfast.inputs.images import open_image
+from sdfast.inputs.origins import Origin
 from sdfast.inputs.request import Request, format_size
 
 _VERSION = 1
@@ -46,11 +48,20 @@ _FIELDS = {
     "Requested size": "size",
     "Eta DDIM": "eta",
     "Ink": "ink",
+    "Denoising strength": "denoise",
+    "Reference strength": "reference_strength",
     "Added prompt": "added_prompt",
     "Exact prompt": "prompt",
     "Exact negative prompt": "negative_prompt",
 }
 _CONTROL_FIELDS = {"Weight": "strength", "Guidance Start": "control_start", "Guidance End": "control_end"}
+_PICTURE_KEYS = {"image": "Image", "mask": "Mask", "reference": "Reference"}
+_MORE_CONTROL_FIELDS = {
+    "Weight": "strength",
+    "Guidance Start": "start",
+    "Guidance End": "end",
+    "Union Mode": "mode",
+}
 KNOWN_KEYS = {*_FIELDS, "ControlNet 0"}
 _GUESS_MODE = "ControlNet is more important"
 
@@ -62,7 +73,8 @@ def png_info(request: Request, control: Image.Image, model: Mapping[str, str], i
     """
     info = PngInfo()
     info.add_text("parameters", format_parameters(request, control.size, model, index))
-    info.add_text(_SCRIBBLE_KEY, base64.b64encode(_png(control.convert("1"))).decode())
+    if request.scribble is not None:
+        info.add_text(_SCRIBBLE_KEY, base64.b64encode(_png(control.convert("1"))).decode())
     return info
 
 
@@ -88,10 +100,12 @@ def format_parameters(
         "Seed": request.seed + index,
         "Size": format_size(size),
         **{key: value for key, value in model.items() if key != "ControlNet"},
+        "Denoising strength": None if request.image is None else request.denoise,
         "Clip skip": request.clip_skip,
         "RNG": "CPU",
         "Eta DDIM": request.eta or None,
         "ControlNet 0": _join(control),
+        **_other_pictures(request),
         "Requested size": None if request.size == size else format_size(request.size),
         "Ink": None if request.ink == "auto" else request.ink,
         "Added prompt": request.added_prompt or None,
@@ -106,6 +120,31 @@ def format_parameters(
         if read[name] != getattr(request, name):
             pairs[f"Exact {name.replace('_', ' ')}"] = getattr(request, name)
     return f"{head}\n{_join(pairs)}"
+
+
+def _other_pictures(request: Request) -> dict[str, Any]:
+    pairs: dict[str, Any] = {}
+    for number, control in enumerate(request.controls, 1):
+        settings = {key: getattr(control, name) for key, name in _MORE_CONTROL_FIELDS.items()}
+        model = {"Model": Path(control.model).name.removesuffix(".safetensors")}
+        pairs[f"ControlNet {number}"] = _join(model | Origin.of(control.map).pairs("Image") | settings)
+    for name, key in _PICTURE_KEYS.items():
+        if (source := getattr(request, name)) is not None:
+            pairs |= Origin.of(source).pairs(key)
+    return pairs | {"Reference strength": None if request.reference is None else request.reference_strength}
+
+
+def read_origins(pairs: Mapping[str, str]) -> tuple[dict[str, Origin], list[dict[str, Any]]]:
+    """From a text of ours: its other pictures by their fields, and its controls, each map an `Origin`."""
+    pictures = {name: Origin.read(pairs, key) for name, key in _PICTURE_KEYS.items() if key in pairs}
+    units = (_split(pairs.get(f"ControlNet {number + 1}", "")) for number in range(MAX_CONTROLS))
+    controls = [
+        {"model": unit["Model"], "map": Origin.read(unit, "Image")}
+        | {name: unit[key] for key, name in _MORE_CONTROL_FIELDS.items() if key in unit}
+        for unit in units
+        if unit.keys() >= {"Model", "Image"}
+    ]
+    return pictures, controls
 
 
 def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
@@ -155,7 +194,9 @@ def read_parameters(path: Path, with_scribble: bool = False) -> tuple[dict[str, 
             raise SdfastError(f"cannot reuse {path}: {error}") from None
         if with_scribble and _SCRIBBLE_KEY in text:
             scribble = Image.open(io.BytesIO(base64.b64decode(text[_SCRIBBLE_KEY])), formats=["PNG"])
-            fields |= {"scribble": scribble, "ink": "light", "size": scribble.size}
+            fields |= {"scribble": scribble, "ink": "light"}
+            if "Image" not in pairs:  # which decides the shape, and with a mask the size
+                fields["size"] = scribble.size
     return fields, pairs
 
 

@@ -11,7 +11,8 @@ from typing import Any
 from sdfast.errors import SdfastError
 from sdfast.inputs.comfy import read_graph
 from sdfast.inputs.images import open_image
-from sdfast.inputs.parameters import KNOWN_KEYS, parse_parameters, read_parameters
+from sdfast.inputs.origins import Origin
+from sdfast.inputs.parameters import KNOWN_KEYS, parse_parameters, read_origins, read_parameters
 from sdfast.inputs.request import Request, RequestError, normalise_choice
 
 # The names in ComfyUI's graph and in the JSON of Fooocus and SwarmUI, in lower case and letters alone.
@@ -24,6 +25,7 @@ _ALIASES = {
     "sampler": ("sampler", "samplername"),
     "schedule": ("scheduler", "schedule", "scheduletype"),
     "clip_skip": ("clipskip",),
+    "denoise": ("denoise", "denoisingstrength"),
     "width": ("width",),
     "height": ("height",),
     "Model": ("model", "basemodel"),
@@ -40,6 +42,8 @@ class Recalled:
     labels: dict[str, str]  # `Model`, and for a picture of sdfast's also `Preset`, `LoRAs` and the like
     foreign: bool = False
     left: dict[str, Any] = field(default_factory=dict)  # the settings that could not be taken
+    pictures: dict[str, Origin] = field(default_factory=dict)  # those that it was made from, by their fields
+    controls: list[dict[str, Any]] = field(default_factory=list)  # likewise, each with an `Origin` as its map
 
     @property
     def notices(self) -> list[str]:
@@ -55,7 +59,11 @@ def recall(path: Path, with_scribble: bool = False) -> Recalled | None:
         texts = getattr(image, "text", {})
     text = texts.get("parameters", "")
     if ", sdfast: " in text.rstrip().rpartition("\n")[2]:
-        return Recalled(*read_parameters(path, with_scribble))
+        fields, pairs = read_parameters(path, with_scribble)
+        pictures, controls = read_origins(pairs)
+        left = {name: origin.name for name, origin in pictures.items()}
+        left |= {f"ControlNet {control['model']}": control["map"].name for control in controls}
+        return Recalled(fields, pairs, left=left, pictures=pictures, controls=controls)
     for read, source in ((_from_json, text), (_from_automatic1111, text), (_from_comfy, texts.get("prompt"))):
         if source and (found := read(source)):
             return _sift(*found)

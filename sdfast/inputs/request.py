@@ -12,6 +12,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from sdfast.errors import SdfastError
+from sdfast.inputs.controls import ControlInput, check_picture, split_controls
 
 Sampler = Literal[
     "ddim",
@@ -42,6 +43,7 @@ MAX_EXACT_INTEGER = 2**53 - 1  # of a float, and so of JavaScript and most reade
 MAX_PROMPT_LENGTH = 5000
 MAX_STEPS = 100
 PICTURES = ("scribble", "image", "mask", "reference")  # the fields that hold a path or a PIL image
+FILE_FIELDS = (*PICTURES, "controls")  # all that can name a file
 _SYNONYMS = {  # AUTOMATIC1111's and ComfyUI's names of schedules
     **dict.fromkeys(("automatic", "uniform", "normal", "ddim-uniform"), "default"),
     **dict.fromkeys(("sgm-uniform", "simple"), "trailing"),
@@ -127,6 +129,10 @@ class Request(BaseModel):
     reference_strength: float = Field(
         default=0.6, ge=0, le=2, description="How closely to follow the reference."
     )
+    controls: tuple[ControlInput, ...] = Field(
+        default=(),
+        description="Another ControlNet: model=NAME,map=FILE, and any of strength, start, end and mode.",
+    )
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -141,8 +147,13 @@ class Request(BaseModel):
 
     @property
     def pictures(self) -> dict[str, Path | Image.Image]:
-        """Those that were given, by their fields."""
-        return {name: source for name in PICTURES if (source := getattr(self, name)) is not None}
+        """Those that were given, by their fields, and then the controls' as `map 1` and so on."""
+        own = {name: source for name in PICTURES if (source := getattr(self, name)) is not None}
+        return own | {f"map {number}": control.map for number, control in enumerate(self.controls, 1)}
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.reference is not None and self.reference_strength > 0
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed. The unset ones stay unset."""
@@ -171,11 +182,12 @@ class Request(BaseModel):
     @field_validator(*PICTURES, mode="before")
     @classmethod
     def _check_picture(cls, value: Any) -> Any:
-        if value is None or isinstance(value, Image.Image):
-            return value
-        if isinstance(value, str | Path) and str(value).strip():
-            return Path(value)
-        raise ValueError("should be a file's path or a PIL image")
+        return None if value is None else check_picture(value)
+
+    @field_validator("controls", mode="before")
+    @classmethod
+    def _split_controls(cls, value: Any) -> Any:
+        return split_controls(value)
 
     @field_validator("size", mode="before")
     @classmethod
@@ -210,7 +222,7 @@ class Request(BaseModel):
     def _check_together(self) -> Self:
         if self.mask is not None and self.image is None:
             raise ValueError("a mask needs the image that it marks a part of")
-        if self.scribble is None and self.image is None:
+        if self.scribble is None and self.image is None and not self.controls:
             raise ValueError("scribble is missing: give one, or an image to start from")
         if self.control_start >= self.control_end:
             raise ValueError(
@@ -267,7 +279,11 @@ def _describe(fault: Mapping[str, Any]) -> str:
     message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
     if not fault["loc"]:
         return message
-    name = str(fault["loc"][0])
+    name, *inside = map(str, fault["loc"])
+    if name == "controls" and inside:
+        name = ": ".join([f"control {int(inside[0]) + 1}", *inside[1:2]])
+        if fault["type"] == "extra_forbidden":
+            return f"{name} is none of {', '.join(ControlInput.model_fields)}"
     if fault["type"] == "missing":
         return f"{name} is missing"
     if fault["type"] == "extra_forbidden":
@@ -277,7 +293,7 @@ def _describe(fault: Mapping[str, Any]) -> str:
         return f"{name} {message}"
     if fault["type"] == "string_unicode":
         return f"{name} is not valid Unicode text"
-    if fault["type"] in ("greater_than_equal", "less_than_equal") and (bounds := limits(name)):
+    if fault["type"] in ("greater_than_equal", "less_than_equal") and not inside and (bounds := limits(name)):
         message = f"should be from {bounds[0]} to {bounds[1]}"
     given = " ".join(repr(fault["input"]).split())
     return f"{name} {message.partition(', unable to')[0]}, not {given[:60]}"

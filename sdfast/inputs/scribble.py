@@ -54,6 +54,13 @@ def scribble_notices(request: Request, control: Image.Image) -> list[str]:
     return notices
 
 
+def picture_size(request: Request) -> tuple[int, int]:
+    """The width and height of a request's pictures."""
+    name = next(name for name in ("image", "scribble", "map 1") if name in request.pictures)
+    height, width = read_pixels(request.pictures[name])[0].shape[:2]
+    return (width, height) if request.mask is not None else output_size(request.size, width, height, name)
+
+
 def output_size(
     size: int | tuple[int, int], width: int, height: int, name: str = "scribble"
 ) -> tuple[int, int]:

@@ -52,7 +52,7 @@ class Preset(BaseModel):
             changes["sdxl"] = (self.sdxl or self).then(other.sdxl or other)
         return self.model_copy(update=changes)
 
-    @field_validator("base", "controlnet", "vae", "loras", check_fields=False)
+    @field_validator("base", "controlnet", "vae", "loras", "ip_adapter", "image_encoder", check_fields=False)
     @classmethod
     def _check_sources(cls, sources: Any) -> Any:
         if re.search(r"[\b\t\n\f\r]", "".join(sources or ())):  # "models\new" is valid TOML
@@ -70,6 +70,8 @@ class Recipe(Preset):
     """The parts of a model, and the settings that suit it."""
 
     base: str | None = None
+    ip_adapter: str | None = None  # for a reference. Unset, these two are the family's standard model's
+    image_encoder: str | None = None
     sdxl: None = None
     presets: dict[str, Preset] = {}  # for this model, these replace the presets of the same names
 
@@ -167,7 +169,9 @@ def _anchor(entry: Entry, folder: Path) -> Entry:
         beside = os.path.abspath(folder / source)
         return beside if os.path.exists(split_weight(beside)[0]) else source
 
-    parts = entry.model_dump(include={"base", "controlnet", "vae"}, exclude_none=True)
+    parts = entry.model_dump(
+        include={"base", "controlnet", "vae", "ip_adapter", "image_encoder"}, exclude_none=True
+    )
     changes: dict[str, Any] = {key: anchor(source) for key, source in parts.items()}
     if entry.sdxl:
         changes["sdxl"] = _anchor(entry.sdxl, folder)

@@ -1,22 +1,22 @@
 """From a model's name to a stock pipeline on its device."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 import torch
-from transformers.utils import logging as transformers_logging
 
 from sdfast.errors import SdfastError
 from sdfast.models.assembly import Assembly, Base
 from sdfast.models.catalog import Catalog, Recipe, read_catalog
 from sdfast.models.devices import choose_device, choose_dtype, device_notices, offload
 from sdfast.models.embeddings import add_embeddings
+from sdfast.models.extras import Extras
 from sdfast.models.family import FAMILIES, Family
 from sdfast.models.folder import Kind, ModelFolder
 from sdfast.models.lora import fetch_lora, split_weight
 from sdfast.models.model import Model
+from sdfast.models.parts import without_progress_bars
 from sdfast.models.sources import DownloadError, label
 
 DEFAULT_MODEL = "sd15"
@@ -69,7 +69,7 @@ def load_model(
             assembly.add_safety_checker(catalog.recipe(DEFAULT_MODEL))
         # Before the weights, since a mistyped name should not cost a model's download.
         lora_files = [fetch(split_weight(lora)[0]) for lora in (*map(str, loras), *recipe.loras)]
-        with _without_progress_bars():
+        with without_progress_bars():
             pipe = assembly.load()
     except DownloadError as error:
         raise _with_advice(error, name, source, catalog) from None
@@ -88,6 +88,7 @@ def load_model(
         own_loras=recipe.loras,
         hint=recipe.hint,
         folder=folder,
+        extras=Extras(recipe, standard),
         _fetch_lora=fetch,
     )
     if loras or recipe.loras:
@@ -112,15 +113,3 @@ def _with_advice(error: DownloadError, name: str, base: str, catalog: Catalog) -
             borrowing = "" if base == standard.base else f"{name} takes what it lacks from {key}, but sdfast "
             return SdfastError(f"{borrowing}{error}. --model mini needs no download.")
     return error
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """Hide transformers' bar for reading weights, which takes a moment, but not the hub's for downloads."""
-    previous = transformers_logging.set_tqdm_hook(
-        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
-    )
-    try:
-        yield
-    finally:
-        transformers_logging.set_tqdm_hook(previous)

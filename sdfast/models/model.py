@@ -10,6 +10,7 @@ from sdfast.inputs.prompt import Embeddings, Prompts, tokenize_each
 from sdfast.inputs.request import Request
 from sdfast.inputs.tags import split_tags
 from sdfast.models.embeddings import left_in_loras
+from sdfast.models.extras import Extras
 from sdfast.models.family import Family, family_of
 from sdfast.models.folder import ModelFolder
 from sdfast.models.lora import Adapters, fetch_lora, split_weight
@@ -34,6 +35,7 @@ class Model:
     hint: str | None = None  # what the model knows, for someone about to write a prompt
     folder: ModelFolder | None = None  # the user's own, which alone a prompt can name LoRAs from
     embeddings: Embeddings = field(default_factory=Embeddings, repr=False)
+    extras: Extras = field(default_factory=Extras, repr=False)
     _fetch_lora: Callable[[str], Path] = field(default=fetch_lora, repr=False)
     _adapters: Adapters = field(default_factory=lambda: Adapters("lora"), init=False, repr=False)
     _prompt_adapters: Adapters = field(default_factory=lambda: Adapters("prompt"), init=False, repr=False)

@@ -4,6 +4,8 @@ Parts are loaded one by one because community repositories mix variants: an fp16
 """
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,14 @@ from diffusers import (
 )
 from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
-from transformers import CLIPImageProcessorPil, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
+from transformers import (
+    CLIPImageProcessorPil,
+    CLIPTextModel,
+    CLIPTextModelWithProjection,
+    CLIPTokenizer,
+    CLIPVisionModelWithProjection,
+)
+from transformers.utils import logging as transformers_logging
 
 from sdfast.errors import SdfastError
 from sdfast.models.checks import tensor_shapes
@@ -34,6 +43,7 @@ _CLASSES = {
     "vae": AutoencoderKL,
     "text_encoder": CLIPTextModel,
     "text_encoder_2": CLIPTextModelWithProjection,
+    "image_encoder": CLIPVisionModelWithProjection,
     "safety_checker": StableDiffusionSafetyChecker,
 }
 _UNION_MARK = "task_embedding"  # a tensor that only a Union ControlNet has
@@ -125,3 +135,15 @@ def load_scheduler(repository: Repository, file: Path | None) -> DDIMScheduler:
 def load_feature_extractor(repository: Repository) -> CLIPImageProcessorPil:
     with reading(f"the feature extractor of {repository}"):
         return CLIPImageProcessorPil.from_pretrained(repository.configs / "feature_extractor")
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Hide transformers' bar for reading weights, which takes a moment, but not the hub's for downloads."""
+    previous = transformers_logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)

@@ -1,5 +1,7 @@
-"""The stock pipeline that a set of components makes."""
+"""The stock pipeline that a set of components makes, and the ControlNets that it runs with."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from diffusers import (
@@ -25,3 +27,30 @@ def make_pipeline(components: dict[str, Any]) -> Any:
         pipe.safety_checker = components.get("safety_checker")  # which the engine runs, not the pipeline
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def own_controlnets(pipe: Any) -> list[Any]:
+    controlnet = getattr(pipe, "controlnet", None)
+    return [] if controlnet is None else list(getattr(controlnet, "nets", [controlnet]))
+
+
+def controlnets(pipe: Any) -> list[Any]:
+    """Its own, and then those that requests have added."""
+    return own_controlnets(pipe) + getattr(pipe, "_added_controlnets", [])
+
+
+def add_controlnet(pipe: Any, network: Any) -> int:
+    """Returns its place. It is none of the pipeline's components, so `pipe(...)` works as before."""
+    vars(pipe).setdefault("_added_controlnets", []).append(network)
+    return len(controlnets(pipe)) - 1
+
+
+@contextmanager
+def configured(model: Any, **values: Any) -> Iterator[None]:
+    """A model whose config has these values for a while."""
+    config = model.config
+    model.register_to_config(**values)
+    try:
+        yield
+    finally:
+        model._internal_dict = config

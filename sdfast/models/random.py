@@ -55,7 +55,7 @@ def random_parts(architecture: str, device: Device, dtype: torch.dtype, home: De
     sizes = find_architecture(architecture)
     with init_empty_weights():
         networks = sizes.networks()
-    _fill(networks.values(), device, dtype, home)
+    fill(networks.values(), device, dtype, home)
     if sizes.family is SD15:
         return networks | {"tokenizer": _tokenizer(), "scheduler": DDIMScheduler(**SCHEDULE)}
     tokenizers = {"tokenizer": _tokenizer(), "tokenizer_2": _tokenizer(pad_token="!")}
@@ -66,7 +66,7 @@ def random_taesd(device: Device, dtype: torch.dtype, home: Device) -> Autoencode
     """The small VAE of the `live` preset. TAESDXL has the same layers."""
     with init_empty_weights():
         network = AutoencoderTiny()
-    _fill([network], device, dtype, home)
+    fill([network], device, dtype, home)
     return network
 
 
@@ -74,11 +74,11 @@ def random_union(architecture: str, device: Device, dtype: torch.dtype, home: De
     """A Union ControlNet for an SDXL architecture. The plain one has 6 modes, and ProMax 8."""
     with init_empty_weights():
         network = find_architecture(architecture).union(modes)
-    _fill([network], device, dtype, home)
+    fill([network], device, dtype, home)
     return network
 
 
-def _fill(networks: Iterable[Any], device: Device, dtype: torch.dtype, home: Device, seed: int = 0) -> None:
+def fill(networks: Iterable[Any], device: Device, dtype: torch.dtype, home: Device, seed: int = 0) -> None:
     generator = None if torch.device(device).type == "meta" else torch.Generator(device).manual_seed(seed)
     for network in networks:
         for name, empty in list(network.named_parameters()):

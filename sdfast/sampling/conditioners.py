@@ -1,8 +1,9 @@
 """What steers a denoising step besides its latents: the time and the prompt, and any ControlNets."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -52,11 +53,12 @@ class TimeAndText:
         return Inputs([text, graphs.run(network.project_text, text=text)], [times])
 
     def conditioning(self, fixed: list[Tensor], rows: list[Tensor]) -> Conditioning:
+        """`fixed` is what `prepare` gave, and may go on with a reference's keys and values."""
         projection = self._network.time_projection
         shifts, time = rows[0].tensor_split(
             [len(projection.weight) if projection else rows[0].shape[1] // 2], dim=1
         )
-        return Conditioning(time, shifts, fixed[0], fixed[1])
+        return Conditioning(time, shifts, *fixed)
 
 
 def _embed_times(network: UNetEncoder, added: dict[str, Tensor] | None, schedule: Schedule) -> Tensor:
@@ -78,8 +80,15 @@ class ControlNetConditioner(Recordable):
         if self._place not in batch.specs[0].controls:
             return Inputs([], [])
         device, maps = self.network.device, [spec.controls[self._place].map for spec in batch.specs]
+        mode = batch.specs[0].controls[self._place].mode
+        if mode is not None:
+            batch = replace(
+                batch, added=(batch.added or {}) | {"control_type": upload(self._type(mode), device)}
+            )
         hints = {
-            key: graphs.run(self.embed_map, pixels=upload(torch.from_numpy(np.array(each)), device))
+            key: graphs.run(
+                self.embed_map, pixels=upload(torch.from_numpy(np.array(each)), device), mode=mode
+            )
             for key, each in {id(each): each for each in maps}.items()
         }
         hint = torch.cat([hints[id(each)] for each in maps])
@@ -89,12 +98,18 @@ class ControlNetConditioner(Recordable):
         )
 
     def apply(self, ops: Backend, latents: Tensor, fixed: list[Tensor], rows: list[Tensor]) -> Steer:
-        features = self.network.encode(ops, self._time_and_text.conditioning(fixed, rows), latents, fixed[-1])
+        features = self.network.encode(
+            ops, self._time_and_text.conditioning(fixed[:-1], rows), latents, fixed[-1]
+        )
         return lambda ops, targets, part: self.network.steer(ops, features, rows[-1], targets, part)
 
-    def embed_map(self, ops: Backend, pixels: Tensor) -> Tensor:
+    def embed_map(self, ops: Backend, pixels: Tensor, mode: int | None) -> Tensor:
         levels = (pixels / 255).to(self.network.conv_in.weight.dtype).view(1, *pixels.shape[:2], -1)
-        return self.network.embed_hint(ops, levels.expand(-1, -1, -1, 3).contiguous())
+        modes: dict[str, Any] = {} if mode is None else {"modes": (mode,)}
+        return self.network.embed_hint(ops, levels.expand(-1, -1, -1, 3).contiguous(), **modes)
+
+    def _type(self, mode: int) -> Tensor:
+        return torch.eye(len(self.network.model.task_embedding))[None, mode]
 
     def _scales(self, batch: Batch, steps: int) -> Tensor:
         """[steps, residuals, texts]. In guess mode the unconditional half gets no residuals."""

@@ -1,6 +1,7 @@
 """The fused denoising loop: what does not change between steps is computed once, and a step is a graph."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from sdfast.backends.reference import Backend, channels_first
 from sdfast.blocks.packing import require
 from sdfast.blocks.unet import UNet
 from sdfast.sampling.conditioners import Conditioner, TimeAndText
+from sdfast.sampling.image_prompt import ImagePrompt
 from sdfast.sampling.schedule import Schedule
 from sdfast.sampling.spec import Batch, Progress
 from sdfast.sampling.terms import Encoded, Terms
@@ -22,6 +24,7 @@ class Denoiser(Recordable):
         self.unet, self.conditioners, self.ops, self._graphs = unet, tuple(conditioners), unet.ops, graphs
         self.device, self.dtype = unet.device, unet.conv_in.weight.dtype
         self._time_and_text = TimeAndText(unet)
+        self._image_prompt = lru_cache(maxsize=1)(partial(ImagePrompt, unet))
 
     @property
     def capturable(self) -> bool:
@@ -38,7 +41,9 @@ class Denoiser(Recordable):
         """Latents [images, channels, height, width], of this width and height."""
         steps, head = len(schedule.timesteps), self.unet.head.conv.weight
         terms = Terms(batch, schedule, (len(head), size[1], size[0]), head, image)
+        reference = [self._image_prompt(batch.adapter).prepare(self._graphs, batch)] if batch.adapter else []
         inputs = [self._time_and_text.prepare(self._graphs, batch, schedule)]
+        inputs[0].fixed.extend(reference)
         inputs += [conditioner.prepare(self._graphs, batch, schedule) for conditioner in self.conditioners]
 
         def rows(step: int) -> list[list[Tensor]]:

@@ -54,7 +54,7 @@ class PackedStages(StockStages):
         )
 
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
-        if self.model.denoiser is None:
+        if self.model.denoiser is None or (batch.adapter and self.model.denoiser.unet.fallbacks):
             return super().denoise(batch, progress)
         image = self._encode(batch) if batch.sampling.reads_image else None  # first, to keep the GPU busy
         width, height = (side // self.pipe.vae_scale_factor for side in batch.size)

@@ -2,27 +2,22 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import diffusers
 import torch
 
 from sdfast.models.family import SDXL, family_of
+from sdfast.models.pipeline import own_controlnets
 from sdfast.models.upcast import overflows_in_half
 
 Task = Literal["", "Img2Img", "Inpaint"]
 
 
-def controlnets(pipe: Any) -> list[Any]:
-    controlnet = getattr(pipe, "controlnet", None)
-    return [] if controlnet is None else list(getattr(controlnet, "nets", [controlnet]))
-
-
 def pipeline_for(pipe: Any, task: Task, networks: Sequence[Any]) -> Any:
     """The pipeline of the same family for a task with these ControlNets."""
-    if not task and list(networks) == controlnets(pipe):
+    if not task and list(networks) == own_controlnets(pipe):
         return pipe
     union = any(isinstance(network, diffusers.ControlNetUnionModel) for network in networks)
     words = "XL" * (family_of(pipe) is SDXL) + "ControlNet" * bool(networks) + "Union" * union
@@ -51,14 +46,3 @@ def _encoding_vae(pipe: Any) -> Any:
     spare.register_to_config(force_upcast=True)
     vars(spare.encoder).pop("forward", None)
     return spare
-
-
-@contextmanager
-def configured(model: Any, **values: Any) -> Iterator[None]:
-    """A model whose config has these values for a while."""
-    config = model.config
-    model.register_to_config(**values)
-    try:
-        yield
-    finally:
-        model._internal_dict = config

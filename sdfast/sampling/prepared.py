@@ -10,15 +10,17 @@ import numpy as np
 import torch
 from PIL import Image
 
-from sdfast.errors import SdfastError
+from sdfast.inputs.guides import fit_map, read_map, read_reference
 from sdfast.inputs.painting import Painting, read_painting
 from sdfast.inputs.prompt import Prompts
 from sdfast.inputs.request import MAX_STEPS, Request
-from sdfast.inputs.scribble import control_map, scribble_notices
+from sdfast.inputs.scribble import control_map, output_size, scribble_notices
 from sdfast.models import Model
+from sdfast.models.extras import check_modes
 from sdfast.models.family import Text
+from sdfast.models.ip_adapter import IpAdapter
 from sdfast.sampling.schedule import Sampling
-from sdfast.sampling.spec import Batch, Control, ImageSpec
+from sdfast.sampling.spec import Batch, Control, ImageSpec, Reference
 from sdfast.sampling.stock import StockStages
 
 
@@ -32,30 +34,35 @@ class PreparedRequest:
     sampling: Sampling
     first: ImageSpec  # the others differ in their seeds
     painting: Painting | None
+    adapter: IpAdapter | None
     milliseconds: float
 
     @classmethod
     def of(cls, request: Request, model: Model, prompts: Prompts, start: float) -> Self:
-        """`request` has its defaults filled in, and the work on it began at `start`."""
-        r, painting, sampling, controls = request, None, Sampling.of(request), {}
-        held: list[np.ndarray] = []
+        """`request` has its defaults, and `model` all that it needs. The work on it began at `start`."""
+        r, maps = request, [read_map(each.map) for each in request.controls]
+        painting, sampling, held, canvas = None, Sampling.of(r), list[np.ndarray](), None
         if r.image is not None:
-            own_side = model.defaults.get("size", model.family.size)
-            painting = read_painting(r, int(np.min(own_side)), model.pipe.vae_scale_factor)
-            sampling, held = _steps_from(painting, r.denoise, sampling)
-        control = control_map(r, painting.picture_size if painting else None)
-        if r.scribble is not None:
-            controls[0] = Control(control, r.strength, r.control_start, r.control_end)
-        if painting and painting.window:
-            crop = painting.window.crop
-            controls = {
-                key: replace(each, map=crop(each.map, painting.size)) for key, each in controls.items()
-            }
+            own_side = int(np.min(model.defaults.get("size", model.family.size)))
+            painting = read_painting(r, own_side, model.pipe.vae_scale_factor)
+            (sampling, held), canvas = _steps_from(painting, r.denoise, sampling), painting.picture_size
+        elif r.scribble is None:
+            canvas = output_size(r.size, maps[0].shape[1], maps[0].shape[0], "map")
+        control = control_map(r, canvas)
+        controls = _controls(r, model, control, maps)
+        if painting and (window := painting.window):
+            controls = {key: replace(c, map=window.crop(c.map, painting.size)) for key, c in controls.items()}
         pixels = painting.pixels if painting and sampling.reads_image else None
-        first = ImageSpec(r.seed, r.guidance, r.guess_mode, controls, pixels, held)
-        if r.reference is not None:
-            raise SdfastError("a reference cannot be used yet")
-        return cls(r, control, prompts, sampling, first, painting, 1e3 * (time.perf_counter() - start))
+        reference = (
+            Reference(read_reference(r.pictures["reference"]), r.reference_strength)
+            if r.uses_reference
+            else None
+        )
+        first = ImageSpec(r.seed, r.guidance, r.guess_mode, controls, pixels, held, reference)
+        adapter = model.extras.adapter if reference else None
+        return cls(
+            r, control, prompts, sampling, first, painting, adapter, 1e3 * (time.perf_counter() - start)
+        )
 
     @property
     def size(self) -> tuple[int, int]:
@@ -65,7 +72,8 @@ class PreparedRequest:
     @property
     def shape(self) -> Hashable:
         """Jobs of one shape can share a batch."""
-        return self.size, self.prompts.shape, self.sampling, frozenset(self.first.controls)
+        modes = frozenset((place, control.mode) for place, control in self.first.controls.items())
+        return self.size, self.prompts.shape, self.sampling, modes, self.adapter
 
     @property
     def notices(self) -> list[str]:
@@ -86,6 +94,21 @@ class PreparedRequest:
 
 
 Wanted = Sequence[tuple[PreparedRequest, int]]  # images, each by its job and its index there
+
+
+def _controls(
+    request: Request, model: Model, scribble: Image.Image, maps: list[np.ndarray]
+) -> dict[int, Control]:
+    controls = {}
+    if request.scribble is not None:
+        controls[0] = Control(scribble, request.strength, request.control_start, request.control_end)
+    for place, each, pixels in zip(model.extras.places(request), request.controls, maps, strict=True):
+        controls[place] = Control(
+            fit_map(pixels, scribble.size), each.strength, each.start, each.end, each.mode
+        )
+    if maps:
+        check_modes(model.pipe, {place: control.mode for place, control in controls.items()})
+    return controls
 
 
 def _steps_from(painting: Painting, denoise: float, sampling: Sampling) -> tuple[Sampling, list[np.ndarray]]:
@@ -116,4 +139,6 @@ def make_batch(stages: StockStages, wanted: Wanted) -> Batch:
     parts = zip(*(encoded[job] for job, _ in wanted), strict=True)
     text = Text(*(None if part[0] is None else torch.stack(part, dim=1).flatten(0, 1) for part in parts))  # type: ignore[arg-type]
     added = stages.family.added_conditioning(text, first.size)
-    return Batch([job.spec(index) for job, index in wanted], first.size, first.sampling, text, added)
+    return Batch(
+        [job.spec(index) for job, index in wanted], first.size, first.sampling, text, added, first.adapter
+    )

@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from sdfast.models.family import Text
+from sdfast.models.ip_adapter import IpAdapter
 from sdfast.sampling.schedule import Sampling
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
@@ -21,9 +22,16 @@ class Control:
     strength: float
     start: float  # the shares of the steps between which it steers
     end: float
+    mode: int | None = None  # of a Union ControlNet, if not the scribble's
 
     def strength_at(self, step: int, steps: int) -> float:
         return self.strength if step / steps >= self.start and (step + 1) / steps <= self.end else 0.0
+
+
+@dataclass(frozen=True)
+class Reference:
+    picture: np.ndarray  # uint8 [height, width, 3]
+    strength: float
 
 
 @dataclass(frozen=True)
@@ -34,17 +42,19 @@ class ImageSpec:
     controls: dict[int, Control]  # by the ControlNet's place in the pipeline. The scribble's is the first
     image: np.ndarray | None = None  # uint8 [height, width, 3], if the sampling reads one
     held: Sequence[np.ndarray] = ()  # for each of `Sampling.holds`, a flag for each latent. Later areas win
+    reference: Reference | None = None
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Images that are denoised together. They use the same ControlNets."""
+    """Images that are denoised together. They use the same ControlNets, in the same modes."""
 
     specs: Sequence[ImageSpec]
     size: tuple[int, int]  # width and height, in pixels
     sampling: Sampling
     text: Text
     added: dict[str, Tensor] | None  # the family's added conditioning
+    adapter: IpAdapter | None = None  # if the images have references
 
     @property
     def guided(self) -> bool:

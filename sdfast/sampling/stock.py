@@ -14,9 +14,10 @@ from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.blocks.text import encode_text
 from sdfast.inputs.prompt import Prompts
 from sdfast.models.family import Text, family_of
+from sdfast.models.pipeline import configured, controlnets
 from sdfast.models.upcast import in_float32, needs_upcast
 from sdfast.sampling.noise import seeded_generator
-from sdfast.sampling.pipelines import Task, configured, controlnets, pipeline_for
+from sdfast.sampling.pipelines import Task, pipeline_for
 from sdfast.sampling.schedule import make_scheduler
 from sdfast.sampling.spec import Batch, Progress
 
@@ -59,8 +60,13 @@ class StockStages:
             pipe.scheduler = make_scheduler(pipe.scheduler.config, sampling)
             if sampling.holds:  # diffusers tells a UNet that takes no mask by SD's count of channels
                 undo.enter_context(configured(pipe.unet, in_channels=4))
-            if isinstance(union := getattr(pipe, "controlnet", None), ControlNetUnionModel):
-                undo.enter_context(union.register_forward_pre_hook(_fit_control_type, with_kwargs=True))
+            for network in controlnets(pipe):
+                if isinstance(network, ControlNetUnionModel):
+                    undo.enter_context(network.register_forward_pre_hook(_fit_control_type, with_kwargs=True))
+            if pipe is not self.pipe:  # which alone knows what is offloaded
+                undo.callback(self.pipe.maybe_free_model_hooks)
+            if batch.adapter and first.reference:
+                undo.enter_context(batch.adapter.installed(pipe.unet, first.reference.strength))
             return pipe(
                 num_inference_steps=sampling.steps,
                 eta=sampling.eta,
@@ -72,6 +78,7 @@ class StockStages:
                 **_text_arguments(batch),
                 **_image_arguments(batch),
                 **_control_arguments(pipe, batch),
+                **_reference_arguments(batch),
             ).images
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -82,7 +89,8 @@ class StockStages:
 
 def _fit_control_type(union: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """In guess mode diffusers gives a Union ControlNet half of the batch, but the modes of all, and fails."""
-    return arguments, options | {"control_type": options["control_type"][: len(arguments[0])]}
+    latents = arguments[0] if arguments else options["sample"]
+    return arguments, options | {"control_type": options["control_type"][: len(latents)]}
 
 
 def _control_arguments(pipe: Any, batch: Batch) -> dict[str, Any]:
@@ -97,7 +105,7 @@ def _control_arguments(pipe: Any, batch: Batch) -> dict[str, Any]:
         "control_guidance_end": [control.end for control in controls],
     }
     if union:
-        arguments["control_mode"] = [SCRIBBLE_MODE]
+        arguments["control_mode"] = [SCRIBBLE_MODE if each.mode is None else each.mode for each in controls]
     several = union or hasattr(pipe.controlnet, "nets")
     given = {name: values if several else values[0] for name, values in arguments.items()}
     return given | {"guess_mode": batch.specs[0].guess_mode}
@@ -115,6 +123,15 @@ def _image_arguments(batch: Batch) -> dict[str, Any]:
         return arguments
     mask = Image.fromarray(_free_area(batch, 0)).resize(batch.size, Image.Resampling.NEAREST)
     return arguments | size | {"mask_image": mask}
+
+
+def _reference_arguments(batch: Batch) -> dict[str, Any]:
+    if not (batch.adapter and (reference := batch.specs[0].reference)):
+        return {}
+    embedding = batch.adapter.embed(batch.adapter.pixels(reference.picture))[None].to(batch.text.tokens)
+    return {
+        "ip_adapter_image_embeds": [torch.cat([torch.zeros_like(embedding)] * batch.guided + [embedding])]
+    }
 
 
 def _free_area(batch: Batch, step: int) -> np.ndarray:

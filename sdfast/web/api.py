@@ -1,4 +1,4 @@
-"""The `/generate` endpoint, for gradio_client. Its parameters are the fields of `Request`."""
+"""The `/generate` endpoint, for gradio_client. It takes the fields of `Request`, but for `controls`."""
 
 import asyncio
 import inspect
@@ -11,7 +11,7 @@ from gradio.context import LocalContext
 from pydantic import TypeAdapter, ValidationError
 
 from sdfast.errors import Cancelled, SdfastError
-from sdfast.inputs.request import Request
+from sdfast.inputs.request import PICTURES, Request
 from sdfast.web.cache import Cache
 from sdfast.web.controls import SETTINGS
 from sdfast.web.jobs import Job
@@ -26,18 +26,18 @@ _POLL_SECONDS = 0.1
 def add_api(blocks: gr.Blocks, loader: Loader, worker: Worker, cache: Cache) -> None:
     """Call within `with blocks`."""
 
-    async def run(
-        scribble: Any, model: str | None, preset: str | None, kernels: Any, **settings: Any
-    ) -> Pictures:
-        if not (isinstance(scribble, dict) and "path" in scribble):
-            raise SdfastError("scribble should be handle_file(PATH)")
+    async def run(model: str | None, preset: str | None, kernels: Any, **settings: Any) -> Pictures:
         given = {name: value for name, value in settings.items() if value is not None}
-        request, kernels = Request(scribble=Path(scribble["path"]), **given), _read_switch(kernels)
+        paths = {name: _read_upload(name, given[name]) for name in PICTURES if name in given}
+        request, kernels = Request(**given | paths), _read_switch(kernels)
         engine = (await loader.open(loader.models.choose(model, preset), job := Job())).engine
         try:
             return await job.run(worker, lambda task: Pictures.generate(engine, request, kernels, task))
         except SdfastError as error:
-            raise SdfastError(str(error).replace(str(request.scribble), "the scribble")) from None
+            message = str(error)
+            for name, path in paths.items():
+                message = message.replace(str(path), f"the {name}")
+            raise SdfastError(message) from None
 
     async def generate(*values: Any) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """Turn a scribble into PNG files with their settings. What is left out takes the model's default."""
@@ -66,12 +66,13 @@ def add_api(blocks: gr.Blocks, loader: Loader, worker: Worker, cache: Cache) -> 
     settings = [parameter(name, annotation) for name, annotation in types.items()]
     split = SETTINGS.index("ink") + 1  # callers may count on places, so newer settings go last
     parameters = [
-        parameter("scribble", gr.FileData, inspect.Parameter.empty),
+        parameter("scribble", gr.FileData),
         *settings[:split],
         parameter("model", str),
         parameter("preset", str),
         parameter("kernels", bool, True),
         *settings[split:],
+        *(parameter(name, gr.FileData) for name in PICTURES[1:]),
     ]
     signature = inspect.Signature(parameters, return_annotation=tuple[list[gr.FileData], dict])
     generate.__signature__ = signature  # type: ignore[attr-defined]
@@ -88,6 +89,12 @@ def _allow_short_calls(blocks: gr.Blocks) -> None:
         return preprocess(function, values + [None] * (len(function.inputs) - len(values)), *rest, **options)
 
     blocks.preprocess_data = padded  # type: ignore[method-assign, assignment]
+
+
+def _read_upload(name: str, file: Any) -> Path:
+    if not (isinstance(file, dict) and "path" in file):
+        raise SdfastError(f"{name} should be handle_file(PATH)")
+    return Path(file["path"])
 
 
 def _read_switch(kernels: Any) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from sdfast.inputs.request import MAX_PROMPT_LENGTH, PICTURES, Request, format_size, limits
+from sdfast.inputs.request import FILE_FIELDS, MAX_PROMPT_LENGTH, Request, format_size, limits
 
-SETTINGS = [name for name in Request.model_fields if name not in PICTURES]
+SETTINGS = [name for name in Request.model_fields if name not in FILE_FIELDS]
 
 _IN_VIEW = ["strength", "steps", "guidance", "count", "size", "seed"]  # the rest is folded away
 _FOLDED_FIRST = ["added_prompt", "negative_prompt", "clip_skip", "sampler", "schedule", "eta"]

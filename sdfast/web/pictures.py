@@ -89,6 +89,8 @@ def canvas_request(sketch: str, settings: Mapping[str, Any]) -> Request:
 
 def within_limits(request: Request, engine: Engine) -> Request:
     """The request with its defaults filled in, unless it asks too much."""
+    if request.controls:  # they name files and downloads
+        raise SdfastError("more ControlNets can be used only from Python, the command line and batch files")
     request = request.with_defaults(engine.model.defaults)
     with open_image(request.pictures.get("image") or request.pictures["scribble"]) as image:
         width, height = output_size(request.size, *image.size)

@@ -259,6 +259,19 @@ def test_the_api_gives_the_pictures_that_the_page_gives(url, client):
     assert np.array_equal(Image.open(paths[1]), Image.open(io.BytesIO(base64.b64decode(page.split(",")[1]))))
 
 
+def test_the_api_redoes_a_part_of_an_upload_and_no_visitor_names_a_controlnet(url, client, tmp_path):
+    Image.new("RGB", (70, 50), "red").save(image := tmp_path / "image.png")
+    Image.linear_gradient("L").resize((70, 50)).save(mask := tmp_path / "mask.png")
+    files = {"image": handle_file(image), "mask": handle_file(mask)}
+    paths, _ = client.predict(**files, denoise=1, model="other", api_name="/generate")
+    red = (np.array(Image.open(paths[0])) == (255, 0, 0)).all(axis=-1)
+    assert red.shape == (50, 70) and red[:24].all() and not red[30:].all()
+    with pytest.raises(AppError, match="mask should be handle_file"):
+        client.predict(image=files["image"], mask=str(mask), api_name="/generate")
+    settings = {"controls": f"model=0,map={image}"}
+    assert "ControlNet" in render(url, sketch=png_url(Image.open(TEAPOT)), settings=settings)["error"]
+
+
 def test_the_api_takes_only_uploads_and_configured_models(url, client, spy):
     with pytest.raises(AppError, match="no such model"):
         client.predict(handle_file(TEAPOT), model="someone/model", api_name="/generate")

@@ -1,10 +1,11 @@
 """`sdfast generate`: one scribble to one or more pictures."""
 
 import dataclasses
+import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -51,7 +52,7 @@ def generate(
     kernels: KernelsFlag = "on",
     model: ModelFlags,
 ) -> None:
-    """Turn a scribble into a picture."""
+    """Turn a scribble, a painting or both into a picture."""
     recalled = recall(earlier, with_scribble=scribble is None) if earlier else Recalled({}, {})
     if recalled is None:
         raise SdfastError(f"{earlier} carries no generation parameters")
@@ -59,8 +60,12 @@ def generate(
     if scribble:
         fields.pop("ink", None)  # it described the earlier scribble
         fields["scribble"] = scribble
-    if "scribble" not in fields:
-        raise SdfastError(f"{earlier} holds no scribble: name one" if earlier else "name a scribble file")
+    if earlier and not recalled.foreign:
+        fields |= _find_pictures(earlier, recalled, settings)
+    if not {*fields, *settings} & {"scribble", "image", "controls"}:
+        raise SdfastError(
+            f"{earlier} holds no scribble: name one" if earlier else "name a scribble file, or give --image"
+        )
     request = Request(**overlay(fields, settings))
 
     # Loading a model takes long, so whatever can be refused is refused first.
@@ -68,9 +73,9 @@ def generate(
         read_pixels(picture)
     parse_weights(request.full_prompt)
     parse_weights(request.negative_prompt)
-    _check_outputs(output, request.count, save_control, scribble)
+    _check_outputs(output, request.count, save_control, request.pictures)
 
-    for notice in recalled.notices:
+    for notice in recalled.notices if recalled.foreign else ():
         _note(notice)
     engine = _recall_model(model, recalled).load()
     if recalled.labels:
@@ -78,7 +83,9 @@ def generate(
     if engine.model.hint:
         _note(engine.model.hint)
     request = request.with_defaults(engine.model.defaults)
-    paths = _check_outputs(output, request.count, save_control, scribble)  # a preset may set the count
+    paths = _check_outputs(
+        output, request.count, save_control, request.pictures
+    )  # a preset may set the count
     result = _run(engine, request, kernels == "on")
 
     for notice in result.notices:
@@ -93,14 +100,36 @@ def generate(
     print(f"Generated in {sum(result.timings.values()) / 1000:.2f} s on {code}.", file=sys.stderr)
 
 
-def _check_outputs(output: Path, count: int, control: Path | None, scribble: Path | None) -> list[Path]:
+def _find_pictures(earlier: Path, recalled: Recalled, flags: Mapping[str, Any]) -> dict[str, Path]:
+    """Those that an earlier picture was made from and no flag replaces: beside it, or in this folder."""
+    found, missing = {}, []
+    for name, origin in recalled.pictures.items():
+        if name in flags:
+            continue
+        if path := origin.find(earlier.parent, Path()):
+            found[name] = path
+        else:
+            missing.append(
+                f"the {name} {origin.name}, which is missing or has changed: give it with --{name}"
+            )
+    for control in () if "controls" in flags else recalled.controls:  # a PNG must not choose a download
+        text = ",".join(f"{key}={value}" for key, value in (control | {"map": control["map"].name}).items())
+        missing.append(
+            f"another ControlNet: give its source and its map, as in --control {shlex.quote(text)}"
+        )
+    if missing:
+        raise SdfastError(f"{earlier} was made with {'; and with '.join(missing)}")
+    return found
+
+
+def _check_outputs(output: Path, count: int, control: Path | None, inputs: Mapping[str, Any]) -> list[Path]:
     """The pictures' paths, once it is known that all files can be written without harming each other."""
     extra = [control] if control else []
     for path in (output, *extra):
         if path.suffix.lower() != ".png":
             raise SdfastError(f"cannot write {path}: pictures are PNG files, so end the name in .png")
     paths = [output] if count == 1 else [output.with_stem(f"{output.stem}-{i + 1}") for i in range(count)]
-    taken = {scribble.resolve(): "the scribble"} if scribble else {}
+    taken = {path.resolve(): f"the {name}" for name, path in inputs.items() if isinstance(path, Path)}
     for path in paths + extra:
         check_writable(path)
         if path.resolve() in taken:
