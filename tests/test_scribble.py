@@ -67,7 +67,7 @@ def test_deep_images_give_the_map_of_8_bits(ink, tmp_path, suffix, dtype, white)
     ],
 )
 def test_every_format_and_mode(scribble, ink, tmp_path, suffix, mode):
-    scribble.convert(mode).save(tmp_path / f"drawing.{suffix}")
+    scribble.convert(mode).save(tmp_path / f"drawing.{suffix}", compression="tiff_lzw")
     assert_close(control(tmp_path / f"drawing.{suffix}"), ink, slack=0)
 
 
@@ -161,6 +161,11 @@ def test_any_size_goes_in_and_a_rounded_one_is_reported(scribble, drawn, size, e
     result = control_map(request)
     assert result.size == expected
     assert any("gives 504x336" in notice for notice in scribble_notices(request, result)) == reported
+
+
+def test_a_single_translucent_pixel():
+    """OpenCV takes so small an array for a scalar."""
+    assert control(Image.new("RGBA", (1, 1), (200, 30, 90, 128)), size=64).shape == (64, 64)
 
 
 def test_another_shape_gets_margins_and_is_not_stretched(scribble, ink):

@@ -10,7 +10,7 @@ from PIL import Image
 from sdfast.errors import SdfastError
 from sdfast.inputs.images import open_image, read_pixels
 from sdfast.inputs.parameters import read_parameters
-from sdfast.inputs.raster import brightest_channel, quantile, resize
+from sdfast.inputs.raster import brightest_channel, mask, quantile, resize
 from sdfast.inputs.request import MAX_SIDE, MIN_SIDE, Ink, Request, format_size
 from sdfast.inputs.strokes import find_dark_strokes, has_light_ink, trace
 
@@ -104,7 +104,7 @@ def _stored_scribble(source: Path | Image.Image) -> Image.Image | None:
 
 def _put_on_paper(pixels: np.ndarray, opacity: np.ndarray, ink: Ink) -> tuple[np.ndarray, Ink]:
     """Fill what is transparent with a colour against which the strokes show, and say which ink that makes."""
-    visible = cv2.compare(opacity, int(opacity.max()) // 2, cv2.CMP_GT)
+    visible = mask(opacity > opacity.max() // 2)
     paper = [quantile(channel, 0.5, visible) for channel in cv2.split(pixels)]
     if not _is_sheet(pixels, visible, paper):
         white_ink = quantile(brightest_channel(cv2.bitwise_not(pixels)), 0.995, visible) < 100
@@ -122,9 +122,7 @@ def _is_sheet(pixels: np.ndarray, visible: np.ndarray, colour: list[int]) -> boo
     area = cv2.countNonZero(visible)
     if area <= visible.size / 2:
         return False
-    marks = cv2.compare(
-        brightest_channel(cv2.absdiff(pixels, np.array([*colour, 0.0, 0, 0][:4]))), 32, cv2.CMP_GT
-    )
+    marks = mask(brightest_channel(cv2.absdiff(pixels, np.array([*colour, 0.0, 0, 0][:4]))) > 32)
     if not cv2.countNonZero(cv2.min(marks, visible)):
         return area > 0.95 * visible.size
     outline = cv2.convexHull(cv2.findNonZero(cv2.subtract(visible, cv2.erode(visible, None, borderValue=0))))

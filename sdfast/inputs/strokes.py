@@ -12,6 +12,7 @@ from sdfast.inputs.raster import (
     darkest_channel,
     frame,
     grey,
+    mask,
     quantile,
     remove_specks,
     resize,
@@ -85,7 +86,7 @@ def _is_line_art(levels: np.ndarray) -> bool:
 
 
 def _is_black_and_white(levels: np.ndarray) -> bool:
-    return not cv2.countNonZero(cv2.inRange(levels, 1, 254))
+    return not ((levels > 0) & (levels < 255)).any()
 
 
 def _is_flat(levels: np.ndarray) -> bool:
@@ -97,7 +98,7 @@ def _is_flat(levels: np.ndarray) -> bool:
 
 def _may_be_scanned(pixels: np.ndarray, rough: np.ndarray) -> bool:
     """Whether it has pale or coloured marks whose tones are spread out. A digital pen has one exact tone."""
-    marks = cv2.compare(darkest_channel(pixels), int(darkest_channel(rough).max()) - 20, cv2.CMP_LT)
+    marks = mask(darkest_channel(pixels) < max(0, int(darkest_channel(rough).max()) - 20))
     black = _black(pixels)
     cv2.subtract(marks, cv2.dilate(black, square(7), black), marks)
     if cv2.countNonZero(marks) <= 0.001 * marks.size:
@@ -108,7 +109,7 @@ def _may_be_scanned(pixels: np.ndarray, rough: np.ndarray) -> bool:
 
 
 def _black(pixels: np.ndarray) -> np.ndarray:
-    return cv2.compare(brightest_channel(pixels), DEEPEST_SHADOW * 255, cv2.CMP_LT)
+    return mask(brightest_channel(pixels) <= int(DEEPEST_SHADOW * 255))
 
 
 def _differ(one: np.ndarray, other: np.ndarray) -> bool:
