@@ -34,6 +34,11 @@ __device__ inline const half* token_of(const Arguments& p, int token) {
 using Logits = float[KEY_TILE / 2];
 using Weights = u32[KEY_TILE / 16][4];  // an accumulator's layout is already that of a left operand
 
+__device__ inline void hide_keys_past_the_end(Logits& logits, int keys_left) {
+  const int limit = keys_left - 2 * (threadIdx.x % 4);
+  UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) logits[i] = i / 4 * 8 + i % 2 < limit ? logits[i] : -INFINITY;
+}
+
 // The running softmax of a warp's 16 queries. Each thread sees a quarter of two rows.
 //
 // Weights are relative to a reference that follows a row's maximum only when a weight would near the top of fp16.
@@ -42,14 +47,10 @@ struct Softmax {
   static constexpr u32 LARGEST_WEIGHT = BFLOAT16 ? 0x4680 : 0x7400;  // 2^14
   float reference[2] = {-INFINITY, -INFINITY}, total[2] = {};
 
-  __device__ void weigh(Weights& weights, Logits& logits, float (&sums)[SUMS], float scale, int keys_left, bool first) {
-    if (keys_left < KEY_TILE) {
-      const int limit = keys_left - 2 * (threadIdx.x % 4);
-      UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) logits[i] = i / 4 * 8 + i % 2 < limit ? logits[i] : -INFINITY;
-    }
+  __device__ void weigh(Weights& weights, const Logits& logits, float (&sums)[SUMS], float scale, bool first) {
     float added[2];
     if (!first) exponentiate(weights, added, logits, scale);
-    if (first || __any_sync(ALL_LANES, too_large(weights))) {
+    if (first || __any_sync(ALL_LANES, too_large(weights, added))) {
       const float2 fade = follow_maximum(logits, scale);
       if (!first) {
         total[0] *= fade.x, total[1] *= fade.y;
@@ -69,7 +70,8 @@ struct Softmax {
     }
   }
 
-  __device__ static bool too_large(const Weights& weights) {
+  __device__ static bool too_large(const Weights& weights, const float (&added)[2]) {
+    if (!SUM_COLUMN) return !(added[0] + added[1] <= 1 << 14);  // where the sums are at hand, they bound the weights
     u32 peak = weights[0][0];
     UNROLL for (int i = 1; i < KEY_TILE / 4; ++i) peak = max_of_positive_pairs(peak, weights[i / 4][i % 4]);
     return max_of_positive_pairs(peak, LARGEST_WEIGHT * 0x10001) != LARGEST_WEIGHT * 0x10001;

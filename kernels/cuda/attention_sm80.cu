@@ -88,33 +88,35 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_s
   const int warp_row = threadIdx.x / 32 * 16 * STRIPS;
   StageLoader<KEY> keys(p);
   StageLoader<VALUE> values(p);
-  const auto stage_of = [&](u32 key) { return shared_address(shared) + key / STAGE_KEYS % 2 * STAGE_BYTES; };
-  const auto load_stage = [&](int key) {
-    keys.load(p, stage_of(key), p.keys - key);
-    values.load(p, stage_of(key) + KEY_BYTES, p.keys - key);
-  };
+  const auto load_stage = [&](u32 stage, int left) { keys.load(p, stage, left), values.load(p, stage + KEY_BYTES, left); };
 
   wait_for_predecessor();
-  load_stage(0);
+  load_stage(shared_address(shared), p.keys);
   Queries queries[STRIPS];
   UNROLL for (int s = 0; s < STRIPS; ++s) queries[s].load(p, blockIdx.x * QUERY_TILE + warp_row + 16 * s);
 
   Softmax softmax[STRIPS];
   float sums[STRIPS][SUMS] = {};
-  u32 key = 0;
+  int left = p.keys;
+  u32 stage = shared_address(shared), other = stage + STAGE_BYTES;
   _Pragma("unroll 1") do {
-    if (key % STAGE_KEYS == 0) {
-      wait_for_all_copies();
-      __syncthreads();  // this stage is full, and everyone has left the other
-      if (!WHOLE_PROMPT && key + STAGE_KEYS < p.keys) load_stage(key + STAGE_KEYS);
+    wait_for_all_copies();
+    __syncthreads();  // this stage is full, and everyone has left the other
+    if (!WHOLE_PROMPT && left > STAGE_KEYS) load_stage(other, left - STAGE_KEYS);
+    UNROLL for (int key = 0; key < STAGE_KEYS; key += KEY_TILE) {
+      Logits logits[STRIPS] = {};
+      Weights weights[STRIPS];
+      multiply_keys(logits, queries, stage + key * KEY_PITCH);
+      if (left < STAGE_KEYS) {
+        UNROLL for (auto& strip : logits) hide_keys_past_the_end(strip, left - key);
+      }
+      // Against a reference of minus infinity a first tile's weights are too large, so it needs no case of its own.
+      UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].weigh(weights[s], logits[s], sums[s], p.scale, WHOLE_PROMPT);
+      multiply_values(sums, weights, stage + KEY_BYTES + key * VALUE_PITCH);
     }
-    Logits logits[STRIPS] = {};
-    Weights weights[STRIPS];
-    multiply_keys(logits, queries, stage_of(key) + key % STAGE_KEYS * KEY_PITCH);
-    // Against a reference of minus infinity a first tile's weights are too large, so it needs no case of its own.
-    UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].weigh(weights[s], logits[s], sums[s], p.scale, p.keys - key, WHOLE_PROMPT);
-    multiply_values(sums, weights, stage_of(key) + KEY_BYTES + key % STAGE_KEYS * VALUE_PITCH);
-  } while (!WHOLE_PROMPT && (key += KEY_TILE) < p.keys);
+    const u32 emptied = stage;
+    stage = other, other = emptied;
+  } while (!WHOLE_PROMPT && (left -= STAGE_KEYS) > 0);
   start_successor();
 
   __syncthreads();  // everyone has left the stages

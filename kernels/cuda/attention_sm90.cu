@@ -134,7 +134,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
   wgmma_wait<0>();
   pin(logits);
   ring.release(), ring.advance();
-  softmax.weigh(weights, logits, sums, p.scale, p.keys, true);
+  if (p.keys < KEY_TILE) hide_keys_past_the_end(logits, p.keys);
+  softmax.weigh(weights, logits, sums, p.scale, true);
 
   // Leaving out the loop saves a prompt 40 registers.
   _Pragma("unroll 1") for (int keys_left = p.keys - KEY_TILE; !WHOLE_PROMPT && keys_left > 0; keys_left -= KEY_TILE) {
@@ -146,7 +147,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
     wgmma_wait<0>();
     pin(logits), pin(sums);
     ring.release(), ring.advance();
-    softmax.weigh(weights, logits, sums, p.scale, keys_left, false);
+    if (keys_left < KEY_TILE) hide_keys_past_the_end(logits, keys_left);
+    softmax.weigh(weights, logits, sums, p.scale, false);
   }
 
   // The last stage has only values.

@@ -14,7 +14,7 @@
 enum Finish { PLAIN, GEGLU, ACTIVATE_OR_SCALE };
 
 // The weight row behind column n of the accumulators. With TMA a tensor map's strides do the same.
-__device__ inline int weight_row(const Arguments& p, int n) {
+__device__ inline int weight_row(const Arguments& p, u32 n) {
   const int block = n / 32, j = n / 8 % 4, quarter = n / 2 % 4, e = n % 2;
   return FINISH == GEGLU ? e * p.outputs + 16 * block + 4 * quarter + j : 32 * block + 8 * quarter + 2 * j + e;
 }
@@ -129,7 +129,7 @@ struct Strip {
           UNROLL for (int i = 0; i < 8; ++i) y.at[i] += addend.at[i];
         }
         if (FINISH == ACTIVATE_OR_SCALE) {
-          UNROLL for (float& value : y.at) value = p.relu && value < 0 ? 0 : value;
+          UNROLL for (float& value : y.at) value = p.relu ? relu(value) : value;
         }
         const bool inside = place.own_row(h) < p.rows && place.own_output(block) < p.outputs;
         if constexpr (FINISH == GEGLU) {

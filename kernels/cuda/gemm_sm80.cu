@@ -2,8 +2,8 @@
 //
 // A tile's way through a block, in which every warp both loads and multiplies:
 //   1. cp.async copies each step's weights into a ring of stages in shared memory, STAGES - 1 steps ahead. The step's
-//      input goes into a second ring: plain rows, or one tap's windows, with zeros for the padding. With HALOS two halo
-//      tiles take turns in that ring's place, and each serves all taps.
+//      input goes into the same stage: plain rows, or one tap's windows, with zeros for the padding. With HALOS it goes
+//      into one of two halo tiles instead, once for all taps, and there is no bypass.
 //   2. One barrier a step says that its stage has landed, and that the stage before it may be filled again.
 //   3. ldmatrix brings fragments into registers a little ahead of the products, across that barrier too, so that the
 //      tensor cores have work while the warps meet.
@@ -17,8 +17,10 @@
 #include "gemm_epilogue.cuh"
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_N, WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / WARPS_N, STRIPS = WARP_M / 16;
-constexpr int ROW_BYTES = 2 * TILE_K, INPUT_BYTES = TILE_M * ROW_BYTES, WEIGHT_BYTES = TILE_N * ROW_BYTES;
-constexpr int HALO_ROWS = TILE_M / 64 * 100, HALO_BYTES = HALO_ROWS * ROW_BYTES;
+constexpr int VECTORS = TILE_K / 8, ROW_BYTES = 2 * TILE_K, WEIGHT_BYTES = TILE_N * ROW_BYTES;
+constexpr int STAGE_BYTES = WEIGHT_BYTES + (HALOS ? 0 : TILE_M * ROW_BYTES), LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
+// A halo tile has a plane for each vector of channels, so that a tap only adds to an address. Planes start in different banks.
+constexpr int HALO_PIXELS = TILE_M / 64 * 100, PLANE_BYTES = 2 * 16 * HALO_PIXELS + 128 / VECTORS;
 // A halo tile is replaced while the next one is read, which with upsampling lasts only four steps.
 static_assert(THREADS % 128 == 0 && WARP_M <= 64 && (!HALOS || (HALOS == 2 && STAGES <= 4)));
 
@@ -27,40 +29,29 @@ using Sums = Strip<WARP_N>[STRIPS];
 // Puts any eight neighbouring rows in different banks. Offsets of whole kilobytes can be added afterwards.
 __device__ inline u32 swizzle(u32 address) { return address ^ (address >> 3 & (ROW_BYTES - 16)); }
 
-// Steps that one filling of the rings serves. The bypasses after halo tiles are a leg of their own.
-struct Leg {
-  int first, end;
-  bool by_halo;
-  u32 weight_ring, input_ring;
-
-  __device__ Leg(const Arguments& p, int first, int last, u32 shared)
-      : first(first), by_halo(HALOS && first < p.tap_steps), weight_ring(shared), input_ring(shared + STAGES * WEIGHT_BYTES) {
-    end = by_halo ? min(last, p.tap_steps) : last;
-  }
-
-  __device__ u32 halo(const Arguments& p, u32 step) const { return input_ring + step / p.inner_steps % 2 * HALO_BYTES; }
-};
+// The halo tiles take turns, behind the ring.
+__device__ inline u32 halo_offset(const Arguments& p, u32 step) { return STAGES * STAGE_BYTES + step / p.inner_steps % 2 * 16 * HALO_PIXELS; }
 
 // A thread copies the same vector of every PASS_ROWS-th row. Within a run of steps, which is one tap's channels or
-// one halo tile's taps, its pointers only move on, so that a step needs no branch.
+// one halo tile's taps, its pointers only move on.
 struct Loader {
-  static constexpr int VECTORS = TILE_K / 8, PASS_ROWS = THREADS / VECTORS, PASS_BYTES = 16 * THREADS;
-  static constexpr int INPUT_PASSES = TILE_M / PASS_ROWS, HALO_PASSES = ceil_div(HALO_ROWS, PASS_ROWS);
-  static constexpr int COPIES = INPUT_PASSES + ceil_div(TILE_N, PASS_ROWS);
+  static constexpr int PASS_ROWS = THREADS / VECTORS, PASS_BYTES = 16 * THREADS;
+  static constexpr int INPUT_PASSES = ceil_div(HALOS ? HALO_PIXELS : TILE_M, PASS_ROWS), WEIGHT_PASSES = ceil_div(TILE_N, PASS_ROWS);
   const Arguments& p;
   const Tile& tile;
-  const Leg& leg;
+  const u32 ring;
   const int row = threadIdx.x / VECTORS, vector = threadIdx.x % VECTORS;
-  int step = leg.first, run_end = step;
-  int columns_left = min(p.columns - tile.column, TILE_N) - row;  // none once the leg is loaded
-  bool copies_input = !leg.by_halo;
-  const char *input, *weights;
-  int channels_left, pixel_bytes, filter_bytes;
-  int pixels[HALOS ? HALO_PASSES : INPUT_PASSES];  // that its rows come from; -1 in the padding
+  int step, run_end, end;
+  int channels_left;         // none past the last channel and past the last step, where zeros are written
+  int weight_column;         // where `weights` will be when the run ends
+  int pixels[INPUT_PASSES];  // that its rows come from; -1 in the padding
+  const half *inputs[INPUT_PASSES], *weights[WEIGHT_PASSES];
 
-  __device__ Loader(const Arguments& p, const Tile& tile, const Leg& leg) : p(p), tile(tile), leg(leg) {
+  __device__ Loader(const Arguments& p, const Tile& tile, const Share& share, u32 ring)
+      : p(p), tile(tile), ring(ring), step(share.first_step), run_end(step), end(step + share.steps) {
+    start_weights(!HALOS && step >= p.tap_steps);
     const auto corner = [&](int cell) { return Window(p, pixel_of(p, min(tile.row + 64 * cell, p.rows - 64))); };
-    UNROLL for (int pass = 0; leg.by_halo && pass < HALO_PASSES; ++pass) {
+    UNROLL for (int pass = 0; HALOS && pass < INPUT_PASSES; ++pass) {
       const int cell = pass * PASS_ROWS / 100, first = pass * PASS_ROWS % 100;
       const bool next = first + PASS_ROWS > 100 && cell + 1 < TILE_M / 64 && first + row >= 100;
       const u32 index = first + row - 100 * next;
@@ -75,56 +66,67 @@ struct Loader {
     return y < p.height && x < p.width ? (window.image * p.height + y) * p.width + x : ~0u;
   }
 
-  __device__ void begin_step() {
-    if (step != run_end) return;
-    if (step == leg.end) {
-      columns_left = 0, copies_input = false;
+  // Columns past the edge, like rows there, repeat the last ones and are never stored.
+  __device__ void start_weights(bool bypass) {
+    const u32 depth = bypass ? p.channels[1] + p.channels[2] : p.taps_y * p.taps_x.value * p.channels[0];
+    UNROLL for (int pass = 0; pass < WEIGHT_PASSES; ++pass) {
+      const u32 column = pass * PASS_ROWS + row, block = min(tile.column + column / 32 * 32, p.columns - 32);
+      const u32 filter = tile.phase * p.columns + (FINISH == GEGLU ? block / 2 : block) + weight_row(p, column % 32);
+      weights[pass] = p.weights[bypass] + 8 * vector + u64(filter) * depth;
+    }
+    weight_column = 0;
+  }
+
+  __device__ u32 weight_stride() const { return HALOS ? p.channels[0] : TILE_K; }
+
+  __device__ void start_run() {
+    if (step == end) {
+      channels_left = 0, run_end = step + STAGES - 1;
       return;
     }
     const Cursor cursor(p, step);
-    const bool bypass = cursor.input > 0;
-    channels_left = cursor.channels - cursor.channel - 8 * vector, pixel_bytes = 2 * cursor.channels;
-    filter_bytes = bypass ? 2 * (p.channels[1] + p.channels[2]) : p.taps_y * p.taps_x.value * pixel_bytes;
-    input = reinterpret_cast<const char*>(p.inputs[cursor.input] + cursor.channel + 8 * vector);
-    weights = reinterpret_cast<const char*>(p.weights[bypass] + cursor.weight_column + 8 * vector);
-    weights += (long long)(tile.phase * p.columns + weight_row(p, tile.column + row)) * filter_bytes;
-    if (leg.by_halo) {
-      run_end = min(int(step + p.inner_steps.value - step % p.inner_steps), leg.end);
-      const u32 target = swizzle(leg.halo(p, step) + 16 * threadIdx.x);
-      UNROLL for (int pass = 0; pass < HALO_PASSES; ++pass) copy_pixel(row + pass * PASS_ROWS < HALO_ROWS, target, pass);
-      return;
+    const bool bypass = !HALOS && cursor.input > 0;
+    // A last step with fewer channels is a run of its own.
+    const int length = HALOS ? p.inner_steps.value - step % p.inner_steps : max(u32(cursor.channels - cursor.channel) / TILE_K, 1);
+    run_end = min(step + length, end);
+    channels_left = cursor.channels - cursor.channel - 8 * vector;
+
+    if (bypass && step == p.tap_steps) start_weights(true);
+    UNROLL for (auto& row : weights) row += cursor.weight_column - weight_column;
+    weight_column = cursor.weight_column + length * weight_stride();
+
+    UNROLL for (int pass = 0; !HALOS && pass < INPUT_PASSES; ++pass) pixels[pass] = min(tile.row + row + pass * PASS_ROWS, p.rows - 1);
+    if (!(HALOS || NORMALISE || ROW_STATISTICS || bypass || p.pointwise)) {
+      UNROLL for (int& pixel : pixels) pixel = pixel_at(Window(p, pixel), cursor.tap_y + tile.phase / 2, cursor.tap_x + tile.phase % 2);
     }
-    run_end = min(step + ceil_div(cursor.channels - cursor.channel, TILE_K), leg.end);
-    // Rows past the edge repeat the last one, and are never stored.
-    UNROLL for (int pass = 0; pass < INPUT_PASSES; ++pass) pixels[pass] = pixel_of(p, min(tile.row + row + pass * PASS_ROWS, p.rows - 1));
-    if (HALOS || bypass || p.pointwise) return;
-    UNROLL for (int& pixel : pixels) pixel = pixel_at(Window(p, pixel), cursor.tap_y + tile.phase / 2, cursor.tap_x + tile.phase % 2);
+    UNROLL for (int pass = 0; pass < INPUT_PASSES; ++pass)
+      inputs[pass] = p.inputs[HALOS ? 0 : cursor.input] + (cursor.channel + 8 * vector) + u64(u32(pixels[pass])) * u32(cursor.channels);
+
+    const u32 halo = ring + halo_offset(p, step) + vector * PLANE_BYTES + 16 * row;
+    UNROLL for (int pass = 0; HALOS && pass < INPUT_PASSES; ++pass)
+      copy_async_if(row + pass * PASS_ROWS < HALO_PIXELS, halo + 16 * pass * PASS_ROWS, inputs[pass], reads(pass));
   }
 
-  __device__ void copy_pixel(bool wanted, u32 tile, int pass) const {
-    copy_async_if(wanted, tile + pass * PASS_BYTES, input + (long long)pixels[pass] * pixel_bytes, pixels[pass] >= 0 && channels_left > 0);
-  }
+  __device__ bool reads(int pass) const { return channels_left > 0 && pixels[pass] >= 0; }
 
-  // One of a step's COPIES, so that they can be spread between the products.
-  __device__ void copy(int stage, int index) const {
-    const int pass = index - INPUT_PASSES;
-    const u32 own = swizzle(leg.weight_ring + 16 * threadIdx.x);
-    if (pass < 0) return copy_pixel(copies_input, own + STAGES * WEIGHT_BYTES + stage * INPUT_BYTES, index);
-    copy_async_if(pass * PASS_ROWS < columns_left, own + stage * WEIGHT_BYTES + pass * PASS_BYTES,
-                  weights + (long long)weight_row(p, pass * PASS_ROWS) * filter_bytes, channels_left > 0);
-  }
-
-  __device__ void end_step() {
+  __device__ void load(u32 stage_offset) {
+    const u32 target = swizzle(ring + 16 * threadIdx.x) + stage_offset;
+    UNROLL for (int pass = 0; !HALOS && pass < INPUT_PASSES; ++pass) {
+      copy_async_if(true, target + WEIGHT_BYTES + pass * PASS_BYTES, inputs[pass], reads(pass));
+      inputs[pass] += TILE_K;
+    }
+    UNROLL for (int pass = 0; pass < WEIGHT_PASSES; ++pass) {
+      const bool in_tile = (pass + 1) * PASS_ROWS <= TILE_N || row < TILE_N % PASS_ROWS;
+      copy_async_if(in_tile, target + pass * PASS_BYTES, weights[pass], channels_left > 0);
+      weights[pass] += weight_stride();
+    }
     commit_copies();
-    ++step, weights += leg.by_halo ? pixel_bytes : ROW_BYTES;
-    if (!leg.by_halo) input += ROW_BYTES, channels_left -= TILE_K;
   }
 
   __device__ void fill_ring() {
-    _Pragma("unroll 1") for (int stage = 0; stage < STAGES - 1; ++stage) {
-      begin_step();
-      UNROLL for (int index = 0; index < COPIES; ++index) copy(stage, index);
-      end_step();
+    _Pragma("unroll 1") for (int stage = 0; stage < LAST_STAGE; stage += STAGE_BYTES, ++step) {
+      if (step == run_end) start_run();
+      load(stage);
     }
   }
 };
@@ -134,64 +136,65 @@ struct Warp {
   const int lane = threadIdx.x % 32, row = threadIdx.x / 32 / WARPS_N * WARP_M, column = threadIdx.x / 32 % WARPS_N * WARP_N;
 };
 
-// The rows that a lane names to ldmatrix in one step, for its first 16 channels.
+// The rows that a lane names to ldmatrix, for each 16 channels of a step.
 struct Rows {
-  u32 inputs[STRIPS], weights;
+  static constexpr int STRIP_BYTES = HALOS ? 2 * 10 * 16 : 16 * ROW_BYTES;  // in a halo tile, two lines of pixels
+  u32 inputs[TILE_K / 16], weights[TILE_K / 16];
 
-  __device__ Rows(const Arguments& p, const Tile& tile, const Leg& leg, u32 step, int stage) {
+  __device__ explicit Rows(u32 ring) {
     const Warp warp;
-    const int lane = warp.lane;
-    weights = swizzle(leg.weight_ring + (warp.column + lane % 8 + lane / 16 * 8) * ROW_BYTES + lane / 8 % 2 * 16) + stage * WEIGHT_BYTES;
-    // In a halo tile a strip is two lines of 8 pixels, 10 apart, and the tap moves them.
-    const u32 tap = step % p.inner_steps, corner = tap + (10 - p.taps_x.value) * (tap / p.taps_x) + tile.phase / 2 * 10 + tile.phase % 2;
-    const u32 in_halo = leg.halo(p, step) + (warp.row / 64 * 100 + (warp.row / 8 % 8 + lane / 8 % 2) * 10 + lane % 8 + corner) * ROW_BYTES;
-    const u32 in_stage = leg.input_ring + (warp.row + lane % 16) * ROW_BYTES;
-    UNROLL for (int s = 0; s < STRIPS; ++s) {
-      if (HALOS) inputs[s] = swizzle((leg.by_halo ? in_halo + 20 * s * ROW_BYTES : in_stage + (stage * TILE_M + 16 * s) * ROW_BYTES) + lane / 16 * 16);
-      else inputs[s] = swizzle(in_stage + lane / 16 * 16) + (stage * TILE_M + 16 * s) * ROW_BYTES;
+    const int lane = warp.lane, pixel = warp.row / 64 * 100 + (warp.row / 8 % 8 + lane / 8 % 2) * 10 + lane % 8;
+    UNROLL for (int k = 0; k < TILE_K / 16; ++k) {
+      weights[k] = swizzle(ring + (warp.column + lane % 8 + lane / 16 * 8) * ROW_BYTES + 16 * (2 * k + lane / 8 % 2));
+      inputs[k] = HALOS ? ring + 16 * pixel + (2 * k + lane / 16) * PLANE_BYTES
+                          : swizzle(ring + WEIGHT_BYTES + (warp.row + lane % 16) * ROW_BYTES + 16 * (2 * k + lane / 16));
     }
   }
 };
 
+// Where a step's tap starts in its halo tile.
+__device__ inline u32 tap_corner(const Arguments& p, const Tile& tile, u32 step) {
+  const u32 tap = step % p.inner_steps;
+  return halo_offset(p, step) + 16 * (10 * (tap / p.taps_x + tile.phase / 2) + tap % p.taps_x + tile.phase % 2);
+}
+
 // A step is ITEMS fragments of weights, each 16 columns by 16 channels. A fragment is multiplied LAG items after it is
 // loaded, so the first products of a step are the last of the step before. Those of the very first step add zeros.
-__device__ void multiply(const Arguments& p, const Tile& tile, const Leg& leg, Loader& loader, Sums& strips) {
-  constexpr int ACROSS = WARP_N / 16, ITEMS = TILE_K / 16 * ACROSS, LAG = ACROSS * STRIPS < 8 ? ACROSS : 8 / STRIPS;
-#ifndef CLUMPS
-#define CLUMPS 1
-#endif
-#ifndef FIRST
-#define FIRST (STAGES > 2 ? ITEMS / 4 : 0)
-#endif
+// The inner loop has next to no other arithmetic, which on some cards takes its time from the products.
+__device__ void multiply(const Arguments& p, const Tile& tile, Loader& loader, Sums& strips) {
+  constexpr int ACROSS = WARP_N / 16, ITEMS = TILE_K / 16 * ACROSS, LAG = 2;
+  const Rows rows(loader.ring);
   u32 inputs[TILE_K / 16][STRIPS][4] = {}, weights[ITEMS][4] = {};
   const auto multiply_item = [&](int item) {
     UNROLL for (int i = 0; i < 2 * STRIPS; ++i)
       mma(strips[i / 2].sums + item % ACROSS * 8 + i % 2 * 4, inputs[item / ACROSS][i / 2], weights[item] + i % 2 * 2);
   };
-  int step = leg.first, stage = 0, free_stage = STAGES - 1;
-  Rows rows(p, tile, leg, step, stage);
-  // At the end of the loop's body: at its start, the assembler would move the lagging products ahead of the barrier.
-  const auto begin_step = [&] {
-    loader.begin_step();
-    wait_for_copies<STAGES - 2>();
-    __syncthreads();
-  };
-  begin_step();
+  u32 stage = 0, free_stage = LAST_STAGE;
   _Pragma("unroll 1") do {
-    UNROLL for (int item = 0; item < ITEMS; ++item) {
-      const int k = item / ACROSS;  // 16 channels are two vectors, which the swizzle has exchanged with others
-      UNROLL for (int s = 0; item % ACROSS == 0 && s < STRIPS; ++s) load_matrices(inputs[k][s], rows.inputs[s] ^ 32 * k);
-      load_matrices(weights[item], (rows.weights ^ 32 * k) + item % ACROSS * 16 * ROW_BYTES);
-      multiply_item((item + ITEMS - LAG) % ITEMS);
-      UNROLL for (int index = 0; index < Loader::COPIES; ++index)
-        if (FIRST + index * CLUMPS / Loader::COPIES * ITEMS / 2 / CLUMPS == item) loader.copy(free_stage, index);
-    }
-    loader.end_step();
-    free_stage = stage, stage = stage + 1 == STAGES ? 0 : stage + 1;
-    rows = Rows(p, tile, leg, ++step, stage);
-    begin_step();
-  } while (step < leg.end);
+    if (loader.step == loader.run_end) loader.start_run();
+    int left = loader.run_end - loader.step;
+    loader.step = loader.run_end;
+    // Each lane works out the corner for one of these steps, from the last backwards.
+    const u32 corners = tap_corner(p, tile, max(loader.run_end - STAGES - int(threadIdx.x % 32), 0));
+    _Pragma("unroll 1") do {
+      --left;
+      const u32 input_offset = HALOS ? __shfl_sync(ALL_LANES, corners, left) : stage;
+      wait_for_copies<STAGES - 2>();
+      __syncthreads();
+      UNROLL for (int item = 0; item < ITEMS; ++item) {
+        const int k = item / ACROSS;
+        UNROLL for (int s = 0; item % ACROSS == 0 && s < STRIPS; ++s)
+          load_matrices(inputs[k][s], rows.inputs[k] + input_offset + s * rows.STRIP_BYTES);
+        load_matrices(weights[item], rows.weights[k] + stage + item % ACROSS * 16 * ROW_BYTES);
+        multiply_item((item + ITEMS - LAG) % ITEMS);
+        if (item == (STAGES > 2 ? ITEMS / 4 : 0)) loader.load(free_stage);
+      }
+      free_stage = stage, stage = stage == LAST_STAGE ? 0 : stage + STAGE_BYTES;
+    } while (left);
+  } while (loader.step < loader.end + STAGES - 1);
   UNROLL for (int item = ITEMS - LAG; item < ITEMS; ++item) multiply_item(item);
+  wait_for_copies<0>();
+  if (GROUP_STATISTICS) __syncthreads();  // everyone has left the ring
 }
 
 // For NORMALISE. A lane adds up whole rows, so that all loads of a warp are in flight at once.
@@ -244,15 +247,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm_sm80(c
   WarpSpreads spreads = {};
 
   wait_for_predecessor();
-  int step = share.first_step;
-  _Pragma("unroll 1") do {
-    const Leg leg(p, step, share.first_step + share.steps, shared_address(shared));
-    Loader loader(p, tile, leg);
-    loader.fill_ring();
-    if (NORMALISE) spreads.load(p, tile.row + warp.row);
-    multiply(p, tile, leg, loader, strips);
-    step = leg.end;
-  } while (HALOS && step < share.first_step + share.steps);
+  Loader loader(p, tile, share, shared_address(shared));
+  loader.fill_ring();
+  if (NORMALISE) spreads.load(p, tile.row + warp.row);
+  multiply(p, tile, loader, strips);
   start_successor();
   if (p.split.value > 1 && !gather_split(p, strips)) return;
 

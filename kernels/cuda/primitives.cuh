@@ -92,13 +92,19 @@ __device__ inline float reciprocal(float x) {
 
 __device__ inline float silu(float x) { return x * reciprocal(1 + fast_exp2(-1.44269504f * x)); }
 
+// Unlike fmaxf it keeps a NaN, so that an overflow shows.
+__device__ inline float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
 // The erf form, to within 2e-6. The normal distribution's tail is 2 to the power of a fitted polynomial.
 __device__ inline float gelu(float x) {
   const float t = fminf(fabsf(x), 6);
   constexpr float coefficients[] = {-4.27853396e-4f, 6.84254708e-3f, -5.14250374e-2f, -0.460193483f, -1.15081284f, -1.00001619f};
   float exponent = coefficients[0];
   UNROLL for (int i = 1; i < 6; ++i) exponent = exponent * t + coefficients[i];
-  return (x < 0 ? 0 : x) - t * fast_exp2(exponent);
+  return relu(x) - t * fast_exp2(exponent);
 }
 
 // Positive halves are ordered as their bits are, and Hopper compares three pairs of integers in one instruction.

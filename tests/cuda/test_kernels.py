@@ -54,7 +54,7 @@ def allowed_error(call, expected, dtype):
     rounds_terms = isinstance(call, Attention) or "upsample" in call.key or "normalise" in call.key
     # A large mean cancels here, after float32 has rounded it.
     rounds_terms |= "measured" in call.key and call.parts[0].tensor.float().mean() > 10
-    typical = expected.square().mean().sqrt()
+    typical = expected.square().mean().sqrt() * (2 if "geglu" in call.key else 1)  # a gate magnifies errors
     return torch.finfo(dtype).eps * (expected.abs() + (4 if rounds_terms else 0.1) * typical)
 
 

@@ -17,27 +17,22 @@ from sdfast.backends.cuda.sources import Kernel, divisor
 TILES = (
     (256, 160, 32, 8, 1, 1),
     (256, 128, 32, 4, 2, 1),
-    (128, 256, 32, 2, 4, 1),
-    (128, 320, 32, 4, 2, 1),
     (128, 160, 32, 4, 1, 1),
     (128, 160, 32, 4, 1, 2),
-    (128, 128, 32, 2, 2, 1),
     (128, 128, 32, 2, 2, 2),
     (128, 128, 64, 4, 2, 1),
+    (128, 128, 64, 2, 2, 1),
+    (128, 160, 64, 4, 1, 1),
     (128, 96, 32, 4, 1, 2),
     (128, 96, 64, 4, 1, 1),
     (128, 64, 32, 4, 1, 2),
     (128, 64, 64, 4, 1, 1),
-    (128, 64, 64, 4, 2, 1),
     (128, 32, 32, 4, 1, 3),
-    (64, 160, 64, 4, 1, 1),
     (64, 160, 32, 4, 1, 2),
     (64, 128, 32, 2, 2, 2),
     (64, 128, 64, 2, 2, 1),
     (64, 96, 64, 4, 1, 1),
-    (64, 64, 64, 2, 2, 1),
     (64, 64, 64, 2, 2, 2),
-    (64, 32, 64, 4, 1, 2),
 )
 SPLITS = (1, 2, 3, 4, 6, 8, 12)
 MOST_STAGES = 6
@@ -71,8 +66,8 @@ class MmaPlan(NamedTuple):
         return max((count for count in counts if self.shared_bytes(count) <= room), default=0)
 
     def shared_bytes(self, stages: int) -> int:
-        halo_rows = self.halo * 2 * self.rows // 64 * 100
-        return 2 * self.depth * (stages * self.columns + max(stages * self.rows, halo_rows))
+        input_rows = 2 * self.rows // 64 * 100 if self.halo else stages * self.rows
+        return 2 * self.depth * (stages * self.columns + input_rows) + 128 * self.halo
 
     def launch(self, problem: Problem, arch: Arch) -> Launch:
         constants = {"TILE_M": self.rows, "TILE_N": self.columns, "TILE_K": self.depth, "STAGES": self.stages}
@@ -106,7 +101,7 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[MmaPlan]:
         MmaPlan(*tile, split, halo)
         for tile in TILES
         for split in SPLITS
-        for halo in range(1 + problem.in_cells)
+        for halo in range(1 + (problem.in_cells and len(problem.channels) == 1))
     )
     return sorted(filter(suits, plans), key=lambda plan: _cycles(plan, problem, arch, multiprocessors))
 
