@@ -7,7 +7,8 @@ from sdfast.inputs.request import FILE_FIELDS, MAX_PROMPT_LENGTH, Request, forma
 
 SETTINGS = [name for name in Request.model_fields if name not in FILE_FIELDS]
 
-_IN_VIEW = ["strength", "steps", "guidance", "count", "size", "seed"]  # the rest is folded away
+_IN_VIEW = ["denoise", "strength", "steps", "guidance", "count", "size", "seed"]  # the rest is folded away
+_PLACES = dict.fromkeys(_IN_VIEW, "basic") | {"prompt": "prompt", "reference_strength": "reference"}
 _FOLDED_FIRST = ["added_prompt", "negative_prompt", "clip_skip", "sampler", "schedule", "eta"]
 _LABELS = {"count": "Images", "size": "Resolution", "strength": "Control strength", "ink": "Ink of uploads"}
 
@@ -29,7 +30,7 @@ def _describe(name: str) -> dict[str, Any]:
         "label": _LABELS.get(name, name.replace("_", " ").capitalize()),
         "help": field.description,
         "value": field.default,
-        "place": "prompt" if name == "prompt" else "basic" if name in _IN_VIEW else "advanced",
+        "place": _PLACES.get(name, "advanced"),
     }
     if name in ("size", "seed"):  # a seed has more digits than a number in the page can hold
         return control | {"kind": "text"}

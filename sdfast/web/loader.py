@@ -3,8 +3,8 @@
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -27,15 +27,15 @@ _OUT_OF_MEMORY = re.compile("out of memory|fit in the free memory")
 
 
 class _Load(Task):
-    """One model's load, shared by all who want it.
+    """The load of a model or of its IP-Adapter, shared by all who want it.
 
     While diffusers and transformers build a network they change PyTorch for the whole process: its default
     dtype, and where parameters go. So a load pauses the worker, except while it waits for the hub or a disk.
     """
 
-    def __init__(self, choice: ModelChoice, work: Callable[["_Load"], Loaded], worker: Worker) -> None:
+    def __init__(self, name: object, work: Callable[["_Load"], Any], worker: Worker) -> None:
         super().__init__(lambda task: work(self))
-        self._doing, self._worker = f"Loading {choice}", worker
+        self._doing, self._worker = f"Loading {name}", worker
         self._turn = ExitStack()
         self.status = {"doing": self._doing}
         self.visitors, self.last_left = 0, time.monotonic()
@@ -67,7 +67,7 @@ class Loader:
     def __init__(self, models: ModelCache, worker: Worker) -> None:
         self.models, self._worker = models, worker
         self.opening = Task(self._open_first)  # which no visitor's Cancel stops
-        self._loads: dict[ModelChoice, _Load] = {}
+        self._loads: dict[Hashable, _Load] = {}
         self.threads: WeakSet[threading.Thread] = WeakSet()
         self._closed = False
         self._lock = threading.Lock()
@@ -85,11 +85,23 @@ class Loader:
             choice = choice or self.models.first
             if loaded := self.models.get(choice):
                 return loaded
-            with self._joined(choice) as load:
+            with self._joined_model(choice) as load:
                 return await job.follow(load, lambda: load.status)
         except SdfastError as error:
             reason = STOPPED if self._closed else why_not_loaded(choice or self.models.first, str(error))
             raise SdfastError(reason) from None
+
+    async def prepare_for_references(self, loaded: Loaded, job: Job) -> None:
+        """The engine would load its IP-Adapter itself, but on the worker, with everyone waiting."""
+        model = loaded.engine.model
+
+        def work(load: _Load) -> None:
+            with load.building():
+                model.extras.load(model, Request(scribble="unused", reference="unused"))
+
+        if not model.extras.adapter:
+            with self._joined((loaded.choice, "reference"), "the IP-Adapter", work) as load:
+                await job.follow(load, lambda: load.status)
 
     def close(self) -> None:
         with self._lock:
@@ -99,26 +111,38 @@ class Loader:
 
     def _open_first(self, task: Task) -> None:
         try:
-            with self._joined(self.models.first) as load:
+            with self._joined_model(self.models.first) as load:
                 load.outcome.result()
         except SdfastError as error:
             if self._closed or not self.models.fall_back:
                 raise
             self.models.stand_in(error)
-            with self._joined(self.models.first) as load:
+            with self._joined_model(self.models.first) as load:
                 load.outcome.result()
 
+    def _joined_model(self, choice: ModelChoice) -> AbstractContextManager[_Load]:
+        return self._joined(choice, choice, partial(self._load, choice))
+
     @contextmanager
-    def _joined(self, choice: ModelChoice) -> Iterator[_Load]:
-        """The model's load, which goes on while anyone is within this block."""
+    def _joined(self, key: Hashable, name: object, work: Callable[[_Load], Any]) -> Iterator[_Load]:
+        """A load, which goes on while anyone is within this block."""
+
+        def run(load: _Load) -> Any:
+            try:
+                return work(load)
+            finally:
+                with self._lock:
+                    if self._loads.get(key) is load:
+                        del self._loads[key]
+
         with self._lock:
             if self._closed:
                 raise SdfastError(STOPPED)
-            load = self._loads.get(choice)
+            load = self._loads.get(key)
             if load is None or load.cancelled:
                 if len(self._loads) >= limits.LOADING_MODELS:
                     raise SdfastError("the server is busy loading other models: try again in a moment")
-                load = self._loads[choice] = _Load(choice, partial(self._load, choice), self._worker)
+                load = self._loads[key] = _Load(name, run, self._worker)
                 self._start(load)
             if load.visitors >= limits.WAITING_JOBS:
                 raise SdfastError("the server is busy, with many jobs waiting for it: try again in a moment")
@@ -132,20 +156,15 @@ class Loader:
 
     def _load(self, choice: ModelChoice, load: _Load) -> Loaded:
         """Other models go only once this one works, or when it is memory that it lacks."""
-        try:
-            while not (loaded := self.models.get(choice)):
-                try:
-                    return self._build(choice, load)
-                except SdfastError as error:
-                    if not (_OUT_OF_MEMORY.search(str(error)) and self.models.count):
-                        raise
-                with load.building():
-                    self.models.drop_oldest()
-            return loaded
-        finally:
-            with self._lock:
-                if self._loads.get(choice) is load:
-                    del self._loads[choice]
+        while not (loaded := self.models.get(choice)):
+            try:
+                return self._build(choice, load)
+            except SdfastError as error:
+                if not (_OUT_OF_MEMORY.search(str(error)) and self.models.count):
+                    raise
+            with load.building():
+                self.models.drop_oldest()
+        return loaded
 
     def _build(self, choice: ModelChoice, load: _Load) -> Loaded:
         with load.building():

@@ -27,7 +27,7 @@ class Lora(BaseModel):
 @dataclass
 class Menu:
     configured: list[str]  # models
-    presets: list[str]
+    presets: dict[str, str | None]  # with the key of its family, if a preset suits only one
     folder: ModelFolder | None = None
     own_loras: Callable[[str, str | None], Sequence[str]] = lambda model, preset: ()  # which are not picked
     checkpoints: dict[str, Path] = field(default_factory=dict, init=False)
@@ -48,8 +48,11 @@ class Menu:
     def models(self) -> list[str]:
         return [*self.configured, *self.checkpoints]
 
+    def presets_for(self, family: str) -> list[str]:
+        return [name for name, only in self.presets.items() if only in (None, family)]
+
     def check(self, model: str | None, preset: str | None) -> None:
-        for kind, name, offered in (("model", model, self.models), ("preset", preset, self.presets)):
+        for kind, name, offered in (("model", model, self.models), ("preset", preset, [*self.presets])):
             if name and name not in offered:
                 names = ", ".join(offered[:_MOST_SUGGESTED]) + ", ..." * (len(offered) > _MOST_SUGGESTED)
                 raise SdfastError(f"this server has no such {kind}: choose from {names}")

@@ -76,15 +76,20 @@ def use_loras(engine: Engine, loras: tuple[str, ...], task: Task) -> None:
         raise SdfastError(folder.without_paths(error) if folder else error) from None
 
 
-def canvas_request(sketch: str, settings: Mapping[str, Any]) -> Request:
-    """The request for a canvas's data URL. The settings cannot name a file."""
+def canvas_request(pictures: Mapping[str, str | None], settings: Mapping[str, Any]) -> Request:
+    """The request for the data URLs of the fields in `PICTURES`. The settings cannot name a file."""
+    images = {name: _open(name, url) if (url := pictures.get(name)) else None for name in PICTURES}
+    return Request(**{**settings, **images, "ink": "dark"})
+
+
+def _open(name: str, url: str) -> Image.Image:
     try:
-        image = Image.open(io.BytesIO(base64.b64decode(sketch.rpartition(",")[2])), formats=["PNG"])
+        image = Image.open(io.BytesIO(base64.b64decode(url.rpartition(",")[2])), formats=["PNG", "JPEG"])
     except (OSError, ValueError, Image.DecompressionBombError):
-        raise SdfastError("the sketch did not arrive as a PNG") from None
+        raise SdfastError(f"the {name} did not arrive as a PNG or a JPEG") from None
     if max(image.size) > MAX_SIDE:
-        raise SdfastError(f"the canvas is larger than {MAX_SIDE} pixels a side")
-    return Request(**{**settings, **dict.fromkeys(PICTURES), "scribble": image, "ink": "dark"})
+        raise SdfastError(f"the {name} is larger than {MAX_SIDE} pixels a side")
+    return image
 
 
 def within_limits(request: Request, engine: Engine) -> Request:
@@ -93,7 +98,7 @@ def within_limits(request: Request, engine: Engine) -> Request:
         raise SdfastError("more ControlNets can be used only from Python, the command line and batch files")
     request = request.with_defaults(engine.model.defaults)
     with open_image(request.pictures.get("image") or request.pictures["scribble"]) as image:
-        width, height = output_size(request.size, *image.size)
+        width, height = image.size if request.mask else output_size(request.size, *image.size)
     if request.count * width * height > limits.MEGAPIXELS * 10**6:
         raise SettingsError(
             f"{request.count} images of {width}x{height} are past the limit of {limits.MEGAPIXELS} million "

@@ -26,13 +26,14 @@ from sdfast.web.jobs import Job
 from sdfast.web.loader import Loader
 from sdfast.web.menu import Lora
 from sdfast.web.messages import error_event
-from sdfast.web.model_cache import Loaded
+from sdfast.web.model_cache import BUILT_IN, Loaded
 from sdfast.web.pictures import Pictures, canvas_request, use_loras
-from sdfast.web.uploads import read_upload
+from sdfast.web.uploads import read_reference_upload, read_upload
 from sdfast.web.worker import Task, Worker
 
 Event = dict[str, Any]
 _STATUS_SECONDS = 0.1
+_BUILT_IN_DENOISE = 0.2  # with more, it gives a shape one colour, however many are painted
 
 
 class Selection(BaseModel):
@@ -41,7 +42,10 @@ class Selection(BaseModel):
 
 
 class Order(Selection):
-    sketch: str  # a PNG data URL
+    scribble: Annotated[str | None, Field(alias="sketch")] = None  # these four are data URLs
+    image: str | None = None
+    mask: str | None = None
+    reference: str | None = None
     settings: dict[str, Any] = {}
     loras: list[Lora] = []
     kernels: bool = True
@@ -61,7 +65,7 @@ def page_routes(loader: Loader, worker: Worker, reader: Worker, guards: list[Any
             "login": request.app.auth is not None,
             "controls": describe_controls(),
             "models": menu.models,
-            "presets": menu.presets,
+            "presets": list(menu.presets),
             "loras": list(menu.loras),
             "examples": tomllib.loads(resource("assets", "examples", "prompts.toml").read_text("utf-8")),
             "limits": {
@@ -79,8 +83,10 @@ def page_routes(loader: Loader, worker: Worker, reader: Worker, guards: list[Any
             choice, engine, live = await loader.open(
                 model_cache.choose(selection.model, selection.preset), job
             )
+            for_paint = {"denoise": _BUILT_IN_DENOISE} if choice.model == BUILT_IN else {}
             about = {
-                "defaults": values_of(engine.model.defaults),
+                "defaults": values_of(for_paint | engine.model.defaults),
+                "presets": menu.presets_for(engine.model.family.key),
                 "hint": engine.model.hint,
                 "banner": model_cache.banner if choice.model == model_cache.first.model else None,
                 "live": live,
@@ -107,15 +113,22 @@ def page_routes(loader: Loader, worker: Worker, reader: Worker, guards: list[Any
         return _stream(partial(carry_out, order, work))
 
     async def carry_out(order: Order, work: Callable[..., Iterable[Event]], job: Job) -> Iterable[Event]:
-        request = await run_in_threadpool(canvas_request, order.sketch, order.settings)
+        request = await run_in_threadpool(canvas_request, dict(order), order.settings)
         loras = menu.lora_files(order.loras)
         model = await loader.open(model_cache.choose(order.model, order.preset), job)
+        if request.uses_reference:
+            await loader.prepare_for_references(model, job)
         return await job.run(worker, partial(work, model, request, loras))
 
     @router.post("/upload")
     async def upload(request: fastapi.Request, ink: str = "auto") -> StreamingResponse:
         content = await request.body()
         return _stream(lambda job: job.run(reader, lambda task: [read_upload(content, ink, menu)]))
+
+    @router.post("/reference")
+    async def reference(request: fastapi.Request) -> StreamingResponse:
+        content = await request.body()
+        return _stream(lambda job: job.run(reader, lambda task: [read_reference_upload(content)]))
 
     return router
 

@@ -1,6 +1,8 @@
-"""A file that was given to the page: a sketch to draw on, or an earlier picture with its settings."""
+"""A file that was given to the page: a sketch to draw on, an earlier picture, or a reference."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,32 +10,56 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from sdfast.errors import SdfastError
-from sdfast.inputs.images import open_image
+from sdfast.inputs.guides import read_reference
+from sdfast.inputs.images import open_image, read_colours
 from sdfast.inputs.parameters import read_parameters
 from sdfast.inputs.recall import Recalled, recall
 from sdfast.inputs.request import MAX_EXACT_INTEGER, MAX_SIDE, Request, format_size
 from sdfast.inputs.scribble import control_map, output_size
 from sdfast.web.controls import values_of
 from sdfast.web.menu import Menu
-from sdfast.web.pictures import png_url
+from sdfast.web.pictures import data_url, encode, png_url
 
 _CANVAS_SIDE = 512
+_REFERENCE_SIDE = 336  # an image encoder reads 224
+_NOT_IN_THE_FILE = {
+    "image": "A PNG does not hold the image that it was made from, so now it is the paint itself.",
+    "reference": "Its reference is not in the file: drop that again.",
+}
 
 
 def read_upload(content: bytes, ink: str, menu: Menu) -> dict[str, Any]:
-    """`sketch`, black on white for the canvas; or `settings`, `model`, `preset` and `notices`; or both."""
+    """`sketch`, black on white for the canvas; or `settings`, `model`, `preset` and `notices`; or both.
+
+    A picture that cannot be made again from these comes as `paint` too.
+    """
+    with _as_file(content) as path:
+        recalled = recall(path)
+        if recalled and not recalled.foreign:
+            scribble = read_parameters(path, with_scribble=True)[0].get("scribble")
+            paint = _as_paint(path) if "image" in recalled.pictures else {}
+            return _earlier_picture(recalled, scribble, menu) | paint
+        if recalled and ink != "photo":
+            return _earlier_picture(recalled, None, menu)
+        return _sketch(path, ink)
+
+
+def read_reference_upload(content: bytes) -> dict[str, str]:
+    """Small, since it goes with every live frame and every picture of the history."""
+    with _as_file(content) as path:
+        picture = Image.fromarray(read_reference(path))
+    if min(picture.size) > _REFERENCE_SIDE:
+        picture = ImageOps.cover(picture, (_REFERENCE_SIDE, _REFERENCE_SIDE))
+    return {"reference": data_url(encode(picture, "JPEG", quality=95), "jpeg")}
+
+
+@contextmanager
+def _as_file(content: bytes) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="sdfast-") as folder:
         path = Path(folder, "upload")
         path.write_bytes(content)
         try:
-            recalled = recall(path)
-            if recalled and not recalled.foreign:
-                return _earlier_picture(
-                    recalled, read_parameters(path, with_scribble=True)[0].get("scribble"), menu
-                )
-            if recalled and ink != "photo":
-                return _earlier_picture(recalled, None, menu)
-            return _sketch(path, ink)
+            yield path
         except SdfastError as error:
             raise SdfastError(str(error).replace(str(path), "this file")) from None
 
@@ -50,14 +76,17 @@ def _earlier_picture(recalled: Recalled, scribble: Image.Image | None, menu: Men
     fields = dict(recalled.fields)
     if recalled.foreign and "size" in fields:  # it is another drawing's, and would pin the canvas's shape
         recalled = replace(recalled, left={"size": format_size(fields.pop("size"))} | recalled.left)
+    left = {name: value for name, value in recalled.left.items() if name not in recalled.pictures}
+    notices = [notice for name, notice in _NOT_IN_THE_FILE.items() if name in recalled.pictures]
+    notices += replace(recalled, left=left).notices
     values = values_of(fields)
-    settings, notices = {name: values[name] for name in fields.keys() - {"ink"}}, recalled.notices
+    settings = {name: values[name] for name in fields.keys() - {"ink"}}
     if (seed := values["seed"]) > MAX_EXACT_INTEGER:
         settings["seed"] = seed % 2**32  # all that the noise reads
         notices.append(f"Seed {seed} is too long for a browser: {settings['seed']} gives the same picture.")
     model, loras, missing = menu.recognise(recalled.labels)
     if not recalled.foreign:
-        settings["loras"] = loras
+        settings |= {"loras": loras} | ({} if "reference" in recalled.pictures else {"reference": None})
     restored = {
         "settings": settings,
         "model": model,
@@ -70,6 +99,12 @@ def _earlier_picture(recalled: Recalled, scribble: Image.Image | None, menu: Men
     if output_size(Request(scribble=scribble, **fields).size, *scribble.size) != scribble.size:
         settings["size"] = format_size(scribble.size)
     return restored | _for_canvas(Request(scribble=scribble, size=scribble.size, ink="light"))
+
+
+def _as_paint(path: Path) -> dict[str, str]:
+    picture = Image.fromarray(read_colours(path))
+    picture.thumbnail((MAX_SIDE, MAX_SIDE))
+    return {"paint": png_url(picture)}
 
 
 def _for_canvas(request: Request) -> dict[str, Any]:

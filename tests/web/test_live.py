@@ -1,7 +1,6 @@
 """Live frames and Generate, in Chromium."""
 
 import numpy as np
-import pytest
 from PIL import Image
 from visitor import (
     ACROSS,
@@ -25,7 +24,7 @@ from visitor import (
 
 def test_the_object_appears_where_it_is_drawn_before_the_pen_lifts(page, spy):
     left, right = (0.27, 0.35), (0.73, 0.65)
-    page.fill("#seed", "1")
+    fill(page, seed=1, size=128)
     page.fill("#prompt", "a red shape on a blue background")
     draw(page, square_around(left), lift=False)
     until(page, lambda: [colour_at(page, point) for point in (left, right)] == ["red", "blue"])
@@ -37,18 +36,17 @@ def test_the_object_appears_where_it_is_drawn_before_the_pen_lifts(page, spy):
     until(page, lambda: [colour_at(page, point) for point in (left, right)] == ["green", "blue"])
 
 
-@pytest.mark.parametrize(("milliseconds", "draft_steps"), [(20, 4), (2000, 2)])
-def test_drafts_take_fewer_steps_on_a_slow_device(page, spy, milliseconds, draft_steps):
+def test_drafts_take_fewer_steps_on_a_slow_device(page, spy):
     fill(page, size=64)
-    spy.timings = {"denoise": milliseconds}
-    page.get_by_role("button", name="fish").click()
-    expect(page.locator("#download")).to_be_enabled()
-    draw(page, DOWN, lift=False)
-    expect(page.locator("#download")).to_be_disabled()
-    expect(page.locator("#facts")).to_contain_text(f"{draft_steps} steps")
-    page.mouse.up()
-    expect(page.locator("#download")).to_be_enabled()
-    expect(page.locator("#facts")).to_contain_text("4 steps")
+    # A draft goes by the time of the picture before it.
+    for draft_steps, milliseconds in ((4, 2000), (2, 20), (4, 20)):
+        spy.timings = {"denoise": milliseconds}
+        draw(page, DOWN[:1], lift=False)
+        expect(page.locator("#download")).to_be_disabled()
+        expect(page.locator("#facts")).to_contain_text(f"{draft_steps} steps")
+        page.mouse.up()
+        expect(page.locator("#download")).to_be_enabled()
+        expect(page.locator("#facts")).to_contain_text("4 steps")
 
 
 def test_the_picture_follows_the_pen_and_the_newest_drawing_wins(page, spy, tmp_path):
@@ -115,7 +113,7 @@ def test_pictures_that_look_the_same_say_why(page):
     page.uncheck("#live")
     draw(page, square_around((0.5, 0.5), 0.3))
     for prompt, hints in (("a matte red shape on a blue background", 1), ("a shape", 0)):
-        fill(page, prompt=prompt, seed=1, count=2, steps=2)
+        fill(page, prompt=prompt, seed=1, count=2, steps=2, size=128)
         generate(page)
         expect(page.locator("#notices li", has_text="almost the same")).to_have_count(hints)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 import weakref
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -16,7 +17,8 @@ from test_server import render, sketch, until
 from sdfast import SdfastError
 from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.models.assembly import Assembly
-from sdfast.models.waits import waiting
+from sdfast.models.extras import Extras
+from sdfast.models.waits import report, waiting
 from sdfast.web import loader as loading
 from sdfast.web import model_cache as caching
 from sdfast.web.access import Access
@@ -65,6 +67,21 @@ def test_a_download_is_shown_shared_and_cancelled_and_holds_up_nobody_else(
 
             events = visitors.enter_context(waiting_for(server.url, "open", downloading, model="sd15"))
         assert list(events)[-1]["error"] == "the server stopped before this was done"
+
+
+def test_an_ip_adapter_is_waited_for_beside_the_worker(url, monkeypatch):
+    def download(extras, model, request):
+        with waiting():
+            while not arrived.wait(0.01):
+                report("Downloading an encoder")
+        raise SdfastError("the hub is away")
+
+    arrived = threading.Event()
+    monkeypatch.setattr(Extras, "load", download)
+    with waiting_for(url, "render", "Downloading an encoder", sketch=sketch(), reference=sketch()) as events:
+        assert "pngs" in render(url, model="mini", settings={"size": 64, "steps": 1})
+        arrived.set()
+        assert list(events)[-1]["error"] == "the hub is away"
 
 
 @pytest.fixture(scope="module")

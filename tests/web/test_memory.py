@@ -75,7 +75,7 @@ def test_everything_survives_a_reload_and_back_and_a_picture_restores_what_made_
     assert np.array_equal(ink(page), later)
 
     page.dblclick("#remove")
-    page.click("#take-back")
+    page.click("#offer")
     expect(reload(page).locator("#gallery button")).to_have_count(2)
 
 

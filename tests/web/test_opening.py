@@ -33,6 +33,8 @@ def test_mini_opens_live_with_its_words_and_a_prompt_that_follows_the_model(page
     expect(page.locator("#model")).to_have_value("mini")
     expect(page.locator("#live")).to_be_checked()
     expect(page.locator("#size")).to_have_value("256")
+    presets = page.locator("#preset option").all_inner_texts()
+    assert "rough" in presets and "lightning" not in presets  # which is for SDXL
     assert {*COLOURS, *MATERIALS} <= set(page.locator("#hint li").all_inner_texts())
     expect(page.locator("#prompt")).to_have_value("a glossy blue shape on a yellow background")
 
@@ -50,7 +52,8 @@ def test_mini_opens_live_with_its_words_and_a_prompt_that_follows_the_model(page
 
 
 def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(tab, url, spy):
-    page = tab
+    page, fetched = tab, []
+    page.on("request", note := lambda request: fetched.append(request.url))
     page.set_viewport_size({"width": 1366, "height": 720})
     page.emulate_media(color_scheme="dark")
     page.goto(url)
@@ -67,7 +70,7 @@ def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(tab, url,
     page.get_by_text("Advanced").click()
     for name in SETTINGS:
         control = page.locator("#" + name.replace("_", "-"))
-        assert control.is_visible(), name
+        assert control.is_visible() != (name in ("denoise", "reference_strength")), name  # until they count
         if name != "seed" and (bounds := limits(name)):
             assert (float(control.get_attribute("min")), float(control.get_attribute("max"))) == bounds
 
@@ -75,14 +78,17 @@ def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(tab, url,
     generate(page)
     spy.gate.clear()
     page.click("#generate")
-    for width, height in ((320, 568), (390, 664)):
+    for width, height, tool in ((320, 568, "#pen"), (320, 568, "#paint"), (390, 664, "#paint")):
         page.set_viewport_size({"width": width, "height": height})
+        page.click(tool)
         page.evaluate("scrollTo(0, 0)")
         for part in ("#kernels", "#generate", "#clear", "#sketch", "#picture", "#progress button"):
             expect(page.locator(part)).to_be_in_viewport(ratio=0.97)
         assert page.evaluate("document.querySelector('#studio').scrollWidth") <= width
         sizes = "all => all.map((part) => Math.min(part.offsetWidth, part.offsetHeight))"
         assert min(page.locator("#studio :is(button, select, summary):visible").evaluate_all(sizes)) >= 44
+    page.remove_listener("request", note)
+    assert all(address.startswith((url, "data:", "blob:")) for address in fetched)
 
 
 def test_the_banner_says_why_until_the_default_model_has_been_downloaded(tab, hub, make_model_cache):

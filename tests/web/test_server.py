@@ -22,6 +22,7 @@ from typer.testing import CliRunner
 from sdfast import SdfastError
 from sdfast.cli.main import app
 from sdfast.inputs.parameters import read_parameters
+from sdfast.inputs.request import PICTURES
 from sdfast.resources import resource
 from sdfast.web import limits
 from sdfast.web.access import Access
@@ -153,6 +154,8 @@ def next_status(client, request):
         ({"model": str(resource("assets"))}, "no such model"),
         ({"preset": "../rough"}, "no such preset"),
         ({"sketch": str(TEAPOT)}, "did not arrive as a PNG"),
+        ({"image": str(TEAPOT)}, "the image did not arrive as a PNG"),
+        ({"mask": sketch()}, "a mask needs the image"),
         ({"sketch": sketch()[:-200]}, "cannot read the image"),
         ({"sketch": sketch(size=(2049, 128))}, "larger than 2048"),
         ({"settings": {"prompt": "a" * 5001}}, "at most 5000 characters"),
@@ -182,8 +185,10 @@ def test_an_error_about_settings_names_their_fields(url, settings, fields):
 
 
 def test_settings_cannot_name_a_file(url, spy):
-    render(url, settings={"scribble": str(TEAPOT)})
-    assert spy.started[0][0].scribble.size == (128, 128)
+    render(url, settings=dict.fromkeys(PICTURES, str(TEAPOT)))
+    assert {name: image.size for name, image in spy.started[0][0].pictures.items()} == {
+        "scribble": (128, 128)
+    }
 
 
 def test_an_unforeseen_fault_is_logged_and_the_next_job_runs(capsys):
@@ -223,7 +228,7 @@ def test_restored_settings_give_the_same_size_again(url, size, restored):
     made = render(url, sketch=sketch(size=(150, 100)), settings={"size": size})
     found = post(url, "upload", content=base64.b64decode(made["pngs"][0].partition(",")[2]))
     assert found["settings"]["size"] == restored
-    assert found["settings"].pop("loras") == []
+    assert [found["settings"].pop(name) for name in ("loras", "reference")] == [[], None]
     assert (
         render(url, sketch=found["sketch"], settings=found["settings"])["details"]["size"]
         == made["details"]["size"]
@@ -339,7 +344,7 @@ def test_without_a_login_it_answers_only_its_own_page(url):
 def test_the_login_covers_every_route_and_the_cache_goes_with_the_server(make_model_cache):
     with serve(make_model_cache(model="mini"), Access(login=("artist", "secret"))) as server:
         cache = Path(os.environ["GRADIO_TEMP_DIR"])
-        routes = [f"studio/{name}" for name in ("open", "render", "compare", "upload")]
+        routes = [f"studio/{name}" for name in ("open", "render", "compare", "upload", "reference")]
         for route in [*routes, "gradio_api/call/generate", "gradio_api/upload"]:
             assert httpx.post(server.url + route, json={"sketch": sketch(), "data": []}).status_code == 401
         assert httpx.get(f"{server.url}studio/setup").status_code == 401

@@ -3,7 +3,6 @@
 import base64
 import io
 import time
-from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -23,12 +22,7 @@ def ready(page):
 
 
 def visit(tab, url):
-    markup = (files("sdfast.web") / "static" / "page.html").read_text("utf-8")
-    frame = """<!doctype html><meta charset="utf-8"><link rel="stylesheet" href="studio/static/style.css">
-        <style>* { box-sizing: border-box } body { margin: 0 }</style>
-        <script type="module">import { start } from "./studio/static/main.js"; start();</script>"""
-    tab.route(url, lambda route: route.fulfill(body=frame + markup, content_type="text/html"))
-    tab.goto(url)
+    tab.goto(f"{url}bare")
     return ready(tab)
 
 
@@ -59,7 +53,7 @@ def until(page, condition):
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline
-        page.wait_for_timeout(20)
+        page.wait_for_timeout(50)
 
 
 def at(page, point, box=None):
@@ -99,9 +93,14 @@ def marked(mask, point):
 
 def colour_at(page, point):
     """Whether the picture on the screen is mostly red, green or blue there."""
-    picture = Image.open(io.BytesIO(page.locator("#picture").screenshot())).convert("RGB")
-    pixel = picture.getpixel((point[0] * picture.width, point[1] * picture.height))
-    return ("red", "green", "blue")[np.argmax(pixel)]
+    read = """([x, y]) => {
+        if (picture.hidden || !picture.complete) return null;
+        const context = new OffscreenCanvas(1, 1).getContext("2d");
+        context.drawImage(picture, -x * picture.naturalWidth, -y * picture.naturalHeight);
+        return [...context.getImageData(0, 0, 1, 1).data];
+    }"""
+    pixel = page.evaluate(read, list(point))
+    return pixel and ("red", "green", "blue")[np.argmax(pixel[:3])]
 
 
 def download(page, path, button="#download"):
@@ -116,14 +115,15 @@ def generate(page):
     expect(page.locator("#generate")).to_be_enabled()
 
 
-def hand_over(page, how, path):
+def hand_over(page, how, path, to="sketch"):
     """Drop or paste a file."""
     page.evaluate(
-        """([how, name, bytes]) => {
+        """([how, to, name, bytes]) => {
             const data = new DataTransfer();
             data.items.add(new File([new Uint8Array(bytes)], name));
             const options = { bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data };
-            sketch.dispatchEvent(new (how === "drop" ? DragEvent : ClipboardEvent)(how, options));
+            const event = new (how === "drop" ? DragEvent : ClipboardEvent)(how, options);
+            document.getElementById(to).dispatchEvent(event);
         }""",
-        [how, path.name, list(path.read_bytes())],
+        [how, to, path.name, list(path.read_bytes())],
     )

@@ -58,6 +58,23 @@ def frames(app: App) -> Iterator[tuple[str, float]]:
         yield "pen up" if lifts else "pen down", overhead
 
 
+def take_up(app: App, tool: str) -> None:
+    """Colour goes under an example's lines: as dabs on nothing, or on a picture that was kept."""
+    if tool == "pen":
+        return
+    page = app.page
+    page.get_by_role("button", name="teapot").click()
+    page.wait_for_selector("#download:enabled")
+    page.uncheck("#live")
+    page.fill("#prompt", "a shape")
+    page.click("#keep" if tool == "picture" else "#paint")
+    page.wait_for_selector("#paint[aria-pressed=true]")
+    pictures = page.locator("#gallery button").count()
+    page.click("#generate")
+    page.wait_for_selector(f"#gallery button:nth-child({pictures + 1})")
+    page.check("#live")
+
+
 def footprint(app: App) -> dict[str, float]:
     """In megabytes."""
     devtools = app.page.context.new_cdp_session(app.page)
@@ -76,6 +93,7 @@ def main() -> None:
     parser.add_argument("--size", default="512")
     parser.add_argument("--steps", default="1")
     parser.add_argument("--model", default="mini")
+    parser.add_argument("--tool", choices=("pen", "dabs", "picture"), default="pen", help=take_up.__doc__)
     options, flags = parser.parse_known_args()
 
     overheads: dict[str, list[float]] = {}
@@ -83,6 +101,7 @@ def main() -> None:
         app.page.fill("#size", options.size)
         app.page.fill("#steps", options.steps)
         app.page.check("#live")
+        take_up(app, options.tool)
         drawing = frames(app)
         for _ in range(WARM_UP_FRAMES):
             next(drawing)
@@ -92,7 +111,7 @@ def main() -> None:
         after = footprint(app)
 
     load = f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
-    print(f"{options.frames} frames of {options.model} at size {options.size}, {load}")
+    print(f"{options.frames} frames of {options.model} at size {options.size}, {options.tool}, {load}")
     for kind, times in overheads.items():
         median, slow = statistics.median(times), statistics.quantiles(times, n=10)[-1]
         print(f"{kind}: the page adds {median:.1f} ms (median), {slow:.1f} ms (90th percentile)")

@@ -79,6 +79,7 @@ def _stoppable() -> Iterator[None]:
 def model_cache_for(flags: ModelFlags) -> "ModelCache":
     """The configured models and the folder's, and the flags' own, which alone gets their other parts."""
     from sdfast.models import ModelFolder, read_catalog
+    from sdfast.models.family import FAMILIES
     from sdfast.models.sources import label
     from sdfast.web.menu import Menu
     from sdfast.web.model_cache import ModelCache, ModelChoice
@@ -106,11 +107,11 @@ def model_cache_for(flags: ModelFlags) -> "ModelCache":
         return engine
 
     def own_loras(model: str, preset: str | None) -> list[str]:
-        like = model if model in catalog.models else "sd15"  # a picture's label is no path to look at
-        recipe = catalog.recipe(like, preset if preset in menu.presets else None)
-        return [*recipe.loras, *(flags_for(model, None).lora or ())]
+        like = [model] if model in catalog.models else FAMILIES  # a picture's label is no path to look at
+        recipes = [catalog.recipe(each, preset if preset in menu.presets else None) for each in like]
+        return [*(lora for recipe in recipes for lora in recipe.loras), *(flags_for(model, None).lora or ())]
 
-    presets = [preset.lower() for preset in catalog.presets]
+    presets = {known.lower(): preset.family for known, preset in catalog.presets.items()}
     menu = Menu(list(dict.fromkeys([name, *catalog.models])), presets, folder, own_loras)
     as_shipped = not (flags.model or flags.controlnet or flags.vae or flags.lora)
     return ModelCache(

@@ -18,6 +18,9 @@ export function alike(a, b, ...apartFrom) {
   return same(essence(a), essence(b));
 }
 
+/** It tells one drawing from another, however either has gone on. */
+export const firstStep = ({ steps }) => steps.find((step) => step.layer)?.id;
+
 export class Desk extends EventTarget {
   constructor({ sketch, form, models }) {
     super();

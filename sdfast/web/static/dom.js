@@ -49,3 +49,11 @@ export function blankCanvas(width, height) {
 }
 
 export const toBlob = async (dataURL) => (await fetch(dataURL)).blob();
+
+export const toDataURL = (blob) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(blob);
+  });

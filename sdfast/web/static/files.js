@@ -1,12 +1,14 @@
-// Drawings from elsewhere: examples, and files that are chosen, dropped or pasted.
+// Drawings from elsewhere: examples, and files that are chosen, dropped or pasted. A file may be a reference too.
 
 import { chooseCut, cutOut } from "./cropper.js";
-import { $, blankCanvas, loadImage, make } from "./dom.js";
+import { $, blankCanvas, loadImage, make, newId } from "./dom.js";
 import { UNIT } from "./layer.js";
 import { complain, prefixed, resolved, tell } from "./messages.js";
 import { enlargeLines } from "./pixels.js";
 import { address, ask } from "./server.js";
+import { keeping, KEEPING } from "./sketch.js";
 
+const isForReference = (element) => $("reference-place").contains(element);
 const sizeOf = (image) => [image.naturalWidth, image.naturalHeight];
 
 /** The step that puts black-on-white lines on the canvas, which takes their size. */
@@ -16,7 +18,7 @@ export function connectExamples(examples, desk) {
   for (const [name, prompts] of Object.entries(examples)) {
     const image = make("img", { src: address(`examples/${name}.png`), alt: name, draggable: false });
     const onclick = async () => {
-      const step = await placing(await toDataURL(image)); // a stored drawing must not depend on the server's files
+      const step = await placing(await copyOf(image)); // a stored drawing must not depend on the server's files
       const suggestion = desk.models.suggest(prompts);
       await desk.add({ ...step, wipes: true }, suggestion);
       if (!suggestion.prompt) tell("Your prompt is kept. Empty it first to get an example's own");
@@ -25,7 +27,7 @@ export function connectExamples(examples, desk) {
   }
 }
 
-async function toDataURL(image) {
+async function copyOf(image) {
   await image.decode();
   const context = blankCanvas(...sizeOf(image));
   context.drawImage(image, 0, 0);
@@ -41,9 +43,15 @@ async function restoring(map, resolution, longestSide) {
   return { ...step, size, image: enlargeLines(await loadImage(map), 2 * scale), exact: { image: map, resolution, canvas: size } };
 }
 
+/** The step that has a picture as the paint, under its `lines` if it has any. */
+async function painted(picture, lines) {
+  const size = lines?.size ?? sizeOf(await loadImage(picture));
+  return { size, steps: [await keeping(picture, size), ...(lines ? [{ ...lines, id: newId() }] : [])] };
+}
+
 export function connectUploads(limits, desk) {
   const { sketch, form } = desk;
-  const shownUpload = () => sketch.steps.findLast((step) => step.image)?.upload;
+  const shownUpload = () => sketch.steps.findLast((step) => step.image && step.layer === "lines")?.upload;
   sketch.addEventListener("change", () => sketch.penIsDown || ($("crop").hidden = !shownUpload()));
 
   async function attempt(file, work) {
@@ -64,16 +72,22 @@ export function connectUploads(limits, desk) {
     return found;
   }
 
-  function take(file) {
+  /** `place` is the element that the file was given to. */
+  function take(file, place) {
     if (!file) return;
     attempt(file, async () => {
       if (file.size > limits.upload_mb * 2 ** 20) throw new Error(`it is larger than the limit of ${limits.upload_mb} MB`);
+      if (isForReference(place)) return form.set(await ask("reference", file));
       // A copy, since the browser's own reads from a file that may be moved or changed.
       const upload = { file: new File([await file.arrayBuffer()], file.name), ink: form.values.ink };
-      const { sketch: lines, settings, model = null, preset = null, notices } = await read(upload);
+      const { sketch: lines, paint, settings, model = null, preset = null, notices } = await read(upload);
       if (!settings) return sketch.add({ ...(await placing(lines)), wipes: true, upload });
-      const step = lines ? { ...(await restoring(lines, settings.size ?? form.values.size, limits.side)), wipes: true } : {};
-      return desk.restore(step, settings, { model, preset }, notices);
+      let step = lines && (await restoring(lines, settings.size ?? form.values.size, limits.side));
+      if (paint) {
+        step = await painted(paint, step);
+        settings.denoise = Math.min(settings.denoise, KEEPING);
+      }
+      return desk.restore(step ? { ...step, wipes: true } : {}, settings, { model, preset }, notices);
     });
   }
 
@@ -98,24 +112,26 @@ export function connectUploads(limits, desk) {
     });
   };
 
-  $("upload").onclick = () => $("file").click();
-  $("file").onchange = () => {
-    take($("file").files[0]);
-    $("file").value = ""; // so that choosing the same file again is a change
-  };
+  for (const [button, input] of [[$("upload"), $("file")], [$("reference"), $("reference-file")]]) {
+    button.onclick = () => input.click();
+    input.onchange = () => {
+      take(input.files[0], input);
+      input.value = ""; // so that choosing the same file again is a change
+    };
+  }
   document.addEventListener("paste", (event) => {
     const [file] = event.clipboardData.files;
     const isText = event.target.matches?.("textarea, input") && event.clipboardData.types.includes("text/plain");
     if (!file || isText) return;
     event.preventDefault();
-    take(file);
+    take(file, document.activeElement);
   });
   for (const type of ["dragover", "dragleave", "drop"]) {
     document.addEventListener(type, (event) => {
       if (!event.dataTransfer.types.includes("Files")) return;
       event.preventDefault();
-      $("studio").classList.toggle("dropping", type === "dragover");
-      if (type === "drop") take(event.dataTransfer.files[0]);
+      $("studio").dataset.dropping = type !== "dragover" ? "" : isForReference(event.target) ? "reference" : "drawing";
+      if (type === "drop") take(event.dataTransfer.files[0], event.target);
     });
   }
 }

@@ -53,7 +53,7 @@ export class Form extends EventTarget {
       const { input } = this.#fields.get(name);
       input.ariaInvalid = true;
       input.closest("details")?.setAttribute("open", "");
-      labels.set(name, input.labels[0].textContent);
+      labels.set(name, input.labels[0]?.textContent ?? name);
     }
     // What stands in quotes is the user's own text.
     return new Error(error.message.replace(/\B'[^']*'\B|\w+/g, (word) => labels.get(word) ?? word));

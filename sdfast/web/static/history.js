@@ -1,17 +1,16 @@
 // The pictures that were made in this browser. Each is plain data: its `png`, `control` map and `recipe`, and the
-// server's details.
+// server's details. retouch.js describes the `edit` that some have.
 
-import { alike } from "./desk.js";
+import { alike, firstStep } from "./desk.js";
 import { $, make, newId, toBlob } from "./dom.js";
 import { tell } from "./messages.js";
 import { lookAlike } from "./pixels.js";
+import { marks } from "./sketch.js";
 
 const MOST_PICTURES = 500;
 const SAME_LOOK =
   "Another seed gave almost the same picture: the drawing and the prompt leave this model little to choose. " +
   "For variety, leave a colour or another detail out of the prompt, or lower Control strength.";
-
-const firstStep = ({ recipe }) => recipe.steps.find((step) => step.layer)?.id;
 
 /** Says `change` when pictures come or go, with those `added` and `gone` in `detail`. */
 export class History extends EventTarget {
@@ -40,31 +39,36 @@ export class History extends EventTarget {
     const id = newId();
     const pictures = (await Promise.all(pngs.map(toBlob))).map((png, index) => {
       const seed = String(BigInt(job.seed) + BigInt(index));
-      const recipe = { ...job.recipe, settings: { ...job.recipe.settings, seed, count: 1 } };
+      const recipe = job.edit ? job.recipe : { ...job.recipe, settings: { ...job.recipe.settings, seed, count: 1 } };
       return { ...job, id: `${id}-${99 - index}`, seed, png, recipe };
     });
     const [first, second = this.pictures[0]] = pictures;
-    if (second && second.seed !== first.seed && alike(first.recipe, second.recipe, "seed") && (await lookAlike(first.png, second.png))) {
+    const differInSeed = second && !job.edit && !second.edit && second.seed !== first.seed && alike(first.recipe, second.recipe, "seed");
+    if (differInSeed && !marks(job.recipe.steps, "paint") && (await lookAlike(first.png, second.png))) {
       for (const picture of pictures) picture.notices = [...job.notices, SAME_LOOK];
     }
     signal.throwIfAborted();
     const last = this.pictures[0];
-    const replaced = this.pictures.splice(0, job.live && last?.live && firstStep(last) === firstStep(job) ? 1 : 0);
+    const replaced = this.pictures.splice(0, job.live && last?.live && firstStep(last.recipe) === firstStep(job.recipe) ? 1 : 0);
     this.#prepend(pictures);
     $("gallery").scrollLeft = 0;
     this.viewer.show(first);
     this.#changed(pictures, [...replaced, ...this.pictures.splice(MOST_PICTURES)]);
   }
 
+  /** Shows a picture, which returns to the history if it had left. */
+  bringBack(picture) {
+    const present = this.pictures.find(({ id }) => id === picture.id);
+    if (!present) this.#prepend([picture]);
+    this.viewer.show(present ?? picture);
+    if (!present) this.#changed([picture], []);
+  }
+
   #remove(picture) {
     const index = this.pictures.indexOf(picture);
     this.#changed([], this.pictures.splice(index, 1));
     this.viewer.show(this.pictures[index] ?? this.pictures.at(-1) ?? null);
-    tell("The picture is deleted", () => {
-      this.#prepend([picture]);
-      this.viewer.show(picture);
-      this.#changed([picture], []);
-    });
+    tell("The picture is deleted", () => this.bringBack(picture));
   }
 
   #prepend(pictures) {

@@ -20,7 +20,7 @@ export class Memory {
 
   /** Resolves to the state of the models, if there was an earlier visit. */
   async resume() {
-    const { sketch, form, models, renderer, viewer, history } = this;
+    const { sketch, form, models, renderer, viewer, history, tools, retouch } = this;
     let desk;
     try {
       this.#tab = sessionStorage.sdfastTab ??= newId();
@@ -32,9 +32,10 @@ export class Memory {
         await sketch.resume({ done: stepsOf(desk).slice(0, desk.done), undone: stepsOf(desk).slice(desk.done) });
         form.set(desk.values);
         renderer.resume(desk.renderer);
-        $("brush").value = desk.brush;
+        tools.resume(desk);
       }
       history.resume(pictures.map((picture) => ({ ...picture, recipe: { ...picture.recipe, steps: stepsOf(picture) } })), desk?.shown);
+      retouch.resume(desk?.retouch);
       this.#database.tidy().catch(() => {}); // the next save reports a fault
     } catch (error) {
       this.#warn(`This browser's storage cannot be used, so a reload loses the drawing and the pictures (${error.name}).`);
@@ -48,7 +49,7 @@ export class Memory {
       this.#save();
     });
     viewer.addEventListener("show", () => viewer.shown?.id && this.#save());
-    for (const source of [sketch, form, models, $("brush")]) source.addEventListener("change", () => sketch.penIsDown || this.#save());
+    for (const source of [sketch, form, models, tools, retouch]) source.addEventListener("change", () => sketch.penIsDown || this.#save());
     return desk?.models;
   }
 
@@ -101,7 +102,8 @@ export class Memory {
       values: this.form.values,
       models: this.models.state,
       renderer: this.renderer.state,
-      brush: $("brush").value,
+      ...this.tools.state,
+      retouch: this.retouch.state,
       shown: this.viewer.shown?.id,
     };
     try {

@@ -1,27 +1,27 @@
 // The toast that carries errors and news.
 
-import { $ } from "./dom.js";
+import { $, setText } from "./dom.js";
 
 let timer;
 let subject;
 
-function show(text, kind, undo) {
+function show(text, kind, action, label) {
   clearTimeout(timer);
   $("message").textContent = text[0].toUpperCase() + text.slice(1) + (text.endsWith(".") ? "" : ".");
   Object.assign($("toast"), { className: kind, hidden: false });
-  $("take-back").hidden = !undo;
-  $("take-back").onclick = () => {
+  setText($("offer"), action && label);
+  $("offer").onclick = () => {
     $("toast").hidden = true;
-    undo();
+    action();
   };
   $("dismiss").onclick = () => ($("toast").hidden = true);
 }
 
-/** With `undo`, the news offers to take back what was done. */
-export function tell(text, undo) {
+/** With an `action`, the news has a button for it. */
+export function tell(text, action, label = "Undo") {
   subject = null;
-  show(text, "news", undo);
-  timer = setTimeout(() => ($("toast").hidden = true), Math.max(5000, 60 * text.length));
+  show(text, "news", action, label);
+  timer = setTimeout(() => ($("toast").hidden = true), Math.max(action ? 10_000 : 5000, 60 * text.length));
 }
 
 /** An error stays until it is dismissed, or until what it is `about` succeeds. Cancelling is none. */

@@ -5,6 +5,8 @@ import { showHint } from "./hint.js";
 import { complain, prefixed, resolved, tell } from "./messages.js";
 import { ask, connection } from "./server.js";
 
+const listPresets = (names) => $("preset").replaceChildren(new Option("none", ""), ...names.map((name) => new Option(name, name)));
+
 export class Models extends EventTarget {
   current = {};
   #opening = null; // has the `choice` that is loading
@@ -24,7 +26,7 @@ export class Models extends EventTarget {
     // A model with prompts of its own needs one from the start.
     this.#suggestions = { ...Object.values(examples)[0], default: "" };
     $("model").append(...models.map((name) => new Option(name, name)));
-    $("preset").append(new Option("none", ""), ...presets.map((name) => new Option(name)));
+    listPresets(presets);
     $("model").onchange = () => this.open({ model: $("model").value });
     $("preset").onchange = () => this.open({ model: $("model").value, preset: $("preset").value });
     $("close-banner").onclick = () => {
@@ -81,6 +83,7 @@ export class Models extends EventTarget {
   async open(choice, kept = []) {
     const opening = (this.#opening = { choice });
     for (const name of kept) this.#kept.add(name);
+    this.dispatchEvent(new Event("change")); // a reload during a long download goes on with it
     const controller = new AbortController();
     $("model").disabled = $("preset").disabled = true;
     await this.jobs.run(async () => {
@@ -105,9 +108,10 @@ export class Models extends EventTarget {
     this.dispatchEvent(new Event("change"));
   }
 
-  #adopt({ model, preset, defaults, hint, banner, live }, choice) {
+  #adopt({ model, preset, presets, defaults, hint, banner, live }, choice) {
     this.current = { model, preset };
     this.#chosen = choice && this.current;
+    listPresets(presets);
     showHint(hint);
     $("banner-text").textContent = banner;
     $("banner").hidden = !banner || banner === this.#closedBanner;

@@ -18,6 +18,15 @@ export async function lookAlike(...pngs) {
   return a.reduce((sum, level, i) => sum + Math.abs(level - b[i]), 0) < BARELY * 3 * GLANCE ** 2;
 }
 
+/** The colour of an image or a canvas under the pointer, as `#rrggbb`; null where it is clear. */
+export function colourAt(image, { clientX, clientY }) {
+  const box = image.getBoundingClientRect();
+  const context = blankCanvas(1, 1);
+  context.drawImage(image, box.x - clientX, box.y - clientY, box.width, box.height);
+  const [red, green, blue, alpha] = context.getImageData(0, 0, 1, 1).data;
+  return alpha ? `#${[red, green, blue].map((level) => level.toString(16).padStart(2, "0")).join("")}` : null;
+}
+
 /** Black-and-white lines at `factor` times their size and without their stairs, as a data URL. */
 export function enlargeLines(image, factor) {
   const { data, width, height } = scaled(image, image.naturalWidth, image.naturalHeight);

@@ -1,8 +1,9 @@
-// Making pictures: live frames as the drawing changes, and Generate.
+// Making pictures: live frames as the drawing changes, Generate, and edits of a picture.
 
 import { alike } from "./desk.js";
 import { $ } from "./dom.js";
 import { complain, resolved, tell } from "./messages.js";
+import { orderFor } from "./order.js";
 import { call, connection } from "./server.js";
 
 const DRAFT_MS = 200; // a picture that comes later than this does not seem to follow the pen
@@ -19,7 +20,7 @@ export const LIVE_STEPS = {
   value: 8,
 };
 
-const randomSeed = () => String(Math.floor(Math.random() * 2 ** 31));
+export const randomSeed = () => String(Math.floor(Math.random() * 2 ** 31));
 const withSettings = (recipe, settings) => ({ ...recipe, settings: { ...recipe.settings, ...settings } });
 
 export class Renderer {
@@ -51,11 +52,18 @@ export class Renderer {
   }
 
   /** What the server needs to render the canvas as it is now. */
-  order({ steps, size, choice, settings: { kernels, loras, ...settings } } = this.#recipe) {
-    // Until it is drawn on or resized, a dropped picture's control map goes back as it came, and gives the same picture.
-    const [{ exact } = {}, ...later] = steps.filter((step) => step.layer === "lines");
-    const asItCame = exact && !later.length && String([exact.resolution, exact.canvas]) === String([settings.size, size]);
-    return { ...choice, sketch: asItCame ? exact.image : this.sketch.layers.lines.toDataURL(), settings, loras, kernels };
+  order(recipe = this.#recipe) {
+    return orderFor(recipe, { layers: this.sketch.layers });
+  }
+
+  drawSeed() {
+    [this.#seed, this.#seedIsSpent] = [randomSeed(), false];
+  }
+
+  /** Makes a picture from the `image` of an earlier one, whose recipe this is. Resolves to whether it came. */
+  edit(doing, recipe, edit, { image, mask }) {
+    const order = { ...orderFor(withSettings(recipe, edit.settings), { image }), mask };
+    return this.#onRequest(doing, (signal) => this.#render(order, { recipe, edit, allSteps: edit.settings.steps }, { signal }));
   }
 
   get #recipe() {
@@ -81,54 +89,64 @@ export class Renderer {
       this.jobs.cancelFrames();
       tell("Cancelled. Switch Live off to draw without pictures");
     });
-    const rendered = await this.#render(recipe, { live: true, draft, signal, onStatus });
+    // The server sends no control map with a draft.
+    const order = { ...this.order(recipe), draft: draft && !this.viewer.showsControl };
+    const rendered = await this.#render(order, { recipe, live: true, allSteps: steps }, { draft, signal, onStatus });
     this.#seedIsSpent = rendered && !draft && count === 1 && steps === recipe.settings.steps;
   }
 
-  /** On a slow device, a draft gives up to half of its steps to keep up with the pen. */
+  /** On a slow device, a draft gives up to half of its steps to keep up with the pen. Paint needs them all to hold. */
   #frameSteps(all, draft) {
     const steps = Math.min(all, this.form.values.live_steps);
     const affordable = Math.max(2, Math.ceil(steps / 2), Math.floor(DRAFT_MS / this.#stepMs));
-    return draft ? Math.min(steps, affordable) : steps;
+    return draft && !this.sketch.has("paint") ? Math.min(steps, affordable) : steps;
   }
 
   async #generate() {
-    const controller = new AbortController();
     $("generate").disabled = true;
-    await this.jobs.run(async () => {
-      await this.sketch.penLifted();
+    await this.#onRequest("Generating", async (signal) => {
       // Generate finishes the live picture. If there is nothing to finish, it makes another.
-      if (this.#seedIsSpent && !this.#switched) this.#seed = randomSeed();
+      if (this.#seedIsSpent && !this.#switched) this.drawSeed();
       this.#switched = false;
-      this.progress.start("Generating", () => controller.abort());
-      this.#seedIsSpent = await this.#render(this.#recipe, { live: false, signal: controller.signal });
-      if (controller.signal.aborted) tell("Cancelled");
+      const recipe = this.#recipe;
+      this.#seedIsSpent = await this.#render(this.order(recipe), { recipe }, { signal });
     });
     $("generate").disabled = false;
   }
 
+  /** Runs a job that the user asked for, with its progress and Cancel. */
+  #onRequest(doing, job) {
+    const controller = new AbortController();
+    return this.jobs.run(async () => {
+      await this.sketch.penLifted();
+      this.progress.start(doing, () => controller.abort());
+      const outcome = await job(controller.signal);
+      if (controller.signal.aborted) tell("Cancelled");
+      return outcome;
+    });
+  }
+
   #reroll() {
-    [this.#seed, this.#seedIsSpent] = [randomSeed(), false];
+    this.drawSeed();
     this.form.set({ seed: "-1" });
     if (!$("live").checked || this.sketch.blank) $("generate").click();
   }
 
-  async #render(recipe, { live, draft = false, signal, onStatus: notify }) {
+  /** `about` is what the history keeps with the pictures. */
+  async #render(order, about, { draft = false, signal, onStatus: notify }) {
     const onStatus = (status) => {
       this.progress.update(status);
       notify?.(status);
     };
-    // The server sends no control map with a draft.
-    const order = { ...this.order(recipe), draft: draft && !this.viewer.showsControl };
     try {
       let details;
       for await (const { preview, pngs, control, ...event } of call("render", order, { signal, onStatus })) {
-        details ??= { ...event.details, live };
+        details ??= { ...event.details, live: Boolean(about.live) };
         if (preview) await this.viewer.preview(preview, details);
         else if (draft) await this.viewer.previewControl(control);
-        else await this.history.add(pngs, { ...details, control, recipe }, signal);
+        else await this.history.add(pngs, { ...details, ...about, control }, signal);
       }
-      this.#stepMs = details.milliseconds / details.steps / recipe.settings.count;
+      if (!about.edit) this.#stepMs = details.milliseconds / details.steps / order.settings.count;
       resolved("picture");
       resolved("server");
       return true;

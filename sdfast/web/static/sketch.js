@@ -3,18 +3,32 @@
 // A step is plain data with an `id`, and never changes once it is made: it is stored once, and pictures refer to it.
 //   wipes           hides the steps before it, on every layer
 //   size            the canvas's width and height from here on
-//   layer           the layer of its `points` or its `image`
-//   points, erases  a stroke: x, y and width, for one point after another
-//   image           a data URL, with the `upload` that it was read from or the `exact` map that it stands for
+//   layer           the layer of its `points` or its `image`: lines, or the paint under them
+//   points          a stroke: x, y and width, for one point after another. It has a `colour`, or `erases`
+//   image           a data URL. Lines have the `upload` that they were read from or the `exact` map that they stand
+//                   for. Paint has its `extent`, and is a fill or a `kept` picture
 //   steps           an earlier drawing, brought back whole
 //   change          the settings `before` and `after` it, which are undone with it
 
-import { newId } from "./dom.js";
-import { Layer, prepare, UNIT } from "./layer.js";
+import { loadImage, newId } from "./dom.js";
+import { extentOf, Layer, prepare, UNIT } from "./layer.js";
 
 const DRAWINGS_KEPT = 30; // Undo reaches back through this many wipes
 
 const unfold = (steps) => steps.flatMap((step) => step.steps ?? step);
+
+/** Whether the steps put anything on a layer. */
+export const marks = (steps, layer) => steps.some((step) => step.layer === layer && !step.erases);
+
+export const KEEPING = 0.5; // the most denoise at which a kept picture is still itself
+
+/** The step that covers a canvas of `size` with a picture, as its paint. */
+export async function keeping(image, size) {
+  const { naturalWidth, naturalHeight } = await loadImage(image);
+  const shape = [naturalWidth, naturalHeight];
+  const cover = Math.max(...extentOf(size).map((side, axis) => side / shape[axis]));
+  return { id: newId(), layer: "paint", kept: true, image, extent: shape.map((side) => side * cover) };
+}
 
 export class Sketch extends EventTarget {
   #done = [];
@@ -26,7 +40,7 @@ export class Sketch extends EventTarget {
   constructor(paper, canvases) {
     super();
     this.#paper = paper;
-    this.layers = Object.fromEntries(Object.entries(canvases).map(([name, canvas]) => [name, new Layer(canvas)]));
+    this.layers = Object.fromEntries(Object.entries(canvases).map(([name, canvas]) => [name, new Layer(name, canvas)]));
     this.#replay();
   }
 
@@ -40,7 +54,11 @@ export class Sketch extends EventTarget {
   }
 
   get blank() {
-    return !this.steps.some((step) => step.layer && !step.erases);
+    return !Object.keys(this.layers).some((layer) => this.has(layer));
+  }
+
+  has(layer) {
+    return marks(this.steps, layer);
   }
 
   get penIsDown() {
@@ -61,7 +79,12 @@ export class Sketch extends EventTarget {
 
   async resume({ done, undone }) {
     await prepare(unfold([...done, ...undone]));
-    [this.#done, this.#undone] = [done, undone];
+    this.startFrom(done, undone);
+  }
+
+  /** For steps that are prepared. */
+  startFrom(done, undone = []) {
+    [this.#done, this.#undone, this.#stroke] = [done, undone, null];
     this.#replay();
   }
 
@@ -132,7 +155,7 @@ export class Sketch extends EventTarget {
 
   #replay() {
     const { steps, size } = this;
-    for (const [name, layer] of Object.entries(this.layers)) layer.replay(steps.filter((step) => step.layer === name), size);
+    for (const layer of Object.values(this.layers)) layer.replay(steps, size);
     this.#paper.style.setProperty("--ratio", size[0] / size[1]);
     this.#changed();
   }

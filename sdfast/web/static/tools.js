@@ -1,98 +1,138 @@
-// What changes the drawing: mouse, finger and stylus, the toolbar, and its keys.
+// What changes the drawing: the toolbar, the palette, and their keys.
 
-import { $ } from "./dom.js";
+import { $, make } from "./dom.js";
+import { filling } from "./fill.js";
+import { colourAt } from "./pixels.js";
+import { connectPointer, shortcut, showCursor } from "./pointer.js";
 
-const ERASER_WIDTH = 4; // times the brush's
-const STYLUS_ERASER = 32; // in `buttons`
-
-export function connectTools(sketch) {
-  connectPointer(sketch, $("sketch"));
-  $("pen").onclick = () => choose("pen");
-  $("eraser").onclick = () => choose("eraser");
-  $("undo").onclick = () => sketch.undo();
-  $("redo").onclick = () => sketch.redo();
-  $("clear").onclick = () => sketch.clear();
-  $("shape").onchange = () => sketch.add({ size: parseSize($("shape").value) });
-  $("brush").oninput = showCursor;
-  document.addEventListener("keydown", press);
-  new ResizeObserver(showCursor).observe($("sketch"));
-
-  const reflect = () => {
-    $("undo").disabled = !sketch.canUndo;
-    $("redo").disabled = !sketch.canRedo;
-    $("invitation").hidden = !sketch.blank;
-    const fits = ({ value }) => Math.abs(ratio(parseSize(value)) / ratio(sketch.size) - 1) < 0.02;
-    $("shape").value = [...$("shape").options].find(fits)?.value ?? "";
-  };
-  sketch.addEventListener("change", reflect);
-  reflect();
-}
+const KEYS = { b: "pen", c: "paint", e: "eraser", g: "fill", i: "dropper" };
+const WIDTHS = { pen: 1, eraser: 4, paint: 6 }; // times the slider's
+const PALETTE = {
+  red: "#dc2828",
+  orange: "#f5821e",
+  yellow: "#fad732",
+  green: "#32aa46",
+  teal: "#1ea0a0",
+  blue: "#2864e6",
+  purple: "#8c3cc8",
+  pink: "#fa96be",
+  brown: "#82502d",
+  black: "#1e1e1e",
+  grey: "#969696",
+  white: "#fafafa",
+};
 
 const parseSize = (text) => text.split("x").map(Number);
 const ratio = ([width, height]) => width / height;
-const erasing = () => $("eraser").ariaPressed === "true";
-const brushWidth = (erases) => $("brush").valueAsNumber * (erases ? ERASER_WIDTH : 1);
 
-function choose(tool) {
-  for (const id of ["pen", "eraser"]) $(id).ariaPressed = id === tool;
-  showCursor();
-}
+/** Says `change` when its `state` does. */
+export class Tools extends EventTarget {
+  #tool = "pen";
+  #painter = "paint"; // what a new colour is for: the brush or the fill
+  #layer = "lines"; // the eraser works where the last tool did
 
-function connectPointer(sketch, canvas) {
-  let held; // the one pointer that draws: a palm or a second finger does not
-  const point = (event) => {
-    const pressure = event.pointerType === "pen" ? 0.25 + 1.5 * event.pressure : 1; // a pen that feels none says 0.5
-    return [...sketch.locate(event), brushWidth(held.erases) * pressure];
-  };
-  const holds = (event) => sketch.penIsDown && event.pointerId === held.id;
-
-  canvas.onpointerdown = (event) => {
-    if (event.button !== 0 && !(event.buttons & STYLUS_ERASER)) return;
-    if (sketch.penIsDown) {
-      if (event.pointerType !== "pen") return;
-      sketch.endStroke(); // that was the hand that holds the stylus
-      sketch.undo();
+  constructor(sketch) {
+    super();
+    this.sketch = sketch;
+    connectPointer(sketch, $("sketch"), (event, turned) => this.#press(event, turned));
+    for (const tool of Object.values(KEYS)) $(tool).onclick = () => this.#choose(tool);
+    for (const [name, value] of Object.entries(PALETTE)) {
+      const onclick = () => this.#dip(value);
+      $("swatches").append(make("button", { value, ariaLabel: name, title: name, style: `--colour: ${value}`, onclick }));
     }
-    document.activeElement?.blur(); // so that Ctrl+Z means the drawing, not the prompt
-    canvas.setPointerCapture(event.pointerId);
-    held = { id: event.pointerId, erases: erasing() || Boolean(event.buttons & STYLUS_ERASER) };
-    sketch.beginStroke({ layer: "lines", erases: held.erases }, point(event));
-  };
-  canvas.onpointermove = (event) => {
-    if (!holds(event)) return;
-    const between = event.getCoalescedEvents?.() ?? [];
-    sketch.extendStroke((between.length ? between : [event]).map(point));
-  };
-  canvas.onpointerup = canvas.onpointercancel = (event) => {
-    if (holds(event)) sketch.endStroke();
-  };
-}
-
-function press(event) {
-  if (event.target.matches("textarea, [type=text], [type=number], dialog, dialog *") || event.altKey || !event.key) return;
-  // On a keyboard of another alphabet, a shortcut is known by its place.
-  const key = (/^[ -~]+$/.test(event.key) ? event.key : event.code.replace("Key", "")).toLowerCase();
-  if (event.ctrlKey || event.metaKey) {
-    if (key !== "z" && key !== "y") return;
-    event.preventDefault();
-    $(key === "y" || event.shiftKey ? "redo" : "undo").click();
-  } else if (key === "b" || key === "e") {
-    choose(key === "b" ? "pen" : "eraser");
-  } else if (key === "[" || key === "]") {
-    $("brush").stepUp(key === "]" ? 1 : -1);
-    showCursor();
+    $("colour").value = PALETTE.red;
+    $("colour").oninput = () => this.#dip($("colour").value);
+    $("brush").oninput = () => this.#show();
+    $("picture").addEventListener("click", (event) => this.#pickFromPicture(event), { capture: true });
+    $("undo").onclick = () => sketch.undo();
+    $("redo").onclick = () => sketch.redo();
+    $("clear").onclick = () => sketch.clear();
+    $("shape").onchange = () => sketch.add({ size: parseSize($("shape").value) });
+    document.addEventListener("keydown", (event) => this.#type(event));
+    new ResizeObserver(() => showCursor($("sketch"), this.#width(this.#tool))).observe($("sketch"));
+    sketch.addEventListener("change", () => this.#reflect());
+    this.#reflect();
+    this.#show();
   }
-}
 
-/** A ring as wide as the stroke will be. */
-function showCursor() {
-  const canvas = $("sketch");
-  const scale = Math.min(canvas.clientWidth, canvas.clientHeight) / 512;
-  const radius = Math.min(60, Math.max(2.5, (brushWidth(erasing()) * scale) / 2));
-  const centre = Math.ceil(radius) + 2;
-  const ring = (colour, width) =>
-    `<circle cx="${centre}" cy="${centre}" r="${radius}" fill="none" stroke="${colour}" stroke-width="${width}"/>`;
-  const svg = `<svg xmlns="http://www.w3.org/2000/svg" width="${2 * centre}" height="${2 * centre}">
-    ${ring("white", 3)}${ring("black", 1.25)}</svg>`;
-  canvas.style.cursor = `url("data:image/svg+xml,${encodeURIComponent(svg)}") ${centre} ${centre}, crosshair`;
+  get state() {
+    return { brush: $("brush").value, colour: $("colour").value };
+  }
+
+  resume({ brush, colour = PALETTE.red }) {
+    [$("brush").value, $("colour").value] = [brush, colour];
+    this.#show();
+  }
+
+  /** Takes up the colour brush, unless a tool for colour is in hand. */
+  startPainting() {
+    this.#choose(this.#painter);
+  }
+
+  #choose(tool) {
+    this.#tool = tool;
+    if (tool !== "eraser") this.#layer = tool === "pen" ? "lines" : "paint";
+    if (tool === "paint" || tool === "fill") this.#painter = tool;
+    this.#show();
+  }
+
+  #dip(colour) {
+    if (colour) $("colour").value = colour;
+    this.startPainting();
+  }
+
+  #width(tool) {
+    return $("brush").valueAsNumber * (WIDTHS[tool] ?? 0);
+  }
+
+  #press(event, turned) {
+    const tool = turned ? "eraser" : event.altKey && this.#layer === "paint" ? "dropper" : this.#tool;
+    const [{ sketch }, colour, width] = [this, $("colour").value, this.#width(tool)];
+    if (tool === "dropper") this.#dip(colourAt($("painting"), event));
+    else if (tool === "fill") sketch.add(filling(sketch, sketch.locate(event), colour));
+    else return { layer: this.#layer, width, ...(tool === "paint" ? { colour } : { erases: tool === "eraser" }) };
+    return null;
+  }
+
+  #pickFromPicture(event) {
+    if (this.#tool !== "dropper") return;
+    event.stopImmediatePropagation();
+    this.#dip(colourAt($("picture"), event));
+  }
+
+  #type(event) {
+    const key = shortcut(event);
+    if (event.ctrlKey || event.metaKey) {
+      if (key !== "z" && key !== "y") return;
+      event.preventDefault();
+      $(key === "y" || event.shiftKey ? "redo" : "undo").click();
+    } else if (Object.hasOwn(KEYS, key)) {
+      this.#choose(KEYS[key]);
+    } else if (key === "[" || key === "]") {
+      $("brush").stepUp(key === "]" ? 1 : -1);
+      this.#show();
+    }
+  }
+
+  #show() {
+    const painting = this.#layer === "paint";
+    for (const tool of Object.values(KEYS)) $(tool).ariaPressed = tool === this.#tool;
+    for (const swatch of $("swatches").children) swatch.ariaPressed = painting && swatch.value === $("colour").value;
+    $("eraser").title = `Erase ${painting ? "colour" : "lines"} (E)`;
+    $("paint").style.setProperty("--colour", $("colour").value);
+    $("drawing").classList.toggle("painting", painting);
+    $("picture").style.cursor = this.#tool === "dropper" ? "crosshair" : "";
+    showCursor($("sketch"), this.#width(this.#tool));
+    this.dispatchEvent(new Event("change"));
+  }
+
+  #reflect() {
+    const { sketch } = this;
+    $("undo").disabled = !sketch.canUndo;
+    $("redo").disabled = !sketch.canRedo;
+    $("invitation").hidden = !sketch.blank;
+    $("studio").classList.toggle("painted", sketch.has("paint"));
+    const fits = ({ value }) => Math.abs(ratio(parseSize(value)) / ratio(sketch.size) - 1) < 0.02;
+    $("shape").value = [...$("shape").options].find(fits)?.value ?? "";
+  }
 }

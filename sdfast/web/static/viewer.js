@@ -17,10 +17,6 @@ export class Viewer extends EventTarget {
       tell(`The next pictures use seed ${this.shown.seed}`);
       desk.form.set({ seed: this.shown.seed });
     };
-    $("restore").onclick = () => {
-      const { steps, size, settings, choice } = this.shown.recipe;
-      desk.restore({ wipes: true, steps, size }, settings, choice);
-    };
   }
 
   get showsControl() {
