@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 import torch
 from PIL import Image
 
+from sdfast.adapter import low_memory
 from sdfast.adapter.accelerator import Accelerator
 from sdfast.adapter.swap import install, stock
 from sdfast.backends import create_backend
@@ -70,7 +71,10 @@ class Engine:
 
     @property
     def backend(self) -> Backend:
-        return self._accelerator.backend_for(next(self.pipe.unet.parameters()))
+        weight = next(self.pipe.unet.parameters())
+        if self.model.low_memory:  # it may be offloaded
+            weight = weight.new_empty(0, device=self._device)
+        return self._accelerator.backend_for(weight)
 
     def set_loras(self, loras: Sequence[str]) -> None:
         """Replaces the LoRAs, each `FILE` or `FILE:WEIGHT`, between two pictures."""
@@ -111,7 +115,9 @@ class Engine:
 
     def _run(self, jobs: Sequence[PreparedRequest], kernels: bool, progress: Progress | None) -> list[Result]:
         notices = list(self.model.notices)
-        with self._stages(kernels) as (stages, stopwatch):
+        if self.model.low_memory and self._device.type == "cuda":
+            self._arrange_weights(kernels, jobs[0].size)
+        with self._stages(kernels, notices) as (stages, stopwatch):
 
             def render(wanted: Wanted) -> list[Image.Image]:
                 return self._render(stages, wanted, stopwatch, progress, notices)
@@ -148,8 +154,15 @@ class Engine:
         stopwatch.finish("decode")
         return images
 
+    def _arrange_weights(self, kernels: bool, size: tuple[int, int]) -> None:
+        if kernels and self.backend.name.startswith("cuda"):
+            self._accelerator.leave_free(self.backend, low_memory.headroom(size))
+            low_memory.arrange_for_kernels(self.pipe, self.backend, self._device)
+        else:
+            low_memory.arrange_for_stock(self.pipe, self._device)
+
     @contextmanager
-    def _stages(self, kernels: bool) -> Iterator[tuple[StockStages, Stopwatch]]:
+    def _stages(self, kernels: bool, notices: list[str]) -> Iterator[tuple[StockStages, Stopwatch]]:
         if not kernels:
             with stock(self.pipe):  # switching sides is no part of stock's time
                 yield StockStages(self.pipe), Stopwatch(self._device)
@@ -160,12 +173,13 @@ class Engine:
         if model is None:
             raise SdfastError(f"out of memory while packing {self.model.name}: try the low-memory mode")
         with graphs.streams.working():
-            yield PackedStages(self.pipe, model, graphs), stopwatch
+            yield PackedStages(self.pipe, model, graphs, notices), stopwatch
 
     @property
     def _device(self) -> torch.device:
-        unet = self.pipe.unet  # `_execution_device` walks every layer, which only offloading calls for
-        return self.pipe._execution_device if hasattr(unet, "_hf_hook") else next(unet.parameters()).device
+        """`_execution_device` walks every layer, which only offloading calls for."""
+        offloaded = low_memory.is_offloaded(self.pipe)
+        return self.pipe._execution_device if offloaded else next(self.pipe.unet.parameters()).device
 
     def _fit(self, render: Callable[[Wanted], list[Image.Image]], wanted: Wanted) -> list[Image.Image]:
         """Renders a batch, in halves if it does not fit in memory."""

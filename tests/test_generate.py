@@ -96,7 +96,6 @@ def test_from_takes_what_it_can_of_another_tools_picture(run, quick):
         ("house.png -o house.png/a.png", "cannot write house.png/a.png"),
         (f"house.png -o {'a' * 300}.png", "too long"),
         ("--from house.png -o a.png", "carries no generation parameters"),
-        ("house.png -o a.png --low-memory --force-kernels", "runs on stock code"),
     ],
     ids=lambda text: text[:40],
 )

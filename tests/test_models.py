@@ -1,6 +1,5 @@
-"""Configs, local folders, wrong files, devices and the low-memory mode."""
+"""Configs, local folders, wrong files, and devices."""
 
-import gc
 import json
 import shutil
 
@@ -261,25 +260,3 @@ def test_an_offloaded_pipeline_gives_the_same_picture_and_says_it_is_stock(make_
     for result in (engine.generate(request), engine.generate(request)):
         assert abs(np.array(result.images, int) - np.array(expected.images, int)).max() <= 1
         assert any("stock code" in notice for notice in result.notices)
-
-
-@pytest.mark.gpu
-def test_low_memory_mode_runs_in_what_a_4_gb_card_has_free(scribble):
-    """Of 4 GiB, the CUDA context and a desktop take about one."""
-    request = Request(scribble=scribble, prompt="a house", steps=3, seed=1, count=2)
-    expected = Engine.load("sd15-random").generate(request.replace(count=1), kernels=False).images[0]
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before, total = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction((before + 3 * 2**30) / total)
-    try:
-        engine = Engine.load("sd15-random", low_memory=True)
-        results = [engine.generate(request), engine.generate(request, kernels=False)]
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    print(f"peak: {(torch.cuda.max_memory_reserved() - before) / 2**30:.2f} GiB reserved")
-    assert any("stock code" in notice for notice in results[0].notices)
-    for result in results:
-        assert [image.size for image in result.images] == [(512, 512)] * 2
-        assert abs(np.array(result.images[0], int) - np.array(expected, int)).mean() < 1

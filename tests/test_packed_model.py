@@ -21,8 +21,9 @@ def engine(place):
 
 
 @pytest.fixture
-def base(scribble):
-    return Request(scribble=scribble, prompt="a house", seed=1, size=32, steps=2, guidance=3)
+def base(scribble, place):
+    size = 32 if place.device == "cpu" else 128  # norms of a single pixel would magnify fp16's rounding
+    return Request(scribble=scribble, prompt="a house", seed=1, size=size, steps=2, guidance=3)
 
 
 def graphs_of(engine):

@@ -49,7 +49,7 @@ struct Loader {
 
   __device__ Loader(const Arguments& p, const Tile& tile, const Share& share, u32 ring)
       : p(p), tile(tile), ring(ring), step(share.first_step), run_end(step), end(step + share.steps) {
-    start_weights(!HALOS && step >= p.tap_steps);
+    if (HALOS) start_weights(false);
     const auto corner = [&](int cell) { return Window(p, pixel_of(p, min(tile.row + 64 * cell, p.rows - 64))); };
     UNROLL for (int pass = 0; HALOS && pass < INPUT_PASSES; ++pass) {
       const int cell = pass * PASS_ROWS / 100, first = pass * PASS_ROWS % 100;
@@ -91,7 +91,7 @@ struct Loader {
     run_end = min(step + length, end);
     channels_left = cursor.channels - cursor.channel - 8 * vector;
 
-    if (bypass && step == p.tap_steps) start_weights(true);
+    if (!HALOS) start_weights(bypass);
     UNROLL for (auto& row : weights) row += cursor.weight_column - weight_column;
     weight_column = cursor.weight_column + length * weight_stride();
 

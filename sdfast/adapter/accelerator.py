@@ -25,6 +25,7 @@ class Accelerator:
     def __init__(self, backend: str | None = None, force: bool = False) -> None:
         self.backend_name, self.force = backend, force
         self.fallbacks: list[str] = []  # everything so far that ran on other code than ours, and why
+        self._headroom = 0
         self._backends: dict[tuple[torch.device, torch.dtype], Backend] = {}
         self._graphs: dict[torch.device, GraphCache] = {}
         self._model: PackedModel | None = None
@@ -33,6 +34,16 @@ class Accelerator:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied pipeline starts with empty caches."""
         return Accelerator, (self.backend_name, self.force)
+
+    @property
+    def recipe(self) -> tuple[object, ...]:
+        """Whatever was packed under another one has to be packed again."""
+        return self.backend_name, self._headroom
+
+    def leave_free(self, ops: Backend, headroom: int) -> None:
+        """The low-memory mode. Its headroom only grows, so that two sizes in turn do not pack each time."""
+        self._headroom = max(self._headroom, headroom)
+        ops.leave_free(self._headroom)
 
     def backend_for(self, weight: Tensor) -> Backend:
         place = (weight.device, weight.dtype)
@@ -65,10 +76,10 @@ class Accelerator:
 
     def packed_model(self, pipe: Any) -> PackedModel:
         """The model that an installed pipeline makes now: the last one again, unless it has been edited."""
-        family = family_of(pipe)
+        family, denoiser = family_of(pipe), self._denoiser_of(pipe)  # it has the first claim on the card
         text = {name: self._optional(getattr(pipe, name)) for name in family.text_encoders}
         coders = self._optional(pipe.vae.encoder), self._optional(pipe.vae.decoder)
-        model = PackedModel(family, text, self._denoiser_of(pipe), *coders)
+        model = PackedModel(family, text, denoiser, *coders)
         if model != self._model:
             self._model = model
         return self._model

@@ -165,7 +165,10 @@ class CoderForward(FusedForward):
         """TAESD calls its input `x`."""
         network, images = self._network(None, others), x if sample is None else sample
         assert images is not None
-        return code_images(self.tracker.accelerator.graphs_for(network.device), network, images).contiguous()
+        accelerator = self.tracker.accelerator
+        return code_images(
+            accelerator.graphs_for(network.device), network, images, accelerator.report
+        ).contiguous()
 
 
 class RescaledCoderForward(CoderForward):

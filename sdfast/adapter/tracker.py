@@ -28,7 +28,7 @@ class Tracker:
         self._originals, self._parks = Originals(module), True
         self._watch: Watch | None = None
         self._packed: Network | str = ""  # or why the module cannot be packed
-        self._recipe: tuple[float, str | None] = (1.0, None)  # the LoRA scale and the backend
+        self._recipe: tuple[object, ...] = ()  # the LoRA scale, and all that the accelerator packs by
 
     def __getstate__(self) -> dict[str, Any]:
         """A copied pipeline packs itself anew."""
@@ -46,7 +46,7 @@ class Tracker:
         require(not hasattr(self.owner, "_hf_hook"), "its weights are offloaded")
         if (
             self._watch is None
-            or self._recipe != (lora_scale, self.accelerator.backend_name)
+            or self._recipe != (lora_scale, *self.accelerator.recipe)
             or self._watch.changed()
         ):
             self._pack(lora_scale)
@@ -94,7 +94,7 @@ class Tracker:
                 self._packed = str(reason)
                 self._originals.restore()
             self._watch = Watch(self.module, self.accelerator.graphs_for(weight.device))
-        self._recipe = lora_scale, self.accelerator.backend_name
+        self._recipe = lora_scale, *self.accelerator.recipe
         for fallback in packer.fallbacks:
             self.accelerator.report(f"layers of {type(self.module).__name__} run on stock code: {fallback}")
 

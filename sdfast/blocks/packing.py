@@ -76,9 +76,10 @@ class Packer:
 
     def keep(self, layer: Weights) -> Weights:
         """The finished layer, in the backend's form."""
+        layer = self.ops.pack(layer)
         weights = (layer.weight, getattr(layer, "bypass", None))
         self._viewed |= {weight.data_ptr() for weight in weights if weight is not None}
-        return self.ops.pack(layer)
+        return layer
 
     @contextmanager
     def block(self, module: nn.Module) -> Iterator[None]:

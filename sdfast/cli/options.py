@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from sdfast.errors import SdfastError
 from sdfast.inputs.request import PICTURES, Request, limits
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ class ModelFlags:
     dtype: Annotated[
         str | None, _flag("--dtype", "fp16, bf16 or fp32. Default: fp16, or fp32 on a CPU.", "DTYPE")
     ] = None
-    low_memory: Annotated[bool, _flag("--low-memory", "Fit a 4 GB card, on slower stock code.")] = False
+    low_memory: Annotated[bool, _flag("--low-memory", "Fit a 4 GB card, or SDXL an 8 GB one.")] = False
     safety_checker: Annotated[bool, _flag("--safety-checker", "Withhold explicit pictures.")] = False
     backend: Annotated[
         str | None, _flag("--backend", "What runs the operations. Default: the device's best.", "NAME")
@@ -65,8 +64,6 @@ class ModelFlags:
 
     def load(self) -> "Engine":
         """Load the model that the flags describe."""
-        if self.low_memory and (self.force_kernels or self.backend not in (None, "torch")):
-            raise SdfastError("--low-memory runs on stock code: leave out --backend and --force-kernels")
         from sdfast.engine import Engine
 
         return Engine.load(

@@ -64,5 +64,5 @@ def offload(pipe: Any, device: torch.device) -> None:
     """Keep the weights in the computer's memory, and move each network to the GPU only while it works."""
     # A network sends back the one before it, and denoising ends by sending back all. The VAE comes first
     # because the engine decodes after that, so the next picture's text encoder has to clear it away.
-    pipe.model_cpu_offload_seq = "vae->safety_checker->text_encoder->unet"
+    pipe.model_cpu_offload_seq = "vae->safety_checker->text_encoder->text_encoder_2->unet"
     pipe.enable_model_cpu_offload(device=device)

@@ -1,6 +1,6 @@
 """A pipeline as packed networks, and the stages of a picture on them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sdfast.backends.graphs import GraphCache
 from sdfast.backends.reference import channels_first, channels_last
+from sdfast.backends.strips import Strips
 from sdfast.blocks.text import TextEncoder
 from sdfast.blocks.vae import Coder
 from sdfast.models.family import Family
@@ -39,8 +40,9 @@ class PackedModel:
 
 
 class PackedStages(StockStages):
-    def __init__(self, pipe: Any, model: PackedModel, graphs: GraphCache) -> None:
+    def __init__(self, pipe: Any, model: PackedModel, graphs: GraphCache, notices: list[str]) -> None:
         self.pipe, self.family, self.model, self.graphs = pipe, model.family, model, graphs
+        self.notices = notices
 
     @property
     def mixes_requests(self) -> bool:
@@ -83,7 +85,7 @@ class PackedStages(StockStages):
         if encoder is None or vae.use_tiling:
             output = vae.encode(pixels, return_dict=False)[0]
             return getattr(output, "parameters", output)
-        output = code_images(self.graphs, encoder, pixels)
+        output = code_images(self.graphs, encoder, pixels, self.notices.append)
         return output if getattr(vae, "quant_conv", None) is None else vae.quant_conv(output)
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -95,9 +97,19 @@ class PackedStages(StockStages):
             return vae.decode(latents, return_dict=False)[0]
         if getattr(vae, "post_quant_conv", None) is not None:
             latents = vae.post_quant_conv(latents)
-        return code_images(self.graphs, decoder, latents)
+        return code_images(self.graphs, decoder, latents, self.notices.append)
 
 
-def code_images(graphs: GraphCache, coder: Coder, images: Tensor) -> Tensor:
+def code_images(graphs: GraphCache, coder: Coder, images: Tensor, report: Callable[[str], None]) -> Tensor:
     """Channels-first images through a VAE's encoder or decoder, in turn: one alone is the peak of memory."""
-    return channels_first(torch.cat([graphs.run(coder.forward, x=channels_last(x)) for x in images.split(1)]))
+
+    def code(x: Tensor) -> Tensor:
+        try:
+            return graphs.run(coder.forward, x=x)
+        except torch.OutOfMemoryError:  # its traceback holds tensors until this block ends
+            if coder.fallbacks:
+                raise
+        report("Memory is short, so the VAE worked in strips, with PyTorch's operations for its norms.")
+        return coder.forward(Strips(coder.ops, coder.device), x).to(coder.device)
+
+    return channels_first(torch.cat([code(channels_last(x)) for x in images.split(1)]))

@@ -96,7 +96,8 @@ def test_kernels_that_cannot_run_give_way_with_a_notice_unless_they_were_asked_f
     engine = Engine(make_pipe())
     result = engine.generate(request)
     assert result.notices == [
-        "PyTorch's operations stand in, because the CUDA kernels cannot run: the driver reports CUDA_ERROR_INVALID_IMAGE"
+        "PyTorch's operations stand in, because the CUDA kernels cannot run: "
+        "the driver reports CUDA_ERROR_INVALID_IMAGE"
     ]
     assert engine.backend.name == "torch" and result.images == Engine(make_pipe()).generate(request).images
     with pytest.raises(SdfastError, match="the CUDA kernels cannot run"):

@@ -1,6 +1,5 @@
 """The kernel calls that a picture makes, found on the meta device with no weights and no GPU."""
 
-import copy
 from collections import Counter
 from functools import cache
 from typing import Any, NamedTuple
@@ -50,7 +49,7 @@ class _Nowhere:
 class _Counting(CudaBackend):
     def __init__(self) -> None:
         self.device = self.planner = _Nowhere()  # type: ignore[assignment]
-        self._paired, self.calls = False, list[Call]()
+        self._paired, self._headroom, self.calls = False, None, list[Call]()
 
     def pack(self, layer: Any) -> Any:
         return pack_layer(layer)
@@ -68,7 +67,7 @@ _PLANS: dict[str, Any] = {}
 
 def _plan(call: Gemm) -> Any:
     if call.shape not in _PLANS:
-        _PLANS[call.shape] = copy.copy(call).plans(_Nowhere.arch)[0]
+        _PLANS[call.shape] = call.plans(_Nowhere.arch)[0]
     return _PLANS[call.shape]
 
 

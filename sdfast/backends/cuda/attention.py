@@ -59,9 +59,13 @@ class Attention(Call):
         kind = WgmmaPlan if arch.wgmma else MmaPlan
         plans: list[AttentionPlan] = [*kind.candidates(head, 64 < self.keys.shape[1] <= PROMPT_TILE)]
         plans = [plan for plan in plans if plan.shared_bytes(head) <= arch.room(plan.blocks)]
-        # Large blocks read the keys fewer times, but only enough of them keep the card busy.
-        enough = 0.9 * arch.multiprocessors / (1 + self.paired)
-        return sorted(plans, key=lambda plan: max(enough - math.prod(self._grid(plan)), 0))
+        multiprocessors = arch.multiprocessors // (1 + self.paired)
+
+        def work(plan: AttentionPlan) -> float:
+            """Of the busiest multiprocessor, to which reading a block's keys is like 30 more queries."""
+            return ceil_div(math.prod(self._grid(plan)), multiprocessors) * (plan.queries + 30)
+
+        return sorted(plans, key=work)
 
     def launch(self, arch: Arch, plan: AttentionPlan) -> Launch:
         return Launch(plan.kernel(self.head), self._grid(plan), plan.threads, plan.shared_bytes(self.head))

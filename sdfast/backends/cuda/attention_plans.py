@@ -18,7 +18,7 @@ class WgmmaPlan(NamedTuple):
 
     @staticmethod
     def candidates(head: int, prompt: bool) -> list["WgmmaPlan"]:
-        tiles: list[tuple[int, ...]] = [(128, 128, 3), (128, 64, 3), (64, 128, 2), (64, 64, 4)]
+        tiles: list[tuple[int, ...]] = [(128, 64, 3), (64, 64, 4)]
         if head == VAE_HEAD:
             tiles = [(64, 48, 2)]
         elif prompt:
@@ -26,7 +26,7 @@ class WgmmaPlan(NamedTuple):
         elif head <= 48:
             tiles = [(256, 64, 4), (128, 64, 4, 2), (64, 64, 3, 2)]
         elif head <= 64:
-            tiles += [(192, 128, 3), (192, 64, 4), (256, 64, 4)]
+            tiles = [(256, 64, 4), (192, 64, 4), (64, 64, 4)]
         return [WgmmaPlan(*tile) for tile in tiles]
 
     @property
@@ -58,7 +58,7 @@ class MmaPlan(NamedTuple):
     @staticmethod
     def candidates(head: int, prompt: bool) -> list["MmaPlan"]:
         if head == VAE_HEAD:
-            tiles = [(128, 16, 32, 8, 1), (64, 32, 32, 4, 1)]
+            tiles = [(128, 16, 32, 8, 1)]
         elif prompt:
             tiles = [
                 (128, PROMPT_TILE, PROMPT_TILE, 8, 1 + (head <= 80)),

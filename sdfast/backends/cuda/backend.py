@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sdfast.backends.cuda import tables
+from sdfast.backends.cuda import residence, tables
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.call import Call
 from sdfast.backends.cuda.device import Device
@@ -38,16 +38,24 @@ class CudaBackend(Backend):
         self.planner = Planner(arch, tables.standard_kernels(arch), table, force)
         self._compiling = self.device.order(self.planner.kernels, urgent=False)
         self._paired = False
+        self._headroom: int | None = None
         self._observers: list[Callable[[Call], None]] = []
 
     def pack(self, layer: Weights) -> Weights:
         packed = pack_layer(layer)
+        if self._headroom is not None and not isinstance(packed, Norm):
+            packed = residence.placed(packed, self._headroom)
         # By dependent launch a kernel reads its weights early, so nothing may still be writing them.
         self.device.wait_for_stream()
         return packed
 
     def park(self, weight: Tensor) -> Tensor:
         return in_host_memory(weight)
+
+    def leave_free(self, headroom: int) -> None:
+        self._headroom = headroom
+        self.device.overlaps_launches = False  # a visiting layer's weights are written just before its kernel
+        self.planner.force = True  # the vendor's would read some weights across the bus
 
     def paired(self) -> Self:
         view = copy.copy(self)
@@ -69,6 +77,7 @@ class CudaBackend(Backend):
     def linear(
         self, x: Tensor, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
     ) -> Activation:
+        layer = layer if self._headroom is None else residence.fetched(layer)
         call = Gemm(x, layer, epilogue, row_statistics, paired=self._paired)
         # Without its input's statistics, or where the vendor multiplies, the norm alone may still be ours.
         if layer.norm and (row_statistics is None or self.planner.plan(call) is None):
@@ -78,7 +87,7 @@ class CudaBackend(Backend):
         return self._serve(call)
 
     def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
-        return self._serve(Gemm(x, layer, epilogue))
+        return self._serve(Gemm(x, layer if self._headroom is None else residence.fetched(layer), epilogue))
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         return self._serve(Attention(query, key, value, heads))

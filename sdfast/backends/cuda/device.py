@@ -32,7 +32,7 @@ class Device:
         self.torch, self.dtype, self.name = device, dtype, properties.name
         self.arch = Arch.of(properties, wgmma)
         self._real_shared_bytes = properties.shared_memory_per_multiprocessor
-        self.launches = True
+        self.launches, self.overlaps_launches = True, self.arch.dependent_launch
         self._modules: dict[Kernel, Any] = {}
         self._functions: dict[tuple[Kernel, str | None], tuple[Any, int]] = {}
         self._awaited: list[Launch] = []
@@ -80,7 +80,7 @@ class Device:
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         function, config.sharedMemBytes = self._function(launch)
         config.hStream = driver.CUstream(self.stream)
-        attributes = [_dependent_launch()] if self.arch.dependent_launch else []
+        attributes = [_dependent_launch()] if self.overlaps_launches else []
         attributes += [_cluster_of(launch.cluster)] if launch.cluster > 1 else []
         if attributes:
             config.attrs, config.numAttrs = attributes, len(attributes)

@@ -107,7 +107,7 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[MmaPlan]:
 
 
 def _cycles(plan: MmaPlan, problem: Problem, arch: Arch, multiprocessors: int) -> float:
-    """The busiest multiprocessor's time. The constants are fitted to the times that tools/tune.py logs."""
+    """The busiest multiprocessor's time. The constants are fitted to the times that tools/tune logs."""
     turns = ceil_div(problem.tiles(plan.rows, plan.columns) * plan.split, multiprocessors)
     together = min(turns, arch.resident(plan.shared_bytes(plan.stages), plan.threads, plan.registers))
     area, row_bytes = plan.rows * plan.columns, 2 * plan.depth

@@ -125,7 +125,7 @@ def serves(problem: Problem, arch: Arch) -> bool:
 
 
 def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[WgmmaPlan]:
-    """The constants are fitted to the times that tools/tune.py logs."""
+    """The constants are fitted to the times that tools/tune logs."""
     steps, bypass_steps = problem.steps(DEPTH), problem.bypass_steps(DEPTH)
 
     def cycles(plan: WgmmaPlan) -> float:
@@ -133,13 +133,16 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[WgmmaPlan]:
             problem.tiles(plan.rows, plan.columns) * plan.split, arch.multiprocessors // (1 + paired)
         )
         area = plan.rows * plan.columns
-        narrowest = 43 + plan.columns / 2  # below that, wgmma is bound by reading its operands
+        narrowest = 37 + 0.42 * plan.columns  # below that, wgmma is bound by reading its operands
         multiplying = plan.rows * max(plan.columns, narrowest) / 38
-        loading = 1.4 * (plan.rows / (5 if plan.halo else 1) + plan.columns)
-        step = max(multiplying, loading, 200 / min(turns, plan.blocks))
-        stalls = 300 * bypass_steps * plan.halo  # few halo tiles are in flight
-        ending = area / 42 / min(turns, plan.blocks << plan.ping_pong) + (plan.split > 1) * area / 8
-        return turns * (ceil_div(steps, plan.split) * step + stalls + ending)
+        loading = 2.1 * (plan.rows / (4.4 if plan.halo else 1) + plan.columns)
+        step = max(multiplying, 130 / min(turns, plan.blocks)) + loading
+        stalls = 470 * bypass_steps / plan.split * plan.halo  # few halo tiles are in flight
+        overlapping = min(turns, plan.blocks * (2.5 if plan.ping_pong else 1))
+        ending = area * (2.3 if problem.geglu else 1) / 8.5 / overlapping + 50
+        gathering = (plan.split > 1) * (area / 6.7 + 400 * plan.split)
+        alone = plan.ping_pong * multiplying * steps / 18  # while only one warpgroup has started
+        return turns * (ceil_div(steps, plan.split) * step + stalls + ending + gathering) + alone
 
     plans = (
         WgmmaPlan(*tile, split, halo, ping_pong)

@@ -69,12 +69,15 @@ class GroupNorm(Call):
             return self.images * self.channels // slab
 
         def cycles(plan: GroupNormPlan) -> float:
+            """The constants are fitted to the times that tools/tune logs."""
             vectors = ceil_div(self.pixels, plan.chunks) * plan.slab / 8
-            rounds = math.ceil(vectors / (plan.held * plan.threads))
             turns = ceil_div(strips(plan.slab) * plan.chunks, arch.multiprocessors)
-            joining = 3000 if plan.kernels == 2 else 500 * plan.chunks * (plan.kernels == 1)
-            start = plan.threads + 20 * plan.held
-            return (turns * vectors + 1000 * rounds) * (1 + (plan.kernels > 0) / 2) + joining + start
+            waves = max(turns * plan.threads / (390 if plan.held == 4 else 290), 1)
+            waiting = 1080 * math.ceil(vectors / (plan.held * plan.threads)) * waves
+            moving = (turns * vectors * (1 + 34 / plan.slab) + waiting) * (1.4 if plan.kernels else 1)
+            statistics = turns * self.pixels * plan.slab / plan.threads / 4
+            joining = (statistics, 1270 * plan.chunks, 6700)[plan.kernels]
+            return moving + joining + 8.7 * plan.threads + 33 * plan.held
 
         plans = set()
         for threads, slab, held in product((256, 512), slabs, (4, 8)):

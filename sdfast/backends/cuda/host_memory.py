@@ -10,9 +10,15 @@ from sdfast.backends.streams import WHOLE_DEVICE
 
 
 def in_host_memory(x: Tensor) -> Tensor:
-    """A copy of a dense tensor with the same device and strides. Any operation takes it, but slowly."""
+    """A dense tensor's values, with the same device and strides. Any operation takes it, but slowly."""
+    if is_in_host_memory(x):
+        return x
     memory = torch.as_tensor(_Mapped(x.nbytes, x.device), device=x.device)
     return memory.view(x.dtype).as_strided(x.shape, x.stride()).copy_(x)
+
+
+def is_in_host_memory(x: Tensor) -> bool:
+    return not x.untyped_storage().resizable()  # as all of the allocator's own storage is
 
 
 class _Mapped:

@@ -24,7 +24,7 @@ class Planner:
         self, arch: Arch, kernels: Collection[Kernel], table: Mapping[str, Timing], force: bool
     ) -> None:
         """With `force`, our kernels serve even the shapes on which the table has the vendor's faster."""
-        self.arch, self.kernels, self._table, self._force = arch, kernels, table, force
+        self.arch, self.kernels, self._table, self.force = arch, kernels, table, force
         self._plans: dict[str, Plan | None] = {}
         self.routes: dict[str, str] = {}
 
@@ -43,7 +43,7 @@ class Planner:
             plan = next(
                 (each for each in plans if call.launch(self.arch, each).kernel in self.kernels), plans[0]
             )
-        elif self._force or timing.ours <= timing.vendor + SHORTEST_PASS * call.spares_a_pass:
+        elif self.force or timing.ours <= timing.vendor + SHORTEST_PASS * call.spares_a_pass:
             plan = plans[plans.index(tuple(timing.plan))]
         else:
             return None, "vendor (faster)"

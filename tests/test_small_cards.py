@@ -1,0 +1,79 @@
+"""Strips, the low-memory mode, and caps on a card's memory."""
+
+import gc
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+from sdfast import Engine, Request
+from sdfast.backends import strips
+from sdfast.backends.graphs import GraphCache
+from sdfast.backends.reference import Backend
+from sdfast.blocks import vae
+from sdfast.blocks.packing import Packer
+from sdfast.models.random import random_taesd
+
+
+@pytest.mark.parametrize("kind", [vae.Encoder, vae.Decoder, vae.TinyEncoder, vae.TinyDecoder])
+def test_strips_give_what_the_whole_image_gives(make_pipe, monkeypatch, kind):
+    model = random_taesd("cpu", torch.float32, "cpu") if issubclass(kind, vae.TinyCoder) else make_pipe().vae
+    encodes = "Encoder" in kind.__name__
+    coder = kind(model.encoder if encodes else model.decoder, Packer(Backend()))
+    x = torch.randn((1, 56, 16, 3) if encodes else (1, 7, 2, 4), generator=torch.Generator().manual_seed(0))
+    x += torch.linspace(-2, 2, x.shape[1])[:, None, None]  # so that no strip's statistics are the image's
+    monkeypatch.setattr(strips, "STRIP_ELEMENTS", 3000)
+    with torch.no_grad():
+        whole, by_strips = (coder.forward(ops, x) for ops in (Backend(), strips.Strips(Backend(), x.device)))
+    assert (by_strips - whole).abs().max() < 1e-3 * whole.std()
+
+
+def test_a_decoder_that_runs_out_of_memory_goes_by_strips_and_says_so(make_pipe, scribble, monkeypatch):
+    engine, request = Engine(make_pipe()), Request(scribble=scribble, size=32, steps=1, seed=1)
+    expected, run = engine.generate(request).images, GraphCache.run
+
+    def short_of_memory(graphs, method, **inputs):
+        if isinstance(method.__self__, vae.Decoder):
+            raise torch.OutOfMemoryError
+        return run(graphs, method, **inputs)
+
+    monkeypatch.setattr(GraphCache, "run", short_of_memory)
+    monkeypatch.setattr(strips, "STRIP_ELEMENTS", 8000)
+    result = engine.generate(request)
+    assert abs(np.array(result.images, int) - np.array(expected, int)).max() <= 1
+    assert ["in strips" in notice for notice in result.notices] == [True]
+
+
+@contextmanager
+def capped(gibibytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + gibibytes * 2**30
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def difference(result, expected):
+    return abs(np.array(result.images[0], int) - np.array(expected, int)).mean()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("cap", "size", "low_memory", "in_strips"),
+    [(5, 768, False, False), (3.75, 1024, False, True), (3, 512, True, False), (1.5, 512, True, False)],
+)
+def test_a_small_card_gives_stocks_picture_on_our_kernels(scribble, cap, size, low_memory, in_strips):
+    request = Request(scribble=scribble, prompt="a house", steps=3, seed=1, size=size)
+    expected = Engine.load("sd15-random").generate(request, kernels=False).images[0]
+    with capped(cap):
+        engine = Engine.load("sd15-random", low_memory=low_memory)
+        result = engine.generate(request)
+        assert difference(result, expected) < 1
+        assert engine.backend.routes() and len(result.notices) == len(engine.model.notices) + in_strips
+        if cap == 3:  # stock's offloading needs nearly as much
+            assert difference(engine.generate(request, kernels=False), expected) < 1
+            assert difference(engine.generate(request), expected) < 1

@@ -1,0 +1,57 @@
+"""`python -m tools.tune sweep LOG` on a GPU, and then `python -m tools.tune select LOG` anywhere."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated
+
+import torch
+import typer
+
+from sdfast.backends.cuda import tables
+from sdfast.backends.cuda.arch import Arch
+from tools.tune import selection
+from tools.tune import sweep as sweeping
+from tools.tune.census import census
+from tools.tune.pictures import MEASURED, OTHERS
+
+OTHERS_WEIGHT = 3 / len(OTHERS)
+HOPPER = SimpleNamespace(
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    shared_memory_per_multiprocessor=228 << 10,
+    max_threads_per_multi_processor=2048,
+)
+
+app = typer.Typer(add_completion=False)
+Wgmma = Annotated[bool, typer.Option(help="Otherwise the mma.sync path, held to an RTX card's limits.")]
+
+
+@app.command()
+def sweep(
+    log: Path,
+    pictures: Annotated[list[str], typer.Argument()] = list(MEASURED),  # noqa: B006, B008
+    plans: Annotated[int, typer.Option(help="How many to time for a shape, in the rule's order.")] = 12,
+    wgmma: Wgmma = True,
+) -> None:
+    """Adds the times of many plans for each shape to LOG."""
+    arch = Arch.of(torch.cuda.get_device_properties(0), wgmma)
+    calls = {key: call for name in pictures for key, (call, _) in census(MEASURED[name][0]).items()}
+    sweeping.sweep([(call, sweeping.likeliest(call, arch, plans)) for call in calls.values()], wgmma, log)
+
+
+@app.command()
+def select(log: Path, wgmma: Wgmma = True) -> None:
+    """Writes a path's standard kernels, and Hopper's table, from a LOG made on an H100 or H200."""
+    arch, sweeps = Arch.of(HOPPER, wgmma), sweeping.read_log(log)
+    shapes = selection.shapes([*MEASURED.values(), *((each, OTHERS_WEIGHT) for each in OTHERS)], arch, sweeps)
+    kernels = selection.choose_kernels(shapes)
+    tables.kernel_list(arch).write_text(tables.format_kernels(kernels))
+    if wgmma:
+        table = selection.make_table(shapes, arch, sweeps, kernels)
+        tables.shipped_table(arch).write_text(tables.format_table(table))
+    print(f"{len(kernels)} kernels for {len(shapes)} shapes")
+
+
+if __name__ == "__main__":
+    app()
