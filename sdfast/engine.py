@@ -91,7 +91,7 @@ class Engine:
     def prepare(self, request: Request) -> PreparedRequest:
         """The CPU's part of a request, which can proceed while another one has the GPU."""
         start, request = time.perf_counter(), request.with_defaults(self.model.defaults)
-        if self.model.extras.lack(request):
+        if self.model.extras.lack(self.model, request):
             with self._lock:
                 self.model.extras.load(self.model, request)
             start = time.perf_counter()  # loading is no part of a picture's time

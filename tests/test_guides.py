@@ -12,6 +12,7 @@ from sdfast import Engine, Request, SdfastError
 from sdfast.models import Model
 from sdfast.models.catalog import Recipe
 from sdfast.models.extras import Extras
+from sdfast.models.pipeline import controlnets
 from sdfast.models.random import random_union
 
 PLAIN = BASE.replace(image=None, steps=2, guidance=3)
@@ -95,6 +96,17 @@ def test_references_of_any_strength_share_a_batch_and_its_graphs(place):
     for request, result in zip(requests, together, strict=True):
         limit = 1 if place.device == "cpu" else 8
         assert distance(result.images, engine.generate(request, kernels=False).images) <= limit
+
+
+def test_what_was_loaded_follows_the_pipeline_to_another_type(files, make_pipe):
+    engine = with_random_adapter(make_pipe())
+    request = PLAIN.replace(reference=REFERENCE, controls={"model": files / "depth", "map": IMAGE}, steps=1)
+    engine.prepare(request)
+    engine.pipe.to(torch.float64)
+    assert {weight.dtype for weight in engine.prepare(request).adapter.encoder.parameters()} == {
+        torch.float64
+    }
+    assert [network.dtype for network in controlnets(engine.pipe)] == [torch.float64] * 2
 
 
 def test_another_controlnet_gives_the_picture_of_diffusers(engine, files, make_pipe):

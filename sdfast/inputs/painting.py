@@ -138,6 +138,8 @@ def _cell_means(values: np.ndarray, size: Size, cell: int) -> np.ndarray:
     cells = size[0] // cell, size[1] // cell
     if cells[0] > values.shape[1] or cells[1] > values.shape[0]:
         values = cv2.resize(values, size)
+    while values.shape[0] % (2 * cells[1]) == values.shape[1] % (2 * cells[0]) == 0:  # halving is far quicker
+        values = cv2.resize(values, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     return cv2.resize(values, cells, interpolation=cv2.INTER_AREA)
 
 
@@ -149,8 +151,7 @@ def _split(pixels: np.ndarray, cell: int) -> tuple[np.ndarray, np.ndarray | None
     if pixels.shape[2] == 3:
         return np.ascontiguousarray(pixels), None
     size = pixels.shape[1], pixels.shape[0]
-    weighted = cv2.cvtColor(pixels, cv2.COLOR_RGBA2mRGBA)
-    cells = _cell_means(weighted, size, cell)
+    cells = _cell_means(cv2.cvtColor(pixels, cv2.COLOR_RGBA2mRGBA), size, cell)  # weighted by opacity
     painted = cells[..., 3] >= _MIN_PAINT
     colours = cv2.cvtColor(cv2.cvtColor(cells, cv2.COLOR_mRGBA2RGBA), cv2.COLOR_RGBA2RGB)
     if painted.any():
@@ -158,7 +159,7 @@ def _split(pixels: np.ndarray, cell: int) -> tuple[np.ndarray, np.ndarray | None
             (~painted).view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL
         )
         colours = colours[painted].take(nearest - 1, axis=0)
-    ground = cv2.resize(colours, size, interpolation=cv2.INTER_NEAREST)
+    ground = cv2.resize(colours, size)
     solid = cv2.compare(cv2.extractChannel(pixels, 3), _MIN_PAINT, cv2.CMP_GE)
     return cv2.copyTo(
         cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), solid, ground

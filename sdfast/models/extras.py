@@ -30,10 +30,13 @@ class Extras:
     standard: Recipe | None = None  # its family's standard model, which has what the recipe leaves out
     adapter: IpAdapter | None = None
     _places: dict[tuple[str, int], int] = field(default_factory=dict)  # among the pipeline's ControlNets
+    _home: tuple[torch.device, torch.dtype] | None = None  # the UNet's, when these were last put beside it
 
-    def lack(self, request: Request) -> bool:
-        wanted = _keys(request.controls)
-        return (request.uses_reference and not self.adapter) or any(key not in self._places for key in wanted)
+    def lack(self, model: "Model", request: Request) -> bool:
+        unloaded = any(key not in self._places for key in _keys(request.controls))
+        if unloaded or (request.uses_reference and not self.adapter):
+            return True
+        return bool(request.controls or request.uses_reference) and self._home != _home_of(model.pipe)
 
     def places(self, request: Request) -> list[int]:
         return [self._places[key] for key in _keys(request.controls)]
@@ -51,6 +54,11 @@ class Extras:
                         model, source, standard
                     )
                 self._places[source, use] = add_controlnet(model.pipe, network)
+        home = _home_of(model.pipe)
+        if self._home not in (None, home):  # they are no components, so `pipe.to` has left them behind
+            adapter = [self.adapter.encoder, self.adapter.own_networks] if self.adapter else []
+            torch.nn.ModuleList([*adapter, *controlnets(model.pipe)]).to(*home)
+        self._home = home
 
     def _load_adapter(self, model: "Model", standard: Recipe) -> IpAdapter:
         unet, own = model.pipe.unet, self.recipe
@@ -87,6 +95,11 @@ def check_modes(pipe: Any, modes: dict[int, int | None]) -> None:
             raise SdfastError("only a Union ControlNet takes a mode")
         if count and place and (mode is None or mode >= count):
             raise SdfastError(f"this Union ControlNet needs a mode from 0 to {count - 1}, such as mode=depth")
+
+
+def _home_of(pipe: Any) -> tuple[torch.device, torch.dtype]:
+    weight = next(pipe.unet.parameters())
+    return torch.device("cpu") if hasattr(pipe.unet, "_hf_hook") else weight.device, weight.dtype
 
 
 def _keys(controls: Sequence[ControlInput]) -> list[tuple[str, int]]:
