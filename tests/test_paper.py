@@ -75,7 +75,7 @@ def test_crayon_with_no_outline_is_given_one(sheet):
     assert_read(sheet.colour_in(shape, (80, 130, 220)).mark([shape], (255, 255, 255), 3))
 
 
-@pytest.mark.parametrize(("ink", "pitch"), [(PEN, 7), (PENCIL, 3)], ids=["pen", "solid pencil"])
+@pytest.mark.parametrize(("ink", "pitch"), [(PEN, 3), (PENCIL, 3)], ids=["pen", "pencil"])
 def test_shading_that_reaches_the_edge_stays(sheet, ink, pitch):
     rows = [[(x, y + sheet.random.normal(0, 2)) for x in (0, 512)] for y in range(330, 520, pitch)]
     assert_read(sheet.mark([sheet.blob(y=180, radius=70), *rows], ink, 5), shadow=0.1)

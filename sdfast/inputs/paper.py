@@ -16,6 +16,7 @@ from sdfast.inputs.raster import (
     quantile,
     remove_specks,
     resize_keeping_lines,
+    sides_reached,
     square,
 )
 from sdfast.inputs.ruling import without_ruling
@@ -42,7 +43,8 @@ def read_paper(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     contrast, outlines = _without_colouring(darkness, pixels, paper)
     contrast &= sheet
     strokes = remove_specks(_without_dots(threshold(contrast, 255)), _SIDE / 64)
-    strokes |= _solid_shading(grey(pixels), strokes) & sheet
+    shading = _solid_shading(grey(pixels), strokes)
+    strokes |= shading & sheet if sides_reached(shading) == 4 else shading  # it has run into a dark table
     strokes = without_sheet_edges(strokes | _pencil(contrast, strokes), contrast, paper) | black
     strokes |= remove_specks(outlines & sheet & ~cv2.dilate(strokes, disc(15)), 60)
     return mask(resize_keeping_lines(~strokes, size) < 128)
@@ -138,10 +140,11 @@ def _solid_shading(light: np.ndarray, strokes: np.ndarray) -> np.ndarray:
     if not dense.any():
         return dense
     alike = mask(light <= 1.2 * quantile(light, 0.8, dense))
-    shading = parts_touching(cv2.morphologyEx(alike, cv2.MORPH_OPEN, disc(9)), dense)
+    joined = cv2.morphologyEx(alike, cv2.MORPH_CLOSE, square(7))  # across the gaps that it leaves
+    shading = parts_touching(cv2.morphologyEx(joined, cv2.MORPH_OPEN, disc(9)), dense)
     edge = shading > (cv2.erode(shading, square(3)) | cv2.dilate(strokes, square(7)))
     soft = cv2.dilate(light, square(7))[edge] < 1.4 * cv2.erode(light, square(7))[edge]
-    return shading if np.count_nonzero(soft) < max(60, 0.3 * soft.size) else dense
+    return shading & alike if np.count_nonzero(soft) < max(60, 0.3 * soft.size) else dense
 
 
 def _pencil(contrast: np.ndarray, strokes: np.ndarray) -> np.ndarray:

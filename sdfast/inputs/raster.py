@@ -83,3 +83,7 @@ def frame(shape: tuple[int, ...]) -> np.ndarray:
     rim = np.full(shape[:2], 255, np.uint8)
     rim[1:-1, 1:-1] = 0
     return rim
+
+
+def sides_reached(area: np.ndarray) -> int:
+    return sum(bool(side.any()) for side in (area[0], area[-1], area[:, 0], area[:, -1]))

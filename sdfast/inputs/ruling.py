@@ -122,13 +122,10 @@ def _evenly_spaced(lines: list[_Line]) -> list[_Line]:
             for after in close[close > middle]:
                 if abs(gap[before] - gap[after]) <= 1 + 0.03 * gap[after]:
                     kept |= {before, middle, after}
-    if len(kept) < max(_FEWEST, 0.7 * len(lines)):
+    # Among many lines, a hand puts some in step by chance, but it does not keep one pitch from line to line.
+    if len(kept) < max(_FEWEST, 0.7 * len(lines)) or np.median(abs(np.diff(offsets, 2))) > 2:
         return []
-    # Some of a hand's many lines are in step by chance, but not all of them with one smooth scale.
-    offsets = offsets[sorted(kept)]
-    places = np.rint(np.diff(offsets, prepend=offsets[0]) / pitch).clip(min=1).cumsum()
-    strays = abs(offsets - np.polyval(np.polyfit(places, offsets, 2), places))
-    return [lines[index] for index in sorted(kept)] if np.median(strays) <= 0.8 else []
+    return [lines[index] for index in sorted(kept)]
 
 
 def _completed(lines: list[_Line]) -> list[_Line]:

@@ -15,6 +15,7 @@ from sdfast.inputs.raster import (
     mask,
     parts_touching,
     quantile,
+    sides_reached,
     square,
 )
 
@@ -59,7 +60,7 @@ def find_sheet(pixels: np.ndarray, paper: np.ndarray) -> tuple[np.ndarray, np.nd
     for label in np.unique(areas[light < 0.75 * deepest]):
         area = mask(areas == label)
         edge = (area & ~cv2.erode(area, square(3))) > 0
-        sides = sum(side.any() for side in (area[0], area[-1], area[:, 0], area[:, -1]))
+        sides = sides_reached(area)
         if not sides or (sides < 4 and (sheet[area > 0] > 0).mean() > 0.5 and steep[edge].mean() > 0.5):
             filled |= area
     return sheet, filled
