@@ -27,7 +27,7 @@ class Lora(BaseModel):
 @dataclass
 class Menu:
     configured: list[str]  # models
-    presets: dict[str, str | None]  # with the key of its family, if a preset suits only one
+    presets: Mapping[str, str | None]  # with the key of its family, if a preset suits only one
     folder: ModelFolder | None = None
     own_loras: Callable[[str, str | None], Sequence[str]] = lambda model, preset: ()  # which are not picked
     checkpoints: dict[str, Path] = field(default_factory=dict, init=False)

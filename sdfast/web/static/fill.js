@@ -29,7 +29,11 @@ export function filling({ steps, size, layers }, point, colour) {
   if (thick[start]) thick = walls; // a narrow place, or a press beside a line
   const seed = new Uint8Array(walls.length);
   seed[start] = 1;
-  const area = spread(spread(spread(seed, width, Infinity, thick), width, 2 * GAP, walls), width, UNDER);
+  const flood = spread(seed, width, Infinity, thick);
+  const near = (part) => spread(part, width, 2 * GAP, walls);
+  // The tips of sharp corners lie further in, and belong to it unless they lead to another area.
+  const others = near(thick.map((wall, i) => !wall && !flood[i]));
+  const area = spread(spread(near(flood), width, Infinity, others.map((other, i) => other | walls[i])), width, UNDER);
 
   const context = blankCanvas(width, height);
   const image = context.createImageData(width, height);
