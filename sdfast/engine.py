@@ -1,6 +1,5 @@
 """One request to images. Owns the lock and the packed model."""
 
-import gc
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,17 +12,16 @@ import torch
 from PIL import Image
 
 from sdfast.adapter import low_memory
-from sdfast.adapter.accelerator import Accelerator
+from sdfast.adapter.accelerator import Accelerator, Edited
 from sdfast.adapter.swap import install, stock
 from sdfast.backends import create_backend
 from sdfast.backends.reference import Backend
-from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.errors import KernelError, SdfastError
 from sdfast.inputs.request import Request
 from sdfast.models import Model, load_model
 from sdfast.models.devices import choose_device, choose_dtype
 from sdfast.sampling.decode import decode_images
-from sdfast.sampling.packed import PackedStages
+from sdfast.sampling.packed import Owner, PackedStages
 from sdfast.sampling.prepared import PreparedRequest, Wanted, make_batch
 from sdfast.sampling.spec import Progress
 from sdfast.sampling.stock import StockStages
@@ -107,11 +105,18 @@ class Engine:
             raise ValueError("the jobs of a batch must have one shape")
         with self._lock, torch.no_grad():
             self.model.use_prompt_loras(jobs[0].prompts.loras)
-            try:
-                return self._run(jobs, kernels, progress)
-            except KernelError as error:
-                self._accelerator.do_without_kernels(error)
+            with suppress(Edited):
+                return self._run_with_fallback(jobs, kernels, progress)
+            return self._run_with_fallback(jobs, kernels, progress)
+
+    def _run_with_fallback(
+        self, jobs: Sequence[PreparedRequest], kernels: bool, progress: Progress | None
+    ) -> list[Result]:
+        try:
             return self._run(jobs, kernels, progress)
+        except KernelError as error:
+            self._accelerator.do_without_kernels(error)
+        return self._run(jobs, kernels, progress)
 
     def _run(self, jobs: Sequence[PreparedRequest], kernels: bool, progress: Progress | None) -> list[Result]:
         notices = list(self.model.notices)
@@ -169,11 +174,19 @@ class Engine:
             return
         stopwatch, graphs = Stopwatch(self._device), self._accelerator.graphs_for(self._device)
         install(self.pipe, self._accelerator)
-        model = self._within_memory(lambda: self._accelerator.packed_model(self.pipe), tries=2)
+        trusting = graphs.recorder is not None  # otherwise the host has no time to spare for looking later
+        model = self._within_memory(lambda: self._accelerator.packed_model(self.pipe, trusting), tries=2)
         if model is None:
             raise SdfastError(f"out of memory while packing {self.model.name}: try the low-memory mode")
+
+        def verify() -> None:
+            if trusting:
+                with graphs.streams.aside():
+                    self._accelerator.verify(self.pipe)
+
+        owner = Owner(notices.append, lambda: self._accelerator.make_room(self.pipe), verify)
         with graphs.streams.working():
-            yield PackedStages(self.pipe, model, graphs, notices), stopwatch
+            yield PackedStages(self.pipe, model, graphs, owner), stopwatch
 
     @property
     def _device(self) -> torch.device:
@@ -195,7 +208,7 @@ class Engine:
         return self._fit(render, wanted[:half]) + self._fit(render, wanted[half:])
 
     def _within_memory(self, work: Callable[[], Outcome], tries: int) -> Outcome | None:
-        """None if memory ran out each time. Each time that it does, the graphs give theirs up."""
+        """None if memory ran out each time. Work that gets one try can be halved instead, so frees less."""
         for _ in range(tries):
             try:
                 return work()
@@ -204,8 +217,5 @@ class Engine:
                     error, MemoryError | torch.OutOfMemoryError
                 ) and "allocate memory" not in str(error):
                     raise
-            with WHOLE_DEVICE:
-                self._accelerator.graphs_for(self._device).clear()
-                gc.collect()
-                torch.cuda.empty_cache()
+            self._accelerator.make_room(self.pipe if tries > 1 else None)
         return None

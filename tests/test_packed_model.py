@@ -125,12 +125,12 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_outside_edit_shows_in_the_next_picture_which_is_denoised_once(engine, base, edit):
+def test_an_outside_edit_shows_in_the_next_picture_for_the_price_of_two_steps(engine, base, edit):
     before, steps = engine.generate(base).images, []
     EDITS[edit](engine.pipe)
     after = engine.generate(base, progress=lambda done, total: steps.append(done)).images
     stock = engine.generate(base, kernels=False).images
-    assert error(after, stock) < 0.3 * error(before, stock) and steps == [1, 2]
+    assert error(after, stock) < 0.3 * error(before, stock) and steps in ([1, 2], [1, 1, 2])
 
 
 def test_a_change_makes_a_new_model_that_shares_the_rest_and_ends_the_old_graphs(engine, base):
@@ -180,7 +180,7 @@ def test_an_accelerated_pipe_replays_and_notices_edits_at_once(place, scribble, 
     pipe = sdfast.accelerate(place.pipe())
     graphs = pipe.unet.forward.tracker.accelerator.graphs_for(pipe.device)
     before = picture()
-    assert picture() == before and graphs.recordings == 6  # each of three networks, and its watch
+    assert picture() == before and graphs.recordings == 3
     edit_matrices(getattr(pipe, part))
     after = picture()
     sdfast.restore(pipe)

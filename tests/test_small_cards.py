@@ -9,7 +9,6 @@ import torch
 
 from sdfast import Engine, Request
 from sdfast.backends import strips
-from sdfast.backends.graphs import GraphCache
 from sdfast.backends.reference import Backend
 from sdfast.blocks import vae
 from sdfast.blocks.packing import Packer
@@ -31,14 +30,14 @@ def test_strips_give_what_the_whole_image_gives(make_pipe, monkeypatch, kind):
 
 def test_a_decoder_that_runs_out_of_memory_goes_by_strips_and_says_so(make_pipe, scribble, monkeypatch):
     engine, request = Engine(make_pipe()), Request(scribble=scribble, size=32, steps=1, seed=1)
-    expected, run = engine.generate(request).images, GraphCache.run
+    expected, forward = engine.generate(request).images, vae.Decoder.forward
 
-    def short_of_memory(graphs, method, **inputs):
-        if isinstance(method.__self__, vae.Decoder):
+    def short_of_memory(decoder, ops, x):
+        if not isinstance(ops, strips.Strips):
             raise torch.OutOfMemoryError
-        return run(graphs, method, **inputs)
+        return forward(decoder, ops, x)
 
-    monkeypatch.setattr(GraphCache, "run", short_of_memory)
+    monkeypatch.setattr(vae.Decoder, "forward", short_of_memory)
     monkeypatch.setattr(strips, "STRIP_ELEMENTS", 8000)
     result = engine.generate(request)
     assert abs(np.array(result.images, int) - np.array(expected, int)).max() <= 1
@@ -64,7 +63,13 @@ def difference(result, expected):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("cap", "size", "low_memory", "in_strips"),
-    [(5, 768, False, False), (3.75, 1024, False, True), (3, 512, True, False), (1.5, 512, True, False)],
+    [
+        (5, 768, False, False),
+        (5, 1024, False, False),
+        (3.75, 1024, False, True),
+        (3, 512, True, False),
+        (1.5, 512, True, False),
+    ],
 )
 def test_a_small_card_gives_stocks_picture_on_our_kernels(scribble, cap, size, low_memory, in_strips):
     request = Request(scribble=scribble, prompt="a house", steps=3, seed=1, size=size)

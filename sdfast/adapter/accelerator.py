@@ -1,5 +1,6 @@
 """What the packed networks of one pipeline share, and the packed model that they make together."""
 
+import gc
 import logging
 from typing import Any
 
@@ -10,6 +11,7 @@ from sdfast.adapter.tracker import tracker_of
 from sdfast.backends import create_backend, why_no_kernels
 from sdfast.backends.graphs import GraphCache
 from sdfast.backends.reference import Backend
+from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.blocks.packing import Unsupported, has_hooks, require
 from sdfast.errors import KernelError
 from sdfast.models.family import family_of
@@ -21,13 +23,17 @@ from sdfast.sampling.packed import PackedModel
 logger = logging.getLogger("sdfast")
 
 
+class Edited(Exception):
+    """The pipeline is no longer what a picture was started on."""
+
+
 class Accelerator:
     def __init__(self, backend: str | None = None, force: bool = False) -> None:
         self.backend_name, self.force = backend, force
         self.fallbacks: list[str] = []  # everything so far that ran on other code than ours, and why
         self._headroom = 0
         self._backends: dict[tuple[torch.device, torch.dtype], Backend] = {}
-        self._graphs: dict[torch.device, GraphCache] = {}
+        self._graphs: dict[tuple[torch.device, type | None], GraphCache] = {}
         self._model: PackedModel | None = None
         self._denoiser: tuple[list[Any], Denoiser] | None = None  # with the networks that it is made of
 
@@ -57,10 +63,11 @@ class Accelerator:
                 self.report(f"PyTorch's operations stand in for the CUDA kernels: {obstacle}")
         return self._backends[place]
 
-    def graphs_for(self, device: torch.device) -> GraphCache:
-        if device not in self._graphs:
-            self._graphs[device] = GraphCache(device)
-        return self._graphs[device]
+    def graphs_for(self, device: torch.device, user: type | None = None) -> GraphCache:
+        """A `user` has its own, which can run beside the others."""
+        if (device, user) not in self._graphs:
+            self._graphs[device, user] = GraphCache(device)
+        return self._graphs[device, user]
 
     def do_without_kernels(self, error: KernelError) -> None:
         """Moves to PyTorch's operations, unless the kernels were asked for by name."""
@@ -74,15 +81,37 @@ class Accelerator:
             self.fallbacks.append(fallback)
             logger.warning(fallback)
 
-    def packed_model(self, pipe: Any) -> PackedModel:
-        """The model that an installed pipeline makes now: the last one again, unless it has been edited."""
-        family, denoiser = family_of(pipe), self._denoiser_of(pipe)  # it has the first claim on the card
-        text = {name: self._optional(getattr(pipe, name)) for name in family.text_encoders}
-        coders = self._optional(pipe.vae.encoder), self._optional(pipe.vae.decoder)
+    def packed_model(self, pipe: Any, trusting: bool = False) -> PackedModel:
+        """The model that an installed pipeline makes now: the last one again, unless it has been edited.
+
+        Looking for edits takes milliseconds. With `trusting`, that is left to a later `verify`, for which the
+        GPU need not wait. Text encoders are looked at now, since an old one would fail on a new token.
+        """
+        denoiser = self._denoiser_of(pipe, trusting)  # it has the first claim on the card
+        family = family_of(pipe)
+        text = {name: _optional(getattr(pipe, name)) for name in family.text_encoders}
+        coders = (_optional(coder, trusting) for coder in (pipe.vae.encoder, pipe.vae.decoder))
         model = PackedModel(family, text, denoiser, *coders)
         if model != self._model:
             self._model = model
         return self._model
+
+    def verify(self, pipe: Any) -> None:
+        """Raises Edited if a trusted model is out of date."""
+        trackers = map(tracker_of, (pipe.unet, *controlnets(pipe), pipe.vae.encoder, pipe.vae.decoder))
+        if [tracker for tracker in trackers if tracker and tracker.notice_edits()]:
+            raise Edited
+
+    def make_room(self, pipe: Any = None) -> None:
+        """Frees the graphs' memory and, given the pipeline, that of its text encoders, which work least."""
+        with WHOLE_DEVICE:
+            for graphs in self._graphs.values():
+                graphs.clear()
+            for name in family_of(pipe).text_encoders if pipe else ():
+                if tracker := tracker_of(getattr(pipe, name)):
+                    tracker.park()
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def forget(self, network: object) -> None:
         """Lets go of all that is built on a packed network, so that its weights and graphs are freed."""
@@ -90,28 +119,31 @@ class Accelerator:
         if self._denoiser and network in self._denoiser[0]:
             self._denoiser = None
 
-    def _denoiser_of(self, pipe: Any) -> Denoiser | None:
+    def _denoiser_of(self, pipe: Any, trusting: bool) -> Denoiser | None:
         try:
-            networks = [_network(module) for module in (pipe.unet, *controlnets(pipe))]
+            networks = [_network(module, trusting) for module in (pipe.unet, *controlnets(pipe))]
             if self._denoiser is None or self._denoiser[0] != networks:
                 unet, *others = networks
                 conditioners = [ControlNetConditioner(network, place) for place, network in enumerate(others)]
                 self._denoiser = networks, Denoiser(unet, conditioners, self.graphs_for(unet.device))
             return self._denoiser[1]
         except Unsupported as reason:
+            if trusting:  # the reason may be gone
+                return self._denoiser_of(pipe, False)
             self.report(f"the denoising loop runs on stock code: {reason}")
             return None
 
-    def _optional(self, module: Any) -> Any:
-        try:
-            return _network(module)
-        except Unsupported:
-            return None  # its own forward reports whatever it cannot accelerate
+
+def _optional(module: Any, trusting: bool = False) -> Any:
+    try:
+        return _network(module, trusting)
+    except Unsupported:
+        return None  # its own forward reports whatever it cannot accelerate
 
 
-def _network(module: Any) -> Any:
+def _network(module: Any, trusting: bool) -> Any:
     tracker, name = tracker_of(module), type(module).__name__
     require(tracker, f"{name} is not accelerated")
     assert tracker is not None
     require(not has_hooks(module), f"{name} is hooked")
-    return tracker.network()
+    return tracker.network(trusting=trusting)

@@ -15,7 +15,7 @@ from sdfast.backends.reference import channels_first, channels_last
 from sdfast.blocks.packing import Unsupported, require
 from sdfast.errors import KernelError
 from sdfast.models.upcast import in_float32
-from sdfast.sampling.packed import code_images
+from sdfast.sampling.packed import Owner, code_images
 
 _signature = cache(inspect.signature)
 
@@ -166,9 +166,8 @@ class CoderForward(FusedForward):
         network, images = self._network(None, others), x if sample is None else sample
         assert images is not None
         accelerator = self.tracker.accelerator
-        return code_images(
-            accelerator.graphs_for(network.device), network, images, accelerator.report
-        ).contiguous()
+        owner = Owner(accelerator.report, accelerator.make_room)
+        return code_images(accelerator.graphs_for(network.device), network, images, owner).contiguous()
 
 
 class RescaledCoderForward(CoderForward):

@@ -41,19 +41,33 @@ class Tracker:
             self.release()
         return type(self.module)._apply(self.module, convert, *args, **kwargs)
 
-    def network(self, lora_scale: float = 1.0) -> Any:
-        """The module as it is now, packed. Raises Unsupported if it cannot be."""
+    def network(self, lora_scale: float = 1.0, trusting: bool = False) -> Any:
+        """The module, packed: as it is now or, if `trusting`, as it was last seen. May raise Unsupported."""
         require(not hasattr(self.owner, "_hf_hook"), "its weights are offloaded")
         if (
             self._watch is None
             or self._recipe != (lora_scale, *self.accelerator.recipe)
-            or self._watch.changed()
+            or (not trusting and self._watch.changed())
         ):
             self._pack(lora_scale)
         if isinstance(self._packed, str):
             raise Unsupported(self._packed)
         require(lora_scale == 1 or not self._packed.fallbacks, "a LoRA scale for layers that stay stock")
         return self._packed
+
+    def notice_edits(self) -> bool:
+        """Whether what was packed is out of date, in which case it is dropped."""
+        if edited := self._watch is not None and self._watch.changed():
+            self._drop()
+        return edited
+
+    def park(self) -> None:
+        """For a module that keeps its stock layers: all its matrices leave the device."""
+        self._drop()
+        with self._originals.packing(
+            self.module, self.accelerator.backend_for(next(self.module.parameters()))
+        ):
+            pass
 
     def release(self) -> None:
         """Frees what was packed, and leaves the weights as stock has them."""
@@ -93,7 +107,7 @@ class Tracker:
             except Unsupported as reason:
                 self._packed = str(reason)
                 self._originals.restore()
-            self._watch = Watch(self.module, self.accelerator.graphs_for(weight.device))
+            self._watch = Watch(self.module, self.accelerator.graphs_for(weight.device, Watch))
         self._recipe = lora_scale, *self.accelerator.recipe
         for fallback in packer.fallbacks:
             self.accelerator.report(f"layers of {type(self.module).__name__} run on stock code: {fallback}")

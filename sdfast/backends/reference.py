@@ -25,6 +25,9 @@ class Backend:
         """The same values for the same device, where possible in none of that device's own memory."""
         return weight
 
+    def is_parked(self, weight: Tensor) -> bool:
+        return False
+
     def leave_free(self, headroom: int) -> None:
         """From now on, packing parks the layers that would leave the device fewer free bytes than this."""
 

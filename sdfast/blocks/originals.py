@@ -19,6 +19,7 @@ class Originals:
         self._model = model
         self._reordered: set[Tensor] = set()
         self._parked: dict[Tensor, Tensor] = {}  # a parameter, and the memory that it was given
+        self._packing: dict[int, Tensor] = {}  # those of the block at hand, by the addresses that they had
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the model has all its weights on the device."""
@@ -36,18 +37,33 @@ class Originals:
                 self._reordered.add(weight)
 
     @contextmanager
-    def packing(self, module: nn.Module, ops: Backend, viewed: Container[int]) -> Iterator[None]:
+    def packing(self, module: nn.Module, ops: Backend, viewed: Container[int] = ()) -> Iterator[None]:
         """Has a module's weights on the device, and then parks those whose addresses are not `viewed`."""
         weights = _weights(module)
         known = {weight: self._parked.pop(weight) for weight in weights if weight in self._parked}
         for weight in known:
             weight.data = weight.data.clone()
-        yield
+        self._packing = {weight.data_ptr(): weight for weight in weights if weight.is_cuda}
+        try:
+            yield
+        finally:
+            self._packing = {}
         for weight in weights:
             if weight.data_ptr() not in viewed:
                 parked = known[weight] if weight in known else ops.park(weight.data)
                 if parked.data_ptr() != weight.data_ptr():
                     weight.data = self._parked[weight] = parked
+
+    def moved(self, view: Tensor, ops: Backend) -> Tensor:
+        """Gives a weight that stays new memory, or the gaps that its parked neighbours leave would be lost.
+
+        PyTorch's allocator frees only whole segments, and in SDXL those gaps would come to a gigabyte.
+        """
+        if (weight := self._packing.get(view.data_ptr())) is None or ops.is_parked(view):
+            return view
+        if weight.data_ptr() == view.data_ptr():
+            weight.data = weight.data.clone()
+        return weight.data.as_strided(view.shape, view.stride())
 
     def restore(self) -> None:
         """Every parameter is on the device again, in PyTorch's order."""

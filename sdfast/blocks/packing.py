@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,6 +77,8 @@ class Packer:
 
     def keep(self, layer: Weights) -> Weights:
         """The finished layer, in the backend's form."""
+        if self._originals and not isinstance(layer, Norm):
+            layer = replace(layer, weight=self._originals.moved(layer.weight, self.ops))
         layer = self.ops.pack(layer)
         weights = (layer.weight, getattr(layer, "bypass", None))
         self._viewed |= {weight.data_ptr() for weight in weights if weight is not None}

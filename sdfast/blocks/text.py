@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from sdfast.backends.reference import Backend
 from sdfast.blocks.network import Network
@@ -16,10 +18,24 @@ class TextEncoder(Network):
 
     @property
     def capturable(self) -> bool:
-        return True  # whatever the backend, which it does not call
+        return True  # whatever the backend, whose operations it does not call
 
     def forward(self, ops: Backend, ids: Tensor, layer: int, normalised: bool) -> list[Tensor]:
-        return encode_text(self.model, ids, layer, normalised)
+        with _Fetching(ops):
+            return encode_text(self.model, ids, layer, normalised)
+
+
+class _Fetching(TorchFunctionMode):
+    """Copies a parked matrix to the device for its product, which would read it slowly and several times."""
+
+    def __init__(self, ops: Backend) -> None:
+        super().__init__()
+        self._ops = ops
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear and self._ops.is_parked(args[1]):
+            args = args[0], args[1].clone(), *args[2:]
+        return function(*args, **kwargs or {})
 
 
 def encode_text(model: Any, ids: Tensor, layer: int, normalised: bool) -> list[Tensor]:

@@ -19,6 +19,10 @@ from sdfast.blocks.stock import fused_or_stock
 class Coder(Network):
     """An encoder or a decoder. One image fills the GPU, so callers give it one at a time."""
 
+    def __init__(self, model: Any, packer: Packer) -> None:
+        super().__init__(model, packer)
+        self.too_large_to_record: set[torch.Size] = set()
+
     def forward(self, ops: Backend, x: Tensor) -> Tensor:
         raise NotImplementedError
 

@@ -1,6 +1,6 @@
 """The fused denoising loop: what does not change between steps is computed once, and a step is a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 import torch
@@ -37,6 +37,7 @@ class Denoiser(Recordable):
         size: tuple[int, int],
         image: Encoded | None,
         progress: Progress | None,
+        verify: Callable[[], None],
     ) -> Tensor:
         """Latents [images, channels, height, width], of this width and height."""
         steps, head = len(schedule.timesteps), self.unet.head.conv.weight
@@ -56,6 +57,8 @@ class Denoiser(Recordable):
         for step in range(steps):
             prediction = predict(latents=latents, rows=rows(step)) if step else predict()
             latents = terms.advance(self.ops, step, prediction)
+            if step == min(1, steps - 1):
+                verify()  # while the GPU has two steps to get on with
             pace.queued(step + 1)
         return channels_first(latents)
 

@@ -1,8 +1,9 @@
 """A pipeline as packed networks, and the stages of a picture on them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,10 +40,17 @@ class PackedModel:
     decoder: Coder | None
 
 
+class Owner(NamedTuple):
+    """What a picture asks of whoever holds its packed model."""
+
+    report: Callable[[str], None]
+    make_room: Callable[[], None]  # after memory has run out
+    verify: Callable[[], None] = lambda: None  # raises if the model is out of date
+
+
 class PackedStages(StockStages):
-    def __init__(self, pipe: Any, model: PackedModel, graphs: GraphCache, notices: list[str]) -> None:
-        self.pipe, self.family, self.model, self.graphs = pipe, model.family, model, graphs
-        self.notices = notices
+    def __init__(self, pipe: Any, model: PackedModel, graphs: GraphCache, owner: Owner) -> None:
+        self.pipe, self.family, self.model, self.graphs, self.owner = pipe, model.family, model, graphs, owner
 
     @property
     def mixes_requests(self) -> bool:
@@ -57,11 +65,12 @@ class PackedStages(StockStages):
 
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
         if self.model.denoiser is None or (batch.adapter and self.model.denoiser.unet.fallbacks):
+            self.owner.verify()
             return super().denoise(batch, progress)
         image = self._encode(batch) if batch.sampling.reads_image else None  # first, to keep the GPU busy
         width, height = (side // self.pipe.vae_scale_factor for side in batch.size)
         schedule = make_schedule(self.pipe.scheduler.config, batch.sampling)
-        return self.model.denoiser(batch, schedule, (width, height), image, progress)
+        return self.model.denoiser(batch, schedule, (width, height), image, progress, self.owner.verify)
 
     def _encode(self, batch: Batch) -> Encoded:
         """Each distinct image once."""
@@ -85,7 +94,7 @@ class PackedStages(StockStages):
         if encoder is None or vae.use_tiling:
             output = vae.encode(pixels, return_dict=False)[0]
             return getattr(output, "parameters", output)
-        output = code_images(self.graphs, encoder, pixels, self.notices.append)
+        output = code_images(self.graphs, encoder, pixels, self.owner)
         return output if getattr(vae, "quant_conv", None) is None else vae.quant_conv(output)
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -97,19 +106,25 @@ class PackedStages(StockStages):
             return vae.decode(latents, return_dict=False)[0]
         if getattr(vae, "post_quant_conv", None) is not None:
             latents = vae.post_quant_conv(latents)
-        return code_images(self.graphs, decoder, latents, self.notices.append)
+        return code_images(self.graphs, decoder, latents, self.owner)
 
 
-def code_images(graphs: GraphCache, coder: Coder, images: Tensor, report: Callable[[str], None]) -> Tensor:
+def code_images(graphs: GraphCache, coder: Coder, images: Tensor, owner: Owner) -> Tensor:
     """Channels-first images through a VAE's encoder or decoder, in turn: one alone is the peak of memory."""
+    return channels_first(torch.cat([_code(graphs, coder, channels_last(x), owner) for x in images.split(1)]))
 
-    def code(x: Tensor) -> Tensor:
-        try:
+
+def _code(graphs: GraphCache, coder: Coder, x: Tensor, owner: Owner) -> Tensor:
+    """As a graph; or directly, which takes half of the memory; or in strips, which take next to none."""
+    if x.shape not in coder.too_large_to_record:
+        with suppress(torch.OutOfMemoryError):
             return graphs.run(coder.forward, x=x)
-        except torch.OutOfMemoryError:  # its traceback holds tensors until this block ends
-            if coder.fallbacks:
-                raise
-        report("Memory is short, so the VAE worked in strips, with PyTorch's operations for its norms.")
-        return coder.forward(Strips(coder.ops, coder.device), x).to(coder.device)
-
-    return channels_first(torch.cat([code(channels_last(x)) for x in images.split(1)]))
+        coder.too_large_to_record.add(x.shape)
+        owner.make_room()
+    try:
+        return coder.forward(coder.ops, x)
+    except torch.OutOfMemoryError:  # its traceback holds tensors until this block ends
+        if coder.fallbacks:
+            raise
+    owner.report("Memory is short, so the VAE worked in strips, with PyTorch's operations for its norms.")
+    return coder.forward(Strips(coder.ops, coder.device), x).to(coder.device)

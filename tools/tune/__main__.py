@@ -30,7 +30,7 @@ Wgmma = Annotated[bool, typer.Option(help="Otherwise the mma.sync path, held to 
 @app.command()
 def sweep(
     log: Path,
-    pictures: Annotated[list[str], typer.Argument()] = list(MEASURED),  # noqa: B006, B008
+    pictures: Annotated[list[str], typer.Argument()] = list(MEASURED),  # noqa: B006
     plans: Annotated[int, typer.Option(help="How many to time for a shape, in the rule's order.")] = 12,
     wgmma: Wgmma = True,
 ) -> None:

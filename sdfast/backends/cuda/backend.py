@@ -17,7 +17,7 @@ from sdfast.backends.cuda.driver import current
 from sdfast.backends.cuda.filters import pack_layer
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.group_norm import GroupNorm
-from sdfast.backends.cuda.host_memory import in_host_memory
+from sdfast.backends.cuda.host_memory import in_host_memory, is_in_host_memory
 from sdfast.backends.cuda.layer_norm import LayerNorm
 from sdfast.backends.cuda.planner import Planner
 from sdfast.backends.cuda.sampler import SamplerStep
@@ -51,6 +51,9 @@ class CudaBackend(Backend):
 
     def park(self, weight: Tensor) -> Tensor:
         return in_host_memory(weight)
+
+    def is_parked(self, weight: Tensor) -> bool:
+        return is_in_host_memory(weight)
 
     def leave_free(self, headroom: int) -> None:
         self._headroom = headroom
