@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from sdfast import Request
 from sdfast.bench import sides
-from sdfast.bench.jobs import MAX_ROUNDS, fresh_requests
+from sdfast.bench.jobs import JOBS, MAX_ROUNDS, fresh_requests
 from sdfast.bench.report import Report
 from sdfast.bench.work import job_work
 from sdfast.cli.main import app
@@ -90,6 +90,12 @@ def test_an_interrupted_run_keeps_the_sides_before(bench, tmp_path, monkeypatch)
 def test_bad_flags_are_refused_before_loading(flags, message):
     run = CliRunner().invoke(app, ["bench", "--model", "nowhere", *flags])
     assert run.exit_code == 1 and message in run.stderr
+
+
+@pytest.mark.parametrize(("job", "field"), [("repaint", "image"), ("reference", "reference")])
+def test_no_two_rounds_share_a_painting(job, field):
+    requests = fresh_requests(5, JOBS[job].settings | {"size": 64}, {})
+    assert len({getattr(request, field).tobytes() for request in requests}) == 5
 
 
 def test_no_two_rounds_share_a_prompt_or_a_scribble():

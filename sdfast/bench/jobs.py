@@ -13,18 +13,27 @@ from sdfast.inputs.request import Request
 class StandardJob(NamedTuple):
     settings: dict[str, Any]
     preset: str | None = None
-    sdxl: bool = False  # whether it is meant for a model of that family
 
 
+_FRESH = object()  # stands for a new painting in each request
 _HEADLINE = {"size": 512, "sampler": "ddim", "steps": 20, "guidance": 9}
-JOBS = {
+_LIVE = {"size": 512, "sampler": "lcm", "steps": 4, "guidance": 1}
+# Those that suit every model, and that `all` means.
+USUAL_JOBS = {
     "headline": StandardJob(_HEADLINE),
     "8-images": StandardJob(_HEADLINE | {"count": 8}),
     "768x768": StandardJob(_HEADLINE | {"size": 768}),
     "520x776": StandardJob(_HEADLINE | {"size": (520, 776)}),
-    "live": StandardJob({"size": 512, "sampler": "lcm", "steps": 4, "guidance": 1}, preset="live"),
-    "sdxl": StandardJob({"size": 1024, "sampler": "euler", "steps": 30, "guidance": 5}, sdxl=True),
-    "sdxl-live": StandardJob({"size": 1024, "steps": 4, "guidance": 1}, preset="live", sdxl=True),
+    "live": StandardJob(_LIVE, preset="live"),
+}
+JOBS = USUAL_JOBS | {
+    # Half of eight steps, so that as many run as in `live`.
+    "live-painting": StandardJob(_LIVE | {"image": _FRESH, "steps": 8, "denoise": 0.5}, preset="live"),
+    "one-step": StandardJob({"size": 512}, preset="one-step"),
+    "repaint": StandardJob(_HEADLINE | {"image": _FRESH, "denoise": 0.5}),
+    "reference": StandardJob(_HEADLINE | {"reference": _FRESH}),
+    "sdxl": StandardJob({"size": 1024, "sampler": "euler", "steps": 30, "guidance": 5}),
+    "sdxl-live": StandardJob({"size": 1024, "steps": 4, "guidance": 1}, preset="live"),
 }
 
 # In the order in which they run: the reference first, and the slowest to start last.
@@ -56,13 +65,16 @@ MAX_ROUNDS = len(_SUBJECTS) * len(_SCENES) - 1
 def fresh_requests(count: int, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Request]:
     """The same requests on every call. A prompt among the settings goes before each one's own."""
     chance = random.Random(0)
-    template = Request(**{"scribble": "unused", "seed": 0, **settings}).with_defaults(defaults)
+    painted = [name for name, value in settings.items() if value is _FRESH]
+    unused = dict.fromkeys(["scribble", *painted], "unused")
+    template = Request(**{"seed": 0, **settings, **unused}).with_defaults(defaults)
     size = (template.size, template.size) if isinstance(template.size, int) else template.size
     return [
         template.replace(
             scribble=_scribble(size, chance),
             prompt=f"{template.prompt} a {subject} {scene}".strip(),
             seed=template.seed + index * template.count,
+            **{name: _painting(size, chance) for name in painted},
         )
         for index, (subject, scene) in enumerate(chance.sample(list(product(_SUBJECTS, _SCENES)), count))
     ]
@@ -77,3 +89,7 @@ def _scribble(size: tuple[int, int], chance: random.Random) -> Image.Image:
         start = chance.uniform(0, 360)
         draw.arc((left, top, right, bottom), start, start + 240, "black", max(1, min(size) // 100))
     return image
+
+
+def _painting(size: tuple[int, int], chance: random.Random) -> Image.Image:
+    return Image.frombytes("RGB", (4, 4), chance.randbytes(48)).resize(size, Image.Resampling.BICUBIC)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sdfast.bench.jobs import JOBS, MAX_ROUNDS, SIDES, fresh_requests
+from sdfast.bench.jobs import JOBS, MAX_ROUNDS, SIDES, USUAL_JOBS, fresh_requests
 from sdfast.cli.options import ModelFlags, RequestFlags, shared_flags
 from sdfast.cli.tables import figure, print_heading, print_table
 from sdfast.errors import SdfastError
@@ -31,7 +31,7 @@ def compare_jobs(
         Path | None, typer.Option("--json", metavar="FILE", help="Save the figures, after every side.")
     ] = None,
     jobs: Annotated[
-        str, typer.Option(metavar="A,B", help=f"all, or some of {', '.join(JOBS)}.")
+        str, typer.Option(metavar="A,B", help=f"Some of {', '.join(JOBS)}; all is the first five.")
     ] = "headline",
     sides: Annotated[
         str | None,
@@ -59,7 +59,7 @@ def compare_jobs(
         ):
             raise SdfastError(f"put the flags after `{context.invoked_subcommand}`")
         return
-    names = _choose("job", jobs, JOBS)
+    names = _choose("job", jobs, JOBS, USUAL_JOBS)
     compiled = _choose("job", compile_jobs, names) if compile_jobs is not None else names if compile else []
     chosen = None if sides is None else _choose("side", sides, SIDES)
     for name in names:  # loading takes long, so whatever can be refused is refused first
@@ -103,11 +103,11 @@ def compare_jobs(
         raise SdfastError(f"failed: {'; '.join(failed)}")
 
 
-def _choose(kind: str, text: str, known: Collection[str]) -> list[str]:
+def _choose(kind: str, text: str, known: Collection[str], everything: Collection[str] = ()) -> list[str]:
     """The names in a list such as `a,b`, in the order of `known`."""
     names = text.lower().replace(",", " ").split()
     if names == ["all"]:
-        return list(known)
+        return list(everything or known)
     for name in names or [text]:
         if name not in known:
             raise SdfastError(f"there is no {kind} {name!r} to run: choose from {', '.join(known)}")
