@@ -46,7 +46,8 @@ class Assembly:
     """What the base lacks comes from `standard`, its family's standard model: the ControlNet, and the configs
     and tokenizers that single files leave out.
 
-    Random weights are drawn on `device`. All weights end up on `home`.
+    Random weights are drawn on `device`. All weights end up on `home`. The `loaded` networks, by role, are
+    taken as they are.
     """
 
     def __init__(
@@ -57,14 +58,16 @@ class Assembly:
         device: torch.device,
         home: torch.device,
         dtype: torch.dtype,
+        loaded: dict[str, Any],
     ) -> None:
         self._family, self._standard, self._home, self._dtype = base.family, standard, home, dtype
         self._located: dict[str | None, Path | Repository] = {}  # so that a repository is listed once
         self._ready: dict[str, Any] = {}
         self._to_load: dict[str, NetworkSource] = {}
+        self._loaded = loaded
 
         if isinstance(base.place, str):
-            self._ready |= random_parts(base.place, device, dtype, home)
+            self._ready |= random_parts(base.place, device, dtype, home, without=loaded)
             self._unet_config = self._ready["unet"].config
         else:
             self._located[recipe.base] = base.place
@@ -73,7 +76,7 @@ class Assembly:
         has_own = "controlnet" in self._ready | self._to_load
         self.controlnet = recipe.controlnet or (None if has_own else standard.controlnet)  # None: the base's
         if self.controlnet == f"{_RANDOM}union" and isinstance(base.place, str):
-            self._ready["controlnet"] = random_union(base.place, device, dtype, home)
+            self._ready["controlnet"] = loaded.get("controlnet") or random_union(base.place, device, dtype, home)
         elif self.controlnet:
             self._add("controlnet", self.controlnet)
         if recipe.vae == f"{_RANDOM}taesd":
@@ -96,8 +99,9 @@ class Assembly:
         self._ready["feature_extractor"] = load_feature_extractor(keeper)
 
     def load(self) -> Any:
-        loaded = {role: network.load(self._dtype).to(self._home) for role, network in self._to_load.items()}
-        return make_pipeline(self._ready | loaded)
+        lacking = {role: network for role, network in self._to_load.items() if role not in self._loaded}
+        new = {role: network.load(self._dtype).to(self._home) for role, network in lacking.items()}
+        return make_pipeline(self._ready | new | self._loaded)
 
     def _add_base(self, base: Path | Repository) -> None:
         file = None

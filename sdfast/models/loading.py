@@ -17,6 +17,7 @@ from sdfast.models.folder import Kind, ModelFolder
 from sdfast.models.lora import fetch_lora, split_weight
 from sdfast.models.model import Model
 from sdfast.models.parts import without_progress_bars
+from sdfast.models.shared import Shared
 from sdfast.models.sources import DownloadError, label
 
 DEFAULT_MODEL = "sd15"
@@ -35,8 +36,12 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     low_memory: bool = False,
     safety_checker: bool = False,
+    beside: Model | None = None,
 ) -> Model:
-    """Load a model by name, hub id, diffusers folder or .safetensors file. docs/models.md has the options."""
+    """Load a model by name, hub id, diffusers folder or .safetensors file. docs/models.md has the options.
+
+    `beside` was loaded with the same options but for the preset, and lends its networks. It must be idle.
+    """
     name, catalog = str(name), read_catalog(config)
     folder = ModelFolder(models) if models else None
 
@@ -51,6 +56,7 @@ def load_model(
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
     offloaded = low_memory and device.type == "cuda"  # other devices share the computer's memory
+    shared = beside.shared if beside else Shared()
 
     @cache  # so that changing LoRAs does not ask the hub again
     def fetch(source: str) -> Path:
@@ -62,9 +68,8 @@ def load_model(
         _check_family(catalog.recipe(name), f"the entry of {name}", name, base.family)
         _check_family(recipe, f"the preset {preset}", name, base.family)
         standard = catalog.recipe(base.family.key)
-        assembly = Assembly(
-            base, recipe, standard, device, torch.device("cpu") if offloaded else device, dtype
-        )
+        home = torch.device("cpu") if offloaded else device
+        assembly = Assembly(base, recipe, standard, device, home, dtype, shared.networks_for(recipe))
         if safety_checker:
             assembly.add_safety_checker(catalog.recipe(DEFAULT_MODEL))
         # Before the weights, since a mistyped name should not cost a model's download.
@@ -88,9 +93,10 @@ def load_model(
         own_loras=recipe.loras,
         hint=recipe.hint,
         folder=folder,
-        extras=Extras(recipe, standard),
+        extras=shared.add(recipe, pipe, Extras(recipe, standard)),
         _fetch_lora=fetch,
     )
+    model.shared = shared
     if loras or recipe.loras:
         model.set_loras(loras)
     model.embeddings = add_embeddings(pipe, folder.files("embedding") if folder else {}, lora_files)

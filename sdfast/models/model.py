@@ -13,8 +13,9 @@ from sdfast.models.embeddings import left_in_loras
 from sdfast.models.extras import Extras
 from sdfast.models.family import Family, family_of
 from sdfast.models.folder import ModelFolder
-from sdfast.models.lora import Adapters, fetch_lora, split_weight
+from sdfast.models.lora import fetch_lora, split_weight
 from sdfast.models.prompt_loras import find_loras, misplaced
+from sdfast.models.shared import Loras, Shared
 from sdfast.models.sources import label
 
 
@@ -37,10 +38,8 @@ class Model:
     embeddings: Embeddings = field(default_factory=Embeddings, repr=False)
     extras: Extras = field(default_factory=Extras, repr=False)
     _fetch_lora: Callable[[str], Path] = field(default=fetch_lora, repr=False)
-    _adapters: Adapters = field(default_factory=lambda: Adapters("lora"), init=False, repr=False)
-    _prompt_adapters: Adapters = field(default_factory=lambda: Adapters("prompt"), init=False, repr=False)
-    _lora_files: tuple[Path, ...] = field(default=(), init=False, repr=False)
-    _prompt_loras: tuple[str, ...] = field(default=(), init=False, repr=False)
+    shared: Shared = field(default_factory=Shared, init=False, repr=False)  # with its other presets
+    _lora_files: Loras = field(default=(), init=False, repr=False)
 
     def __post_init__(self) -> None:
         if hasattr(self.pipe, "unet"):  # the engine says what is wrong with any other
@@ -69,7 +68,7 @@ class Model:
         negative, negative_tags = split_tags(request.negative_prompt)
         texts = [negative] * (request.guidance > 1) + [prompt]
         loras, notices = find_loras(tags, self.folder)
-        files = [*self._lora_files, *(Path(split_weight(lora)[0]) for lora in loras)]
+        files = [file for file, _ in self._lora_files] + [Path(split_weight(lora)[0]) for lora in loras]
         notices += misplaced(negative_tags)
         notices += self.embeddings.notices(texts) + left_in_loras(files, self.embeddings).notices(texts)
         tokenizers = [getattr(self.pipe, name) for name in self.family.tokenizers]
@@ -79,22 +78,23 @@ class Model:
         return Prompts(first, loras, tuple(notices), second[0] if second else None, zeros)
 
     def use_prompt_loras(self, loras: Sequence[str]) -> bool:
-        """Put a picture's `Prompts.loras` on top of all others. Returns whether the networks changed."""
-        if tuple(loras) == self._prompt_loras:
+        """Put a picture's `Prompts.loras` on top of this model's. Returns whether the networks changed."""
+        applied = self.shared.loras
+        if (applied.of_model, applied.of_prompt) == (self._lora_files, tuple(loras)):
             return False
         try:
-            files = [(Path(file), weight) for file, weight in map(split_weight, loras)]
-            self._prompt_adapters.replace(self.pipe, files, alone=False)
+            if applied.of_model != self._lora_files:  # another preset had the networks
+                applied.replace_all(self.pipe, self._lora_files)
+            if applied.of_prompt != tuple(loras):
+                applied.replace_prompts(self.pipe, loras)
         except SdfastError as error:
             raise SdfastError(self.folder.without_paths(error) if self.folder else error) from None
-        self._prompt_loras = tuple(loras)
         return True
 
     def set_loras(self, loras: Sequence[str | Path]) -> None:
         """Replace the LoRAs, each `FILE` or `FILE:WEIGHT`. If one cannot be used, nothing changes."""
         wanted = tuple(map(str, loras))
         sources = map(split_weight, self.own_loras + wanted)
-        files = [(self._fetch_lora(source), weight) for source, weight in sources]
-        self._adapters.replace(self.pipe, files, alone=True)
-        self.loras, self._prompt_loras = wanted, ()
-        self._lora_files = tuple(file for file, _ in files)
+        files = tuple((self._fetch_lora(source), weight) for source, weight in sources)
+        self.shared.loras.replace_all(self.pipe, files)
+        self.loras, self._lora_files = wanted, files

@@ -45,6 +45,10 @@ def add_controlnet(pipe: Any, network: Any) -> int:
     return len(controlnets(pipe)) - 1
 
 
+def share_added_controlnets(pipe: Any, other: Any) -> None:
+    other._added_controlnets = vars(pipe).setdefault("_added_controlnets", [])
+
+
 @contextmanager
 def configured(model: Any, **values: Any) -> Iterator[None]:
     """A model whose config has these values for a while."""

@@ -1,7 +1,7 @@
 """Pipelines with seeded random weights, for timing and parity checks that need no download."""
 
 import string
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import product
 from typing import Any
 
@@ -50,12 +50,17 @@ def random_pipeline(
     return make_pipeline(random_parts(architecture, device, dtype, device))
 
 
-def random_parts(architecture: str, device: Device, dtype: torch.dtype, home: Device) -> dict[str, Any]:
-    """The components of `random_pipeline`: drawn on `device`, far quicker on a GPU, and kept on `home`."""
+def random_parts(architecture: str, device: Device, dtype: torch.dtype, home: Device, without: Container[str] = ()) -> dict[str, Any]:
+    """The components of `random_pipeline`: drawn on `device`, far quicker on a GPU, and kept on `home`.
+
+    The roles in `without` keep no values. They are drawn all the same, so that the others get theirs.
+    """
     sizes = find_architecture(architecture)
     with init_empty_weights():
         networks = sizes.networks()
-    fill(networks.values(), device, dtype, home)
+    generator = _generator(device, 0)
+    for role, network in networks.items():
+        _fill(network, generator, dtype, "meta" if role in without else home)
     if sizes.family is SD15:
         return networks | {"tokenizer": _tokenizer(), "scheduler": DDIMScheduler(**SCHEDULE)}
     tokenizers = {"tokenizer": _tokenizer(), "tokenizer_2": _tokenizer(pad_token="!")}
@@ -79,14 +84,22 @@ def random_union(architecture: str, device: Device, dtype: torch.dtype, home: De
 
 
 def fill(networks: Iterable[Any], device: Device, dtype: torch.dtype, home: Device, seed: int = 0) -> None:
-    generator = None if torch.device(device).type == "meta" else torch.Generator(device).manual_seed(seed)
+    generator = _generator(device, seed)
     for network in networks:
-        for name, empty in list(network.named_parameters()):
-            values = _draw(name, empty.shape, generator) if generator else empty
-            layer, _, role = name.rpartition(".")
-            weight = torch.nn.Parameter(values.to(home, dtype), requires_grad=False)
-            setattr(network.get_submodule(layer), role, weight)
-        network.to(home).eval()
+        _fill(network, generator, dtype, home)
+
+
+def _generator(device: Device, seed: int) -> torch.Generator | None:
+    return None if torch.device(device).type == "meta" else torch.Generator(device).manual_seed(seed)
+
+
+def _fill(network: Any, generator: torch.Generator | None, dtype: torch.dtype, home: Device) -> None:
+    for name, empty in list(network.named_parameters()):
+        values = _draw(name, empty.shape, generator) if generator else empty
+        layer, _, role = name.rpartition(".")
+        weight = torch.nn.Parameter(values.to(home, dtype), requires_grad=False)
+        setattr(network.get_submodule(layer), role, weight)
+    network.to(home).eval()
 
 
 def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
