@@ -1,4 +1,4 @@
-"""Scribble to picture on SD 1.5 + ControlNet, with fused CUDA kernels."""
+"""Scribble to picture on SD 1.5 or SDXL and a ControlNet, with fused CUDA kernels."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -55,13 +55,28 @@ class Engine:
 
     @classmethod
     def load(
-        cls, name: str | Path = "sd15", *, backend: str | None = None, force: bool = False, **options: Any
+        cls,
+        name: str | Path = "sd15",
+        *,
+        backend: str | None = None,
+        force: bool = False,
+        beside: "Engine | None" = None,
+        **options: Any,
     ) -> Self:
-        """Loads a model by name, hub id or path; docs/models.md lists the options."""
+        """Loads a model by name, hub id or path; docs/models.md lists the options.
+
+        `beside` is an idle engine of the same model under another preset, whose networks this one shares.
+        """
+        if beside and beside.model.low_memory:
+            raise SdfastError("presets cannot share a model in the low-memory mode")
         device = choose_device(options.get("device"))
         with suppress(SdfastError):  # its kernels compile while the weights load, and its faults wait
             create_backend(backend, device, choose_dtype(options.get("dtype"), device))
-        return cls(load_model(name, **options), backend=backend, force=force)
+        model = load_model(name, beside=beside.model if beside else None, **options)
+        engine = cls(model, backend=backend, force=force)
+        if beside:
+            engine._accelerator, engine._lock = beside._accelerator, beside._lock
+        return engine
 
     @property
     def pipe(self) -> Any:

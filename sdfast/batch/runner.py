@@ -22,7 +22,8 @@ from sdfast.inputs.parameters import png_info, save_png
 
 _THREADS = min(4, os.cpu_count() or 1)  # for reading, and as many for writing
 _USUAL_BATCH = 8
-_MEMORY_FOR_WEIGHTS, _MEMORY_PER_PIXEL = 3.5 * 2**30, 0.75 * 2**30 / 512**2  # bytes, both generous
+_MEMORY_PER_WEIGHT_BYTE = 1.35  # with packed weights, graphs and the CUDA context
+_MEMORY_PER_PIXEL = 0.75 * 2**30 / 512**2  # bytes. Both are generous
 _OUT_OF_MEMORY = "DefaultCPUAllocator|bad_alloc|Insufficient memory"
 
 Batch = list[tuple[Picture, PreparedRequest]]
@@ -44,13 +45,14 @@ class Runner:
         self._labels, self._reporting = engine.model.labels, threading.Lock()
         device = engine.pipe.device
         on_gpu = device.type == "cuda" and not engine.model.low_memory
-        self._memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
+        memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
+        self._spare_memory = memory - _MEMORY_PER_WEIGHT_BYTE * engine.model.weight_bytes
         self._pads = on_gpu and kernels
         self._full_shape: Hashable = None
 
     def batch_size(self, job: PreparedRequest) -> int:
         """By default a power of two that leaves memory to spare. A CPU batches only small pictures."""
-        pixels = max((self._memory - _MEMORY_FOR_WEIGHTS) / _MEMORY_PER_PIXEL, 512**2)
+        pixels = max(self._spare_memory / _MEMORY_PER_PIXEL, 512**2)
         fitting = max(1, int(pixels / math.prod(job.size)))
         return self._batch_size or min(_USUAL_BATCH, 1 << fitting.bit_length() - 1)
 

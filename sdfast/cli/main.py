@@ -48,7 +48,7 @@ def _create_app() -> typer.Typer:
     app = typer.Typer(
         cls=_Commands,
         callback=lambda: None,  # keeps this a group of commands, however few there are
-        help="Draw a scribble, get a picture: Stable Diffusion 1.5 + ControlNet on fused CUDA kernels.",
+        help="Draw a scribble, get a picture: SD 1.5 or SDXL with a ControlNet, on fused CUDA kernels.",
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,

@@ -35,7 +35,10 @@ class ModelFlags:
         str | None,
         _flag("--model", "A name, hub id, diffusers folder or .safetensors file. Default: sd15.", "MODEL"),
     ] = None
-    preset: Annotated[str | None, _flag("--preset", "quality, live, or one from --config.", "NAME")] = None
+    preset: Annotated[
+        str | None,
+        _flag("--preset", "quality, live, hyper, one-step, lightning (SDXL), or one from --config.", "NAME"),
+    ] = None
     config: Annotated[Path | None, _flag("--config", "Your own models and presets, in TOML.", "FILE")] = None
     models: Annotated[
         Path | None, _flag("--models", "Your AUTOMATIC1111 or ComfyUI folder, to name its files.", "DIR")
@@ -62,7 +65,7 @@ class ModelFlags:
         if self.backend == "opencl" and self.device is None:  # its activations pass through the host anyway
             object.__setattr__(self, "device", "cpu")
 
-    def load(self) -> "Engine":
+    def load(self, beside: "Engine | None" = None) -> "Engine":
         """Load the model that the flags describe."""
         from sdfast.engine import Engine
 
@@ -80,6 +83,7 @@ class ModelFlags:
             safety_checker=self.safety_checker,
             backend=self.backend,
             force=self.force_kernels,
+            beside=beside,
         )
 
 

@@ -76,7 +76,9 @@ class Assembly:
         has_own = "controlnet" in self._ready | self._to_load
         self.controlnet = recipe.controlnet or (None if has_own else standard.controlnet)  # None: the base's
         if self.controlnet == f"{_RANDOM}union" and isinstance(base.place, str):
-            self._ready["controlnet"] = loaded.get("controlnet") or random_union(base.place, device, dtype, home)
+            self._ready["controlnet"] = loaded.get("controlnet") or random_union(
+                base.place, device, dtype, home
+            )
         elif self.controlnet:
             self._add("controlnet", self.controlnet)
         if recipe.vae == f"{_RANDOM}taesd":

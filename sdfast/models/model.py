@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from sdfast.errors import SdfastError
 from sdfast.inputs.prompt import Embeddings, Prompts, tokenize_each
 from sdfast.inputs.request import Request
@@ -48,6 +50,11 @@ class Model:
     @property
     def family(self) -> Family:
         return family_of(self.pipe)
+
+    @property
+    def weight_bytes(self) -> int:
+        networks = [part for part in self.pipe.components.values() if isinstance(part, torch.nn.Module)]
+        return sum(weight.nbytes for network in networks for weight in network.parameters())
 
     @property
     def labels(self) -> dict[str, str]:

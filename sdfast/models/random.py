@@ -50,7 +50,9 @@ def random_pipeline(
     return make_pipeline(random_parts(architecture, device, dtype, device))
 
 
-def random_parts(architecture: str, device: Device, dtype: torch.dtype, home: Device, without: Container[str] = ()) -> dict[str, Any]:
+def random_parts(
+    architecture: str, device: Device, dtype: torch.dtype, home: Device, without: Container[str] = ()
+) -> dict[str, Any]:
     """The components of `random_pipeline`: drawn on `device`, far quicker on a GPU, and kept on `home`.
 
     The roles in `without` keep no values. They are drawn all the same, so that the others get theirs.

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,20 @@ from sdfast.web.jobs import Job
 from sdfast.web.loader import Loader
 from sdfast.web.messages import error_event
 from sdfast.web.pictures import Pictures
-from sdfast.web.worker import Worker
 
 _POLL_SECONDS = 0.1
 
 
-def add_api(blocks: gr.Blocks, loader: Loader, worker: Worker, cache: Cache) -> None:
+def add_api(blocks: gr.Blocks, loader: Loader, cache: Cache) -> None:
     """Call within `with blocks`."""
 
     async def run(model: str | None, preset: str | None, kernels: Any, **settings: Any) -> Pictures:
         given = {name: value for name, value in settings.items() if value is not None}
         paths = {name: _read_upload(name, given[name]) for name in PICTURES if name in given}
         request, kernels = Request(**given | paths), _read_switch(kernels)
-        engine = (await loader.open(loader.models.choose(model, preset), job := Job())).engine
+        loaded = await loader.open(loader.models.choose(model, preset), job := Job())
         try:
-            return await job.run(worker, lambda task: Pictures.generate(engine, request, kernels, task))
+            return await loader.run(loaded, job, partial(Pictures.generate, loaded.engine, request, kernels))
         except SdfastError as error:
             message = str(error)
             for name, path in paths.items():

@@ -1,12 +1,12 @@
 """Loads models, each on a thread of its own, so that a download or a slow disk holds up nobody else."""
 
-import re
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from PIL import Image
@@ -23,7 +23,9 @@ from sdfast.web.worker import STOPPED, Task, Worker
 
 _GRACE_SECONDS = 1.0  # for which a load outlives its last visitor, whose next live frame may want it too
 _QUICK_SECONDS = 1.0
-_OUT_OF_MEMORY = re.compile("out of memory|fit in the free memory")
+_POLL_SECONDS = 0.1
+
+Outcome = TypeVar("Outcome")
 
 
 class _Load(Task):
@@ -97,11 +99,16 @@ class Loader:
 
         def work(load: _Load) -> None:
             with load.building():
-                model.extras.load(model, Request(scribble="unused", reference="unused"))
+                request = Request(scribble="unused", reference="unused")
+                self.models.within_memory(loaded.choice, model.extras.load, model, request)
 
         if not model.extras.adapter:
-            with self._joined((loaded.choice, "reference"), "the IP-Adapter", work) as load:
+            with self._joined((id(model.extras), "reference"), "the IP-Adapter", work) as load:
                 await job.follow(load, lambda: load.status)
+
+    async def run(self, loaded: Loaded, job: Job, work: Callable[[Task], Outcome]) -> Outcome:
+        """Work on a model, for which the others make room if they must."""
+        return await job.run(self._worker, partial(self.models.within_memory, loaded.choice, work))
 
     def close(self) -> None:
         with self._lock:
@@ -156,15 +163,24 @@ class Loader:
 
     def _load(self, choice: ModelChoice, load: _Load) -> Loaded:
         """Other models go only once this one works, or when it is memory that it lacks."""
+        while (earlier := self._first_load_beside(choice)) and earlier is not load:  # it brings the networks
+            load.report(**earlier.status)
+            wait([earlier.outcome], _POLL_SECONDS)
         while not (loaded := self.models.get(choice)):
             try:
                 return self._build(choice, load)
             except SdfastError as error:
-                if not (_OUT_OF_MEMORY.search(str(error)) and self.models.count):
+                if not self.models.could_help(choice, error):
                     raise
             with load.building():
-                self.models.drop_oldest()
+                self.models.drop_oldest(sparing=choice)
         return loaded
+
+    def _first_load_beside(self, choice: ModelChoice) -> _Load | None:
+        key = self.models.key
+        with self._lock:
+            loads = [(other, load) for other, load in self._loads.items() if isinstance(other, ModelChoice)]
+        return next((load for other, load in loads if key(other) == key(choice)), None)
 
     def _build(self, choice: ModelChoice, load: _Load) -> Loaded:
         with load.building():

@@ -1,12 +1,13 @@
 """The models that are in memory."""
 
 import gc
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import psutil
 import torch
@@ -19,6 +20,9 @@ from sdfast.web.messages import why_not_loaded
 
 BUILT_IN = "mini"
 _ALWAYS_KEPT = 2  # more stay only while memory is plentiful
+_OUT_OF_MEMORY = re.compile("out of memory|fit in the free memory")
+
+Outcome = TypeVar("Outcome")
 
 
 class ModelChoice(NamedTuple):
@@ -44,9 +48,11 @@ class ModelCache:
     first: ModelChoice  # what a page opens on
     fall_back: bool = False  # to the built-in model, if the first cannot be had
     room: int = 4  # the most models in memory
+    shares: bool = True  # whether a model's presets share its networks, and so count as one model
     banner: str | None = field(default=None, init=False)  # why the built-in model stands in
     _wanted: ModelChoice | None = field(default=None, init=False)  # what it stands in for
-    _loaded: dict[ModelChoice, Loaded] = field(default_factory=dict, init=False)  # in order of last use
+    # The models in order of last use, each with its presets.
+    _loaded: dict[Hashable, dict[ModelChoice, Loaded]] = field(default_factory=dict, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     @property
@@ -70,40 +76,65 @@ class ModelCache:
 
     def get(self, choice: ModelChoice) -> Loaded | None:
         with self._lock:
-            if loaded := self._loaded.pop(choice, None):
-                self._loaded[choice] = loaded
-        return loaded
+            return self._use(choice).get(choice) if self.key(choice) in self._loaded else None
+
+    def key(self, choice: ModelChoice) -> Hashable:
+        """Choices with the same key share their networks."""
+        return choice.model if self.shares else choice
+
+    def lender(self, choice: ModelChoice) -> Engine | None:
+        """An engine that has the networks of this choice."""
+        with self._lock:
+            return next((loaded.engine for loaded in self._loaded.get(self.key(choice), {}).values()), None)
 
     def add(self, loaded: Loaded) -> None:
         with self._lock:
-            self._loaded[loaded.choice] = loaded
+            self._use(loaded.choice)[loaded.choice] = loaded
         if self._wanted and loaded.choice.model == self._wanted.model:
             self.first, self._wanted, self.banner = loaded.choice, None, None
         while self.count > self.room or (self.count > _ALWAYS_KEPT and self._short_of_memory(loaded)):
             self.drop_oldest(sparing=loaded.choice)
 
     def keep_only(self, choice: ModelChoice) -> None:
-        while self.count > (choice in self._loaded):
+        while self._others(choice):
             self.drop_oldest(sparing=choice)
+
+    def could_help(self, choice: ModelChoice, error: Exception) -> bool:
+        """Whether the error is a lack of memory, of which other models hold some."""
+        return bool(_OUT_OF_MEMORY.search(str(error)) and self._others(choice))
+
+    def within_memory(self, choice: ModelChoice, work: Callable[..., Outcome], *arguments: object) -> Outcome:
+        """If memory runs out, the other models give theirs up, and the work is tried once more."""
+        try:
+            return work(*arguments)
+        except (SdfastError, torch.OutOfMemoryError) as error:  # which holds tensors until this block ends
+            if not self.could_help(choice, error):
+                raise
+        self.keep_only(choice)
+        return work(*arguments)
 
     def drop_oldest(self, sparing: ModelChoice | None = None) -> None:
         with WHOLE_DEVICE:
-            with self._lock:
-                if oldest := next((choice for choice in self._loaded if choice != sparing), None):
+            for oldest in self._others(sparing)[:1]:
+                with self._lock:
                     del self._loaded[oldest]
             gc.collect()
             torch.cuda.empty_cache()
 
+    def _use(self, choice: ModelChoice) -> dict[ModelChoice, Loaded]:
+        key = self.key(choice)
+        return self._loaded.setdefault(key, self._loaded.pop(key, {}))
+
+    def _others(self, choice: ModelChoice | None) -> list[Hashable]:
+        with self._lock:
+            return [key for key in self._loaded if not choice or key != self.key(choice)]
+
     def _short_of_memory(self, newest: Loaded) -> bool:
         """Whether the largest model could not be loaded twice more: once for the next load, once for work."""
         with self._lock:
-            largest = max(_weight_bytes(loaded.engine) for loaded in self._loaded.values())
+            engines = [loaded.engine for presets in self._loaded.values() for loaded in presets.values()]
+        largest = max(engine.model.weight_bytes for engine in engines)
         return _free_bytes(newest.engine.pipe.device) < 2 * largest
-
-
-def _weight_bytes(engine: Engine) -> int:
-    networks = [part for part in engine.pipe.components.values() if isinstance(part, torch.nn.Module)]
-    return sum(weight.nbytes for network in networks for weight in network.parameters())
 
 
 def _free_bytes(device: torch.device) -> int:

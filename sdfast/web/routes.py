@@ -53,8 +53,8 @@ class Order(Selection):
     runs: Annotated[int, Field(ge=1, le=limits.COMPARISON_RUNS)] = 5
 
 
-def page_routes(loader: Loader, worker: Worker, reader: Worker, guards: list[Any]) -> fastapi.APIRouter:
-    """`worker` has the device; `reader` decodes uploads, which need not wait for it."""
+def page_routes(loader: Loader, reader: Worker, guards: list[Any]) -> fastapi.APIRouter:
+    """`reader` decodes uploads, which need not wait for the device."""
     model_cache, menu = loader.models, loader.models.menu
     router = fastapi.APIRouter(prefix="/studio", dependencies=[*guards, fastapi.Depends(require_login)])
 
@@ -118,7 +118,7 @@ def page_routes(loader: Loader, worker: Worker, reader: Worker, guards: list[Any
         model = await loader.open(model_cache.choose(order.model, order.preset), job)
         if request.uses_reference:
             await loader.prepare_for_references(model, job)
-        return await job.run(worker, partial(work, model, request, loras))
+        return await loader.run(model, job, partial(work, model, request, loras))
 
     @router.post("/upload")
     async def upload(request: fastapi.Request, ink: str = "auto") -> StreamingResponse:

@@ -56,13 +56,13 @@ def serve(model_cache: ModelCache, access: Access) -> Iterator[Server]:
         with gr.Blocks(title="sdfast", analytics_enabled=False, fill_width=True) as blocks:
             page = (_STATIC / "page.html").read_text("utf-8")
             gr.HTML(page, js_on_load=_START, apply_default_css=False)
-            add_api(blocks, loader, worker, cache)
+            add_api(blocks, loader, cache)
         blocks.queue(max_size=limits.WAITING_JOBS)
 
         guards = [*([Depends(require_own_page)] if access.private else []), Depends(FileGuard(cache))]
         app_options = {
             "routes": [
-                *page_routes(loader, worker, reader, guards).routes,
+                *page_routes(loader, reader, guards).routes,
                 Route("/logout", log_out),
                 Mount("/studio/static", StaticFiles(directory=_STATIC)),
                 Mount("/studio/examples", StaticFiles(directory=resource("assets", "examples"))),

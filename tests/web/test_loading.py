@@ -4,7 +4,7 @@ import asyncio
 import json
 import threading
 import weakref
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -188,3 +188,35 @@ def test_gpu_memory_is_freed_only_while_no_graph_can_be_recorded(monkeypatch):
     cache.drop_oldest()
     caching._free_bytes(torch.device("cuda"))
     assert held == [True] * 3
+
+
+def test_presets_that_are_asked_for_together_share_one_model(make_model_cache, monkeypatch):
+    async def open_both():
+        choices = [ModelChoice("other", preset) for preset in (None, "rough")]
+        return await asyncio.gather(*(loader.open(choice, Job()) for choice in choices))
+
+    monkeypatch.setattr(loading, "_warm_up", lambda engine, show: True)
+    models = make_model_cache()
+    with closing(Worker(room=4)) as worker, closing(Loader(models, worker)) as loader:
+        plain, rough = (loaded.engine for loaded in asyncio.run(open_both()))
+    assert plain.pipe.unet is rough.pipe.unet and models.count == 1
+    assert (plain.model.defaults["steps"], rough.model.defaults["steps"]) == (2, 1)
+
+
+def test_a_picture_that_lacks_memory_gets_that_of_the_other_models(visit):
+    def draw(reason, fits_among):
+        def work(task):
+            tries.append(visit.models.count)
+            if visit.models.count > fits_among:
+                raise SdfastError(reason)
+
+        tries, loaded = [], visit.models.get(ModelChoice("b"))
+        with suppress(SdfastError):
+            asyncio.run(Loader(visit.models, visit.worker).run(loaded, Job(), work))
+        return tries
+
+    visit(*"abc")
+    assert draw("denoising overflowed", fits_among=0) == [3]
+    assert draw("out of memory at 512x512", fits_among=1) == [3, 1]
+    assert draw("out of memory at 512x512", fits_among=0) == [1]
+    assert visit(*"ba") == "a"

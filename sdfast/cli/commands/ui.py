@@ -101,7 +101,7 @@ def model_cache_for(flags: ModelFlags) -> "ModelCache":
         return dataclasses.replace(flags, model=source, preset=preset, controlnet=None, vae=None, lora=None)
 
     def load(choice: ModelChoice) -> "Engine":
-        engine = flags_for(*choice).load()
+        engine = flags_for(*choice).load(beside=model_cache.lender(choice))
         model = engine.model  # those of --lora stay, whatever a visitor picks
         model.own_loras, model.loras = model.own_loras + model.loras, ()
         return engine
@@ -114,10 +114,12 @@ def model_cache_for(flags: ModelFlags) -> "ModelCache":
     presets = {known.lower(): preset.family for known, preset in catalog.presets.items()}
     menu = Menu(list(dict.fromkeys([name, *catalog.models])), presets, folder, own_loras)
     as_shipped = not (flags.model or flags.controlnet or flags.vae or flags.lora)
-    return ModelCache(
+    model_cache = ModelCache(
         load,
         menu,
         first=ModelChoice(name, flags.preset and flags.preset.lower()),
         fall_back=as_shipped,
         room=1 if flags.low_memory else ModelCache.room,
+        shares=not flags.low_memory,
     )
+    return model_cache

@@ -1,0 +1,42 @@
+"""Presets of one model on one set of networks."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from sdfast import Engine, Request
+from sdfast.adapter.tracker import tracker_of
+
+LAYER = "mid_block.attentions.0.transformer_blocks.0.attn2.to_v"
+
+
+@pytest.mark.parametrize("base", ["folder", "random"])
+def test_presets_share_networks_and_give_the_pictures_of_models_loaded_apart(
+    place, base, tiny_model, scribble, tmp_path
+):
+    shape = place.pipe().unet.get_submodule(LAYER).weight.shape
+    factors = {"A": torch.linspace(-1, 1, shape[1])[None], "B": torch.linspace(-1, 1, shape[0])[:, None]}
+    save_file({f"unet.{LAYER}.lora_{k}.weight": v for k, v in factors.items()}, tmp_path / "ink.safetensors")
+    (config := tmp_path / "models.toml").write_text(f"""
+        models.tiny.base = '{tiny_model if base == "folder" else "random:tiny"}'
+        presets.live = {{ loras = ["ink.safetensors"], vae = "random:taesd", defaults.sampler = "lcm" }}
+    """)
+    request = Request(scribble=scribble, size=64, steps=2, guidance=1, seed=1)
+
+    def load(preset, beside=None):
+        return Engine.load("tiny", preset=preset, config=config, device=place.device, beside=beside)
+
+    def picture(engine):
+        return engine.generate(request).images[0].tobytes(), engine.model.labels
+
+    def packed():
+        parts = live.pipe.controlnet, live.pipe.vae.decoder, plain.pipe.vae.decoder
+        return [tracker_of(part).network() for part in parts]
+
+    expected = picture(live := load("live"))
+    plain = load(None, beside=live)
+    assert all(plain.pipe.components[role] is live.pipe.components[role] for role in ("unet", "text_encoder"))
+    assert picture(plain) == picture(load(None)) != expected
+    before = packed()
+    assert picture(live) == expected
+    assert packed() == before
