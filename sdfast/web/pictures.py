@@ -58,7 +58,7 @@ class Pictures:
 
     def events(self, draft: bool) -> Iterator[dict[str, Any]]:
         """A JPEG first, since a PNG takes ten times as long. The pen is still moving after a draft."""
-        preview = encode(self.result.images[0], "JPEG", quality=90)
+        preview = encode(_on_white(self.result.images[0]), "JPEG", quality=90)
         yield {"preview": data_url(preview, "jpeg"), "details": self.details()}
         if not draft:
             yield {"pngs": [data_url(png) for png in self.pngs()], "control": png_url(self.result.control)}
@@ -106,6 +106,13 @@ def within_limits(request: Request, engine: Engine) -> Request:
             ["count", "size"],
         )
     return request
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """A picture that was redone in part keeps its opacity, which a JPEG cannot hold."""
+    if image.mode == "RGB":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def encode(image: Image.Image, format: str, **options: Any) -> bytes:

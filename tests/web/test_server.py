@@ -184,6 +184,19 @@ def test_an_error_about_settings_names_their_fields(url, settings, fields):
     assert render(url, settings=settings)["fields"] == fields
 
 
+@pytest.mark.parametrize("mode", ["RGBA", "P"])
+def test_a_redone_picture_keeps_its_opacity_and_its_preview_is_on_white(url, mode):
+    image, mask = Image.new("RGBA", (64, 64)), Image.new("L", (64, 64))
+    image.paste("red", (0, 0, 40, 40))
+    mask.paste(255, (8, 8, 32, 32))
+    reply = render(url, image=png_url(image.convert(mode)), mask=png_url(mask))
+    preview, png = (
+        Image.open(io.BytesIO(base64.b64decode(each.partition(",")[2])))
+        for each in (reply["preview"], reply["pngs"][0])
+    )
+    assert min(preview.getpixel((60, 60))) > 250 and png.getpixel((60, 60))[3] == 0
+
+
 def test_settings_cannot_name_a_file(url, spy):
     render(url, settings=dict.fromkeys(PICTURES, str(TEAPOT)))
     assert {name: image.size for name, image in spy.started[0][0].pictures.items()} == {
