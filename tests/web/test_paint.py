@@ -91,6 +91,25 @@ def test_colour_is_live_under_the_lines_and_is_remembered(page, spy):
     assert spy.finished[-1].images[0] == shown
 
 
+def test_an_upload_becomes_the_paint_as_it_was_turned(page, spy, tmp_path):
+    quick(page)
+    photo = Image.new("RGBA", (300, 200), RED)
+    photo.paste(BLUE, (150, 0, 300, 200))
+    photo.save(tmp_path / "photo.png")
+    expect(page.locator("#underlay")).to_be_hidden()
+    hand_over(page, "drop", tmp_path / "photo.png")
+    page.click("#crop")
+    page.click("#rotate")
+    page.get_by_role("button", name="Apply").click()
+    expect(page.locator("#shape")).to_have_value("512x768")
+    page.click("#underlay")
+    until(page, lambda: paint(page, (0.95, 0.05), (0.05, 0.95)) == [RED, BLUE])
+    generate(page)
+    assert np.allclose(pixel(spy.finished[-1].request.image, RIGHT), BLUE[:3], atol=3)
+    page.click("#undo")
+    assert paint(page, LEFT) == [CLEAR]
+
+
 def test_a_picture_is_redone_in_part_enlarged_and_painted_on(page, spy, tmp_path):
     quick(page)
     draw(page, square_around((0.5, 0.5), 0.3))

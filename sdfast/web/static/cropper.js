@@ -4,13 +4,14 @@
 import { $, blankCanvas } from "./dom.js";
 
 const WHOLE = [0, 0, 1, 1];
+const UNCUT = { turns: 0, box: WHOLE };
 const LEAST = 0.03; // a smaller drag was a click
 const SHOWN_SIDE = 1024;
 const SENT_SIDE = 2048;
 
 async function decode(file) {
   return createImageBitmap(file).catch(() => {
-    throw new Error("this browser cannot show it, so crop it elsewhere or save it as a JPEG");
+    throw new Error("this browser cannot show it, so save it as a JPEG first");
   });
 }
 
@@ -33,8 +34,13 @@ export async function cutOut(file, cut) {
   return new Promise((resolve) => canvas.toBlob(resolve));
 }
 
+/** The same part as a data URL, small enough to go with every live frame. */
+export async function asPaint(file, cut = UNCUT) {
+  return apply(await decode(file), cut, SHOWN_SIDE).toDataURL("image/png");
+}
+
 /** Resolves to the cut that the user chose, or to null. */
-export async function chooseCut(file, { turns, box } = { turns: 0, box: WHOLE }) {
+export async function chooseCut(file, { turns, box } = UNCUT) {
   const image = await decode(file);
   const photo = $("photo");
   const keep = (part) => {

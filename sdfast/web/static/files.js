@@ -1,6 +1,6 @@
 // Drawings from elsewhere: examples, and files that are chosen, dropped or pasted. A file may be a reference too.
 
-import { chooseCut, cutOut } from "./cropper.js";
+import { asPaint, chooseCut, cutOut } from "./cropper.js";
 import { $, blankCanvas, loadImage, make, newId } from "./dom.js";
 import { UNIT } from "./layer.js";
 import { complain, prefixed, resolved, tell } from "./messages.js";
@@ -51,8 +51,9 @@ async function painted(picture, lines) {
 
 export function connectUploads(limits, desk) {
   const { sketch, form } = desk;
-  const shownUpload = () => sketch.steps.findLast((step) => step.image && step.layer === "lines")?.upload;
-  sketch.addEventListener("change", () => sketch.penIsDown || ($("crop").hidden = !shownUpload()));
+  const shownImage = () => sketch.steps.findLast((step) => step.image && step.layer === "lines");
+  const shownUpload = () => shownImage()?.upload;
+  sketch.addEventListener("change", () => sketch.penIsDown || ($("crop").hidden = $("underlay").hidden = !shownUpload()));
 
   async function attempt(file, work) {
     try {
@@ -109,6 +110,13 @@ export function connectUploads(limits, desk) {
       if (!upload.cut) return;
       const step = await placing((await read(upload)).sketch);
       if (shownUpload() === earlier) await sketch.add({ ...step, upload });
+    });
+  };
+  $("underlay").onclick = () => {
+    const { upload, image: lines } = shownImage();
+    attempt(upload.file, async () => {
+      const step = await keeping(await asPaint(upload.file, upload.cut), sizeOf(await loadImage(lines)));
+      if (shownUpload() === upload) await desk.add(step, { denoise: Math.min(KEEPING, form.values.denoise) });
     });
   };
 
