@@ -91,6 +91,23 @@ def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(tab, url,
     assert all(address.startswith((url, "data:", "blob:")) for address in fetched)
 
 
+def test_nothing_is_cut_off_on_the_narrowest_phone(page):
+    page.set_viewport_size({"width": 320, "height": 568})
+    paper, words = (page.locator(part).bounding_box() for part in ("#paper", "#invitation"))
+    assert paper["x"] < words["x"] < words["x"] + words["width"] < paper["x"] + paper["width"]
+    quick(page)
+    page.click("#paint")
+    draw(page, ACROSS)
+    fits = "(part) => part.scrollWidth <= part.clientWidth && part.scrollHeight <= part.clientHeight + 2"
+    assert page.get_by_role("button", name="Take them out").evaluate(fits)
+    page.click("#dismiss")
+    generate(page)
+    assert page.locator("#facts").evaluate(fits)
+    page.evaluate("scrollTo(0, 0); document.querySelector('#start-mask').click()")
+    for part in ("#mask", "#redo-part"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=0.97)
+
+
 def test_the_banner_says_why_until_the_default_model_has_been_downloaded(tab, hub, make_model_cache):
     hub.refusal = (503, "Unavailable")
     with serve(make_model_cache(config=None), Access()) as server:

@@ -37,7 +37,10 @@ export class Retouch extends EventTarget {
     $("restore").onclick = () => this.#restore(this.viewer.shown);
     $("keep").onclick = () => this.#keep(this.viewer.shown);
     $("enlarge").onclick = () => this.#enlarge(this.viewer.shown);
-    $("start-mask").onclick = () => this.#showMask([]);
+    $("start-mask").onclick = () => {
+      this.#showMask([]);
+      $("mask-bar").scrollIntoView({ block: "nearest" }); // on a phone, the picture grows past the fold
+    };
     $("end-mask").onclick = () => this.#showMask(null);
     $("redo-part").onclick = () => this.#redo();
     $("part-prompt").oninput = changed;
