@@ -116,6 +116,8 @@ def test_pictures_that_look_the_same_say_why(page):
         fill(page, prompt=prompt, seed=1, count=2, steps=2, size=128)
         generate(page)
         expect(page.locator("#notices li", has_text="almost the same")).to_have_count(hints)
+        if hints:
+            expect(page.get_by_role("alert").filter(has_text="almost the same")).to_be_in_viewport()
 
 
 def test_generate_finishes_the_live_picture_and_the_switch_acts_on_the_next(page, spy):
@@ -178,9 +180,11 @@ def test_cancel_stops_the_engine_and_errors_keep_the_drawing(page, spy):
     generate(page)
     expect(page.get_by_role("alert")).to_contain_text("Control start (1) should be below Control end (1)")
     expect(page.locator("#control-start[aria-invalid]")).to_be_visible()
-    fill(page, control_start=0)
+    # The server would call the last two Steps and Denoise, so the page keeps them in range.
+    fill(page, control_start=0, live_steps=0, enlarge_denoise=5)
+    assert [page.input_value(control) for control in ("#live-steps", "#enlarge-denoise")] == ["1", "1"]
     page.select_option("#model", "sd15")
-    expect(page.get_by_role("alert")).to_contain_text("sd15")
+    expect(page.get_by_role("alert")).to_contain_text("Cannot open sd15: there is no such file")
     expect(page.locator("#model")).to_have_value("mini")
     page.route("**/studio/render", lambda route: route.abort(), times=1)
     page.check("#live")

@@ -69,7 +69,7 @@ export class Form extends EventTarget {
   }
 }
 
-/** Adds a labelled control to its place on the page, and returns its `input`, `get` and `set`. */
+/** Adds a labelled control to its place, and returns its `input`, `get` and `set`. An `own` slider is no setting of the server's. */
 export function addField(control, onChange) {
   const id = control.name.replaceAll("_", "-");
   const input = Object.assign(INPUTS[control.kind](control), { id });
@@ -92,6 +92,7 @@ export function addField(control, onChange) {
   input.addEventListener(control.kind === "prose" ? "input" : "change", () => {
     if (control.kind !== "prose") input.value = input.value.trim() || (slider?.value ?? control.value);
     if (slider) slider.value = input.value;
+    if (control.own) input.value = slider.value; // kept in range here, since the server's error would name another control
     onChange();
   });
 

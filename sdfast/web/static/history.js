@@ -17,6 +17,7 @@ export class History extends EventTarget {
   pictures = []; // the newest first
   #thumbnails = new Map();
   #current;
+  #told = new Set(); // notices
 
   constructor(viewer) {
     super();
@@ -53,6 +54,7 @@ export class History extends EventTarget {
     this.#prepend(pictures);
     $("gallery").scrollLeft = 0;
     this.viewer.show(first);
+    this.#announce(first.notices);
     this.#changed(pictures, [...replaced, ...this.pictures.splice(MOST_PICTURES)]);
   }
 
@@ -62,6 +64,13 @@ export class History extends EventTarget {
     if (!present) this.#prepend([picture]);
     this.viewer.show(present ?? picture);
     if (!present) this.#changed([picture], []);
+  }
+
+  /** Their place under the strip is often below the fold, so each is said once where it cannot be missed. */
+  #announce(notices) {
+    const news = notices.filter((notice) => !this.#told.has(notice));
+    for (const notice of news) this.#told.add(notice);
+    if (news.length) tell(news.join(" "));
   }
 
   #remove(picture) {

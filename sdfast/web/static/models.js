@@ -7,6 +7,10 @@ import { ask, connection } from "./server.js";
 
 const listPresets = (names) => $("preset").replaceChildren(new Option("none", ""), ...names.map((name) => new Option(name, name)));
 
+/** Names the model once, whether or not the server did. */
+const aboutModel = (model, { name, about, message }) =>
+  prefixed(`Cannot open ${model}`, { name, about, message: message.replace(`${model} could not be loaded: `, "") });
+
 export class Models extends EventTarget {
   current = {};
   #opening = null; // has the `choice` that is loading
@@ -96,7 +100,7 @@ export class Models extends EventTarget {
         resolved("model");
       } catch (error) {
         if (controller.signal.aborted) tell("Cancelled");
-        complain(choice ? prefixed(`Cannot open ${choice.model}`, error) : error, "model");
+        complain(choice ? aboutModel(choice.model, error) : error, "model");
       }
       this.progress.stop();
     });

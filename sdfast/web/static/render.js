@@ -13,6 +13,7 @@ export const LIVE_STEPS = {
   label: "Live steps",
   help: "The most steps that a live frame takes. Generate takes all of them.",
   kind: "slider",
+  own: true,
   place: "advanced",
   min: 1,
   max: 100,

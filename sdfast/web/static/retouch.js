@@ -12,7 +12,7 @@ import { shortcut } from "./pointer.js";
 import { randomSeed } from "./render.js";
 import { keeping, KEEPING } from "./sketch.js";
 
-const SHARE = { kind: "slider", min: 0, max: 1, step: 0.01 };
+const SHARE = { kind: "slider", own: true, min: 0, max: 1, step: 0.01 };
 const FIELDS = {
   redo: { ...SHARE, name: "redo_denoise", label: "Denoise", place: "mask", value: 1, help: "How far to leave the part as it is: 1 starts anew." },
   enlarge: { ...SHARE, name: "enlarge_denoise", label: "Denoise of Enlarge", place: "advanced", value: 0.3, help: "More adds detail, and changes more." },
