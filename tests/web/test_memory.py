@@ -96,7 +96,8 @@ def test_a_server_that_stops_says_so_and_the_page_goes_on_when_it_is_back(tab, m
     model_cache.load = lambda choice: spy.watch(load(choice))
     with serve(model_cache, Access()) as server:
         page = visit(tab, server.url)
-        page.uncheck("#live")
+        page.check("#live")
+        page.uncheck("#live")  # now a choice, which holds however quickly the next server warms up
         draw(page, ACROSS)
         generate(page)
         spy.gate.clear()
