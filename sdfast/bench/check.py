@@ -39,12 +39,12 @@ def step_errors(engine: Engine, request: Request) -> StepErrors:
     job = engine.prepare(request.replace(steps=1, sampler="ddim", schedule="default", eta=0))
     engine.run([job])  # as a picture would, it moves to PyTorch's operations if the kernels cannot run
     with torch.no_grad(), _stopping_at_the_prediction(engine.pipe):
-        with engine._stages(kernels=False) as (stock, _):
+        with engine._stages(kernels=False, notices=[]) as (stock, _):
             batch = make_batch(stock, [(job, index) for index in range(job.request.count)])
             theirs = stock.denoise(batch, None)
             with _in_float32(engine.pipe):
                 exact = stock.denoise(batch, None)
-        with engine._stages(kernels=True) as (packed, _):
+        with engine._stages(kernels=True, notices=[]) as (packed, _):
             ours = packed.denoise(batch, None)
     return StepErrors(*(((x.float() - exact).norm() / exact.norm()).item() for x in (ours, theirs)))
 
