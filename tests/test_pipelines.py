@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import diffusers
 import numpy as np
 import pytest
@@ -93,9 +94,12 @@ def after(change):
     return use
 
 
-def offload(pipe, how):
-    pipe._exclude_from_cpu_offload = []
-    getattr(pipe, f"enable_{how}_cpu_offload")(device=pipe.device)
+def offload_by_layer(pipe):
+    if pipe.device.type == "cuda":
+        return pipe.enable_sequential_cpu_offload()
+    # That call would name the device `cpu:0`, on which accelerate fails, with or without us.
+    for part in (pipe.text_encoder, pipe.controlnet, pipe.unet, pipe.vae):
+        accelerate.cpu_offload(part, torch.device("cpu"))
 
 
 # A use, and the reason that it gives if anything stays on stock code.
@@ -143,8 +147,8 @@ USES = {
     ),
     "from-pipe": (after(lambda pipe: type(pipe).from_pipe(pipe, torch_dtype=pipe.dtype)), None),
     "deepcopy": (after(copy.deepcopy), None),
-    "model-offloading": (after(lambda pipe: offload(pipe, "model")), "offloaded"),
-    "sequential-offloading": (after(lambda pipe: offload(pipe, "sequential")), "offloaded"),
+    "model-offloading": (after(lambda pipe: pipe.enable_model_cpu_offload(device=pipe.device)), "offloaded"),
+    "sequential-offloading": (after(offload_by_layer), "offloaded"),
 }
 
 
@@ -169,9 +173,11 @@ def test_a_use_set_up_after_accelerate_gives_stocks_result_and_says_what_stayed_
     assert all(reason in report for report in reports) and reports if reason else not reports
 
     stock, options = use(place.pipe())
-    expected = picture(stock, **options)
-    assert np.abs(ours - expected).max() < (2e-4 if place.device == "cpu" else 0.03) < expected.std()
-    assert np.array_equal(picture(sdfast.restore(pipe), **options), expected)
+    expected, tolerance = picture(stock, **options), 2e-4 if place.device == "cpu" else 0.03
+    assert np.abs(ours - expected).max() < tolerance < expected.std()
+    # The offloader keeps its own copy of the weights, in the order that it found them in.
+    rounding = tolerance if name == "sequential-offloading" else 0
+    assert np.abs(picture(sdfast.restore(pipe), **options) - expected).max() <= rounding
 
 
 def test_an_accelerated_pipeline_saves_its_own_weights(place, tmp_path):

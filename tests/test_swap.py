@@ -2,9 +2,7 @@ import copy
 
 import pytest
 import torch
-from diffusers import (
-    UNet2DConditionModel,
-)
+from diffusers import UNet2DConditionModel
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.resnet import ResnetBlock2D
 from peft import LoraConfig
@@ -67,6 +65,16 @@ def test_restore_gives_back_the_stock_bits(make_pipe):
     assert all(parameter.is_contiguous() for parameter in pipe.unet.parameters())
 
 
+def test_a_state_dict_keeps_its_values_while_weights_are_reordered(make_pipe):
+    pipe = make_pipe()
+    before = pipe.unet.state_dict()
+    picture(sdfast.accelerate(pipe))
+    during = pipe.unet.state_dict()
+    sdfast.restore(pipe)
+    for views in (before, during):
+        torch.testing.assert_close(views, pipe.unet.state_dict(), atol=0, rtol=0)
+
+
 def test_a_lora_loaded_before_takes_effect(make_pipe):
     pipe = make_pipe()
     plain = picture(pipe)
@@ -99,6 +107,33 @@ def test_a_lora_fused_and_unloaded_between_two_calls_takes_effect(pipe):
     pipe.unet.fuse_lora()
     pipe.unet.unload_lora()
     assert differ(assert_matches_stock(pipe), plain)
+
+
+def test_a_lora_fused_and_unfused_takes_effect_both_times(pipe, caplog):
+    add_lora(pipe)
+    unfused = picture(pipe)
+    pipe.unet.fuse_lora(lora_scale=0.3)
+    fused = assert_matches_stock(pipe)
+    assert differ(fused, unfused)
+    pipe.unet.unfuse_lora()
+    pipe.unet.set_adapters("style", 1.0)
+    assert differ(assert_matches_stock(pipe), fused)
+    assert not [record for record in caplog.records if record.name == "sdfast"]
+
+
+def test_a_hook_on_a_whole_network_runs_around_the_fused_forward(pipe, monkeypatch):
+    plain = picture(pipe)
+    pipe.unet.register_forward_hook(lambda *io: (-io[2][0],))
+    hooked = assert_matches_stock(pipe)
+    monkeypatch.delattr(ResnetBlock2D, "forward")
+    assert differ(hooked, plain) and torch.equal(picture(pipe), hooked)
+
+
+def test_gradients_flow_through_stock_code(pipe, caplog):
+    picture(pipe)
+    latents = torch.randn(1, 4, 8, 8, requires_grad=True)
+    pipe.unet(latents, 10, torch.randn(1, 77, 32)).sample.sum().backward()
+    assert latents.grad.abs().sum() > 0 and "gradients are enabled" in caplog.text
 
 
 class Halved(AttnProcessor2_0):

@@ -33,7 +33,7 @@ class Originals:
         for weight in _weights(self._model):
             wide = weight.ndim == 4 and not weight.is_contiguous(memory_format=torch.channels_last)
             if wide and weight.is_contiguous():
-                _reorder(weight, torch.channels_last)
+                _reorder(_unshared(weight), torch.channels_last)
                 self._reordered.add(weight)
 
     @contextmanager
@@ -70,7 +70,7 @@ class Originals:
         for weight, parked in self._still_parked():
             weight.data = parked.clone()
         for weight in self._reordered:
-            _reorder(weight, torch.contiguous_format)
+            _reorder(_unshared(weight), torch.contiguous_format)
         self._reordered, self._parked = set(), {}
 
     @contextmanager
@@ -102,6 +102,15 @@ class Originals:
 def _weights(module: nn.Module) -> list[Tensor]:
     """Its matrices and filters. A LoRA's factors are small, and PEFT takes views of them."""
     return [weight for name, weight in module.named_parameters() if weight.ndim > 1 and "lora_" not in name]
+
+
+def _unshared(weight: Tensor) -> Tensor:
+    """Gives a weight new memory if a state dict, say, also views its own: reordering would scramble that."""
+    storage = weight.untyped_storage()
+    parked = weight.is_cuda and not storage.resizable()  # a copy would land on the card
+    if not parked and torch._C._storage_Use_Count(storage._cdata) > 2:  # the weight, and `storage`
+        weight.data = weight.data.clone()
+    return weight
 
 
 def _reorder(weight: Tensor, memory_format: torch.memory_format) -> None:
