@@ -18,6 +18,8 @@ from sdfast.inputs.request import PICTURES, Request, limits
 if TYPE_CHECKING:
     from sdfast.engine import Engine
 
+_BY_MODEL = ("size", "sampler", "steps", "guidance")  # SDXL and the presets have other defaults for these
+
 
 class RequestFlags(dict[str, Any]):
     """The fields of `Request` that were given as flags, as typed: `Request` itself validates them."""
@@ -142,6 +144,7 @@ def _request_flag(name: str) -> inspect.Parameter:
             list[str] | None, _flag("--control", f"{help} Repeat for more.", "KEY=VALUE,...")
         ]
     else:
-        default = f" Default: {field.default}." if field.default not in ("", None) else ""
+        others = ", or the model's own" * (name in _BY_MODEL)
+        default = f" Default: {field.default}{others}." if field.default not in ("", None) else ""
         annotation = Annotated[str | None, _flag(f"--{flag}", help + default, metavar)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
+import torch
 from PIL import Image
 
 from sdfast.engine import Engine
@@ -169,7 +170,7 @@ class Loader:
         while not (loaded := self.models.get(choice)):
             try:
                 return self._build(choice, load)
-            except SdfastError as error:
+            except (SdfastError, torch.OutOfMemoryError) as error:
                 if not self.models.could_help(choice, error):
                     raise
             with load.building():

@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from sdfast.errors import SdfastError
 from sdfast.inputs.request import RequestError
 from sdfast.web.controls import SETTINGS
@@ -31,6 +33,8 @@ def in_plain_words(error: Exception) -> SdfastError:
         return SettingsError(str(error), [word for word in dict.fromkeys(words) if word in SETTINGS])
     if isinstance(error, SdfastError):
         return SdfastError(str(error))
+    if isinstance(error, torch.OutOfMemoryError):
+        return SdfastError("the server's GPU is out of memory")
     traceback.print_exception(error)
     return SdfastError(f"the server ran into a fault ({type(error).__name__}); its log has the details")
 

@@ -101,7 +101,8 @@ class ModelCache:
 
     def could_help(self, choice: ModelChoice, error: Exception) -> bool:
         """Whether the error is a lack of memory, of which other models hold some."""
-        return bool(_OUT_OF_MEMORY.search(str(error)) and self._others(choice))
+        lacks_memory = isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error))
+        return bool(lacks_memory and self._others(choice))
 
     def within_memory(self, choice: ModelChoice, work: Callable[..., Outcome], *arguments: object) -> Outcome:
         """If memory runs out, the other models give theirs up, and the work is tried once more."""

@@ -12,9 +12,12 @@ import pytest
 import torch
 from huggingface_hub import constants
 from mock_hub import BASE, Stall
+from PIL import Image
 from test_server import render, sketch, until
 
-from sdfast import SdfastError
+from sdfast import Request, SdfastError
+from sdfast.adapter.accelerator import Accelerator
+from sdfast.adapter.tracker import Tracker
 from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.models.assembly import Assembly
 from sdfast.models.extras import Extras
@@ -28,6 +31,8 @@ from sdfast.web.messages import error_event, why_not_loaded
 from sdfast.web.model_cache import ModelChoice
 from sdfast.web.server import serve
 from sdfast.web.worker import Worker
+
+SMALL = Request(scribble=Image.new("L", (32, 32)), size=32, steps=1)
 
 
 @contextmanager
@@ -144,6 +149,30 @@ def test_a_model_that_lacks_only_memory_takes_the_place_of_the_oldest(visit, mak
     assert not visit.models.get(ModelChoice("a"))
 
 
+@pytest.mark.parametrize(("owner", "step"), [(Extras, "__init__"), (Tracker, "_pack")])
+def test_memory_that_runs_out_at_any_step_of_a_load_is_taken_from_idle_models(
+    make_model_cache, monkeypatch, owner, step
+):
+    def cramped(*arguments):
+        if idle() is not None or full:
+            raise torch.OutOfMemoryError
+        return roomy(*arguments)
+
+    def open_model(name):
+        return asyncio.run(loader.open(ModelChoice(name), Job()))
+
+    models, roomy, full = make_model_cache(), getattr(owner, step), False
+    monkeypatch.setattr(loading, "_warm_up", lambda engine, show: engine.generate(SMALL))
+    monkeypatch.setattr(Accelerator, "make_room", lambda *arguments: None)  # which collects garbage, slowly
+    with closing(Worker(room=4)) as worker, closing(Loader(models, worker)) as loader:
+        idle = weakref.ref(open_model("mini").engine.pipe.unet)
+        monkeypatch.setattr(owner, step, cramped)
+        assert open_model("other").live and models.count == 1
+        full = True
+        with pytest.raises(SdfastError, match=r"mini could not be loaded: .*out of memory"):
+            open_model("mini")
+
+
 def test_pictures_are_made_while_a_load_waits_but_not_while_it_changes_pytorch(visit, engine):
     def load(choice):
         torch.set_default_dtype(torch.float16)
@@ -220,3 +249,11 @@ def test_a_picture_that_lacks_memory_gets_that_of_the_other_models(visit):
     assert draw("out of memory at 512x512", fits_among=1) == [3, 1]
     assert draw("out of memory at 512x512", fits_among=0) == [1]
     assert visit(*"ba") == "a"
+
+
+@pytest.mark.parametrize("model", ["mine", "unlisted"])
+def test_an_sdxl_presets_lora_in_a_pictures_labels_is_not_missed(make_model_cache, tmp_path, model):
+    (tmp_path / "models.toml").write_text('models.mine.base = "random:tiny-sdxl"')
+    menu = make_model_cache(model="mine", config=tmp_path / "models.toml").menu
+    labels = {"Model": model, "Preset": "live", "LoRAs": "sdxl_lightning_4step_lora:1, ink:0.5"}
+    assert menu.recognise(labels) == (model, [], ["This server has no LoRA ink."])

@@ -107,9 +107,11 @@ def model_cache_for(flags: ModelFlags) -> "ModelCache":
         return engine
 
     def own_loras(model: str, preset: str | None) -> list[str]:
-        like = [model] if model in catalog.models else FAMILIES  # a picture's label is no path to look at
-        recipes = [catalog.recipe(each, preset if preset in menu.presets else None) for each in like]
-        return [*(lora for recipe in recipes for lora in recipe.loras), *(flags_for(model, None).lora or ())]
+        """In either family, since only its tensors may tell, and a picture's label is no path to look at."""
+        preset, listed = preset if preset in menu.presets else None, model in catalog.models
+        recipes = [catalog.recipe(model if listed else family, preset, family) for family in FAMILIES]
+        loras = dict.fromkeys(lora for recipe in recipes for lora in recipe.loras)
+        return [*loras, *(flags_for(model, None).lora or ())]
 
     presets = {known.lower(): preset.family for known, preset in catalog.presets.items()}
     menu = Menu(list(dict.fromkeys([name, *catalog.models])), presets, folder, own_loras)
