@@ -1,14 +1,20 @@
 import json
 import math
+from collections import Counter, defaultdict
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
 from sdfast import Cancelled, Engine, Request
+from sdfast.bench import compare
 from sdfast.bench.compare import Side, add_side, compare_engine, describe, distance
 from sdfast.bench.memory import MemoryMeter
+from sdfast.blocks.controlnet import ControlNet
+from sdfast.blocks.originals import Originals
+from sdfast.models import Model
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +28,12 @@ def small(scribble):
 
 
 def test_both_sides_draw_the_same_picture_from_an_unset_seed(engine, small):
-    seen = []
-    report = compare_engine(engine, small, rounds=2, progress=lambda *state: seen.append(state))
+    seen, request = [], small.replace(size=64)  # at 32, norms of one pixel magnify some seeds' rounding
+    report = compare_engine(engine, request, rounds=2, progress=lambda *state: seen.append(state))
     (comparison,) = report.comparisons
     stock, ours = comparison.measurements
     assert (stock.backend, ours.backend, ours.fallbacks) == (None, "torch", [])
-    assert ours.largest_difference <= 1 and ours.images[0].size == (32, 32)
+    assert ours.largest_difference <= 1 and ours.images[0].size == (64, 64)
     assert len(ours.rounds_ms) == 2 and ours.spread_ms == abs(ours.rounds_ms[0] - ours.rounds_ms[1])
     assert list(ours.stages_ms) == ["inputs", "prompt", "denoise", "decode"]
     assert comparison.speed_up("kernels") == stock.median_ms / ours.median_ms
@@ -39,6 +45,46 @@ def test_both_sides_draw_the_same_picture_from_an_unset_seed(engine, small):
     assert (saved["format"], saved["version"]) == ("sdfast-bench", 1)
     assert saved["comparisons"][0]["settings"]["seed"] >= 0
     assert saved["comparisons"][0]["measurements"][1]["median_ms"] == ours.median_ms
+
+
+def test_both_sides_have_one_clock_which_leaves_out_only_the_switch(engine, small, monkeypatch):
+    def taking(seconds, function):
+        def slow(*arguments):
+            now[0] += seconds
+            return function(*arguments)
+
+        return slow
+
+    expected, now = engine.generate(small.replace(seed=1), kernels=False).images, [0]
+    engine.generate(small)
+    monkeypatch.setattr(compare, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(Model, "use_prompt_loras", taking(1, Model.use_prompt_loras))  # in no stage
+    monkeypatch.setattr(Originals, "restored", taking(100, Originals.restored))
+    stock, ours = compare_engine(engine, small.replace(seed=1), rounds=2).comparisons[0].measurements
+    assert stock.rounds_ms == ours.rounds_ms == [1000, 1000]
+    assert stock.images == expected and ours.largest_difference <= 1
+
+
+def test_each_round_of_each_side_encodes_the_prompts_and_the_scribble(engine, small, monkeypatch):
+    def counted(name, function):
+        def count(owner, *arguments, **options):
+            if name == "scribbles" or owner is engine.pipe.text_encoder.get_input_embeddings():
+                work[rounds[-1]][name] += 1 if name == "scribbles" else len(arguments[0])
+            return function(owner, *arguments, **options)
+
+        return count
+
+    work, rounds = defaultdict(Counter), []
+    monkeypatch.setattr(torch.nn.Embedding, "forward", counted("texts", torch.nn.Embedding.forward))
+    monkeypatch.setattr(ControlNet, "embed_hint", counted("scribbles", ControlNet.embed_hint))
+    compare_engine(engine, small, rounds=2, progress=lambda side, done, total: rounds.append((side, done)))
+    assert [each["texts"] for each in work.values()] == [2] * 6
+    assert [work["kernels", done]["scribbles"] for done in range(3)] == [1] * 3
+
+
+def test_sdxl_is_compared_too(make_sdxl_pipe, small):
+    stock, ours = compare_engine(Engine(make_sdxl_pipe()), small, rounds=1).comparisons[0].measurements
+    assert not (stock.error or ours.error or ours.fallbacks) and ours.largest_difference <= 1
 
 
 def test_a_fallback_is_reported(make_pipe, small):

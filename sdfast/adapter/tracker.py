@@ -1,7 +1,7 @@
 """Keeps one module of a pipeline packed, through whatever its owner does to it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -83,12 +83,13 @@ class Tracker:
     @contextmanager
     def stock(self) -> Iterator[None]:
         """The module is stock for a while, on the same weights. What was packed stays valid."""
-        with self._originals.restored():
+        already = self.stands_aside
+        with nullcontext() if already else self._originals.restored():
             self.stands_aside = True
             try:
                 yield
             finally:
-                self.stands_aside = False
+                self.stands_aside = already
 
     def _drop(self) -> None:
         self.accelerator.forget(self._packed)

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageChops
 
+from sdfast.adapter.swap import stock
 from sdfast.backends.reference import Backend
 from sdfast.bench.memory import MemoryMeter
 from sdfast.bench.report import KERNELS, STOCK, Comparison, Environment, Measurement, Report
@@ -37,7 +38,7 @@ class Side:
     backend: Backend | None = None
     warm_ups: int = 1  # untimed pictures, of which the first is reported apart
     inherits_memory: bool = False  # what is on the GPU already is this side's own
-    switches: bool = False  # each call first undoes another side's set-up, so only its stages are timed
+    steady: Callable[[], AbstractContextManager[object]] = nullcontext  # a set-up that the rounds share
 
 
 OpenSide = Callable[[], AbstractContextManager[Side]]
@@ -47,11 +48,13 @@ def compare_engine(
     engine: Engine, request: Request, rounds: int = 5, progress: SideProgress | None = None
 ) -> Report:
     """Stock against `kernels` on an engine that is in service. Nothing else should use it meanwhile."""
-    stock = Side(STOCK, engine.model, partial(engine.generate, kernels=False), switches=True)
+    generate = partial(engine.generate, kernels=False)
+    # By itself, each of stock's pictures would put the packed weights back into stock's order first.
+    theirs = Side(STOCK, engine.model, generate, steady=partial(stock, engine.pipe))
     ours = Side(KERNELS, engine.model, engine.generate, engine.backend, inherits_memory=True)
     requests = [request.with_defaults(engine.model.defaults)] * (rounds + 1)
     comparison = describe("custom", engine.model, requests[0])
-    for side in (stock, ours):
+    for side in (theirs, ours):
         add_side(comparison, side.name, partial(_already_open, side), requests, progress)
     return Report(environment=Environment.of(engine.pipe._execution_device), comparisons=[comparison])
 
@@ -87,8 +90,8 @@ def add_side(
         raise
     except Exception as error:
         measurement.error = one_line(error)
-    if measurement.images and (stock := comparison.get(STOCK)):
-        measurement.largest_difference, measurement.psnr_db = distance(measurement.images, stock.images)
+    if measurement.images and (theirs := comparison.get(STOCK)):
+        measurement.largest_difference, measurement.psnr_db = distance(measurement.images, theirs.images)
     comparison.measurements.append(measurement)
     return measurement
 
@@ -120,15 +123,18 @@ def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | N
     meter = MemoryMeter(side.model.pipe, side.inherits_memory)
     schedule = [requests[0]] * side.warm_ups + list(requests[1:])
     times, stages = [], []
-    for done, request in enumerate(schedule):
-        if done == side.warm_ups:
-            if side.backend:
-                side.backend.settle()
-            meter.reset_peak()
-        report = progress and partial(progress, side.name, done, len(schedule))
-        milliseconds, result = _time(side, request, report)
-        times.append(milliseconds)
-        stages.append(result.timings)
+    with ExitStack() as rounds:
+        for done, request in enumerate(schedule):
+            if done == side.warm_ups:
+                if side.backend:
+                    side.backend.settle()
+                rounds.enter_context(side.steady())
+                meter.reset_peak()
+            report = progress and partial(progress, side.name, done, len(schedule))
+            milliseconds, result = _time(side, request, report)
+            times.append(milliseconds)
+            stages.append(result.timings)
+        peak = meter.peak()
 
     routes = side.backend.routes() if side.backend else {}
     return Measurement(
@@ -136,7 +142,7 @@ def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | N
         rounds_ms=times[side.warm_ups :],
         stages_ms={name: statistics.median(s[name] for s in stages[side.warm_ups :]) for name in stages[-1]},
         first_image_ms=times[0],
-        peak_memory_bytes=meter.peak(),
+        peak_memory_bytes=peak,
         backend=side.backend.name if side.backend else None,
         fallbacks=fallbacks(result, side.model),
         shapes_by_kernel=Counter(routes.values()),
@@ -157,5 +163,4 @@ def _time(side: Side, request: Request, report: Callable[[], None] | None) -> tu
         torch.cuda.synchronize(device)
     start = time.perf_counter()
     result = side.generate(request, progress=each_step)
-    wall = 1e3 * (time.perf_counter() - start)
-    return sum(result.timings.values()) if side.switches else wall, result
+    return 1e3 * (time.perf_counter() - start), result
