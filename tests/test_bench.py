@@ -6,13 +6,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
-from sdfast import Request
+from sdfast import Engine, Request, SdfastError
 from sdfast.bench import sides
+from sdfast.bench.compare import distance
 from sdfast.bench.jobs import JOBS, MAX_ROUNDS, fresh_requests
 from sdfast.bench.report import Report
 from sdfast.bench.work import job_work
 from sdfast.cli.main import app
 from sdfast.models import Model
+from sdfast.models.pipeline import make_pipeline
+from sdfast.models.random import random_union
 
 NOTICE = "These are random weights."
 
@@ -38,6 +41,22 @@ def test_every_side_draws_stocks_picture_in_every_job(bench, tmp_path):
             assert measurement.largest_difference <= 1 and len(measurement.rounds_ms) == 2
             assert list(measurement.stages_ms) == ["inputs", "prompt", "denoise", "decode"]
     assert run.stdout.count(NOTICE) == 2
+
+
+@pytest.mark.parametrize("union", [False, True])
+def test_the_side_pipe_draws_stocks_sdxl_picture(make_sdxl_pipe, scribble, union):
+    pipe = make_sdxl_pipe()
+    if union:
+        network = random_union("tiny-sdxl", "cpu", torch.float32, "cpu")
+        pipe = make_pipeline(pipe.components | {"controlnet": network})
+    model, request = Model(pipe), Request(scribble=scribble, size=32, steps=2, seed=1, negative_prompt="")
+    request = request.with_defaults(model.defaults)
+    with sides.open_side("pipe", model, None, False) as side:
+        ours = side.generate(request, progress=None)
+        with pytest.raises(SdfastError, match="a scribble alone"):
+            side.generate(request.replace(image=scribble), progress=None)
+    assert distance(ours.images, sides.stock_generate(model)(request).images)[0] <= 1 and not ours.notices
+    assert "pipe" not in sides.default_sides(Engine(model), request.replace(image=scribble))
 
 
 def test_the_compiled_peer_is_a_fused_copy_with_marked_steps(bench, tmp_path, monkeypatch):

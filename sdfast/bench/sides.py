@@ -3,18 +3,23 @@
 import copy
 import dataclasses
 import gc
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from diffusers import ControlNetUnionModel
 from diffusers.models.attention_processor import Attention, FusedAttnProcessor2_0
 
 from sdfast.adapter.accelerator import Accelerator
 from sdfast.adapter.swap import install, restore
 from sdfast.bench.compare import Side
+from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.engine import Engine, Result
+from sdfast.errors import SdfastError
 from sdfast.inputs.request import Request
 from sdfast.inputs.scribble import control_map
 from sdfast.models import Model
@@ -24,11 +29,11 @@ from sdfast.sampling.spec import Progress
 from sdfast.stopwatch import Stopwatch
 
 
-def default_sides(engine: Engine) -> list[str]:
-    """Those that differ on this device, short of the slow `compile`."""
+def default_sides(engine: Engine, request: Request) -> list[str]:
+    """Those that take this request and differ on this device, short of the slow `compile`."""
     kernels = ["kernels"] * (engine.backend.name != "torch")
     on_hopper = engine.backend.name == "cuda"  # elsewhere our kernels are `cuda-sm80` already
-    return ["stock", "vendor", *kernels, "pipe", *["sm80"] * on_hopper]
+    return ["stock", "vendor", *kernels, *["pipe"] * _is_plain(request), *["sm80"] * on_hopper]
 
 
 def open_side(name: str, model: Model, backend: str | None, force: bool) -> AbstractContextManager[Side]:
@@ -75,35 +80,43 @@ def _engine(name: str, model: Model, backend: str | None, force: bool) -> Iterat
 
 @contextmanager
 def _accelerated_pipe(name: str, model: Model, backend: str | None, force: bool) -> Iterator[Side]:
-    accelerator = Accelerator(backend, force)
-    install(model.pipe, accelerator)
+    pipe, accelerator = model.pipe, Accelerator(backend, force)
+    install(pipe, accelerator)
     try:
-        generate = partial(_call_pipe, model.pipe, accelerator)
-        yield Side(name, model, generate, accelerator.backend_for(next(model.pipe.unet.parameters())))
+        generate = partial(_call_pipe, pipe, accelerator, pipe._execution_device)
+        yield Side(name, model, generate, accelerator.backend_for(next(pipe.unet.parameters())))
     finally:
-        restore(model.pipe)
+        restore(pipe)
 
 
-def _call_pipe(pipe: Any, accelerator: Accelerator, request: Request, progress: Progress | None) -> Result:
-    """A diffusers user's own call: the pipeline tokenizes, loops and converts to images by itself."""
-    stopwatch = Stopwatch(pipe._execution_device)
+def _call_pipe(
+    pipe: Any, accelerator: Accelerator, device: torch.device, request: Request, progress: Progress | None
+) -> Result:
+    """A diffusers user's own call, from the prompt's text to PIL images."""
+    if not _is_plain(request):
+        raise SdfastError("this side takes a scribble alone, with no image, reference or other map")
+    stopwatch = Stopwatch(device)
 
-    def after_step(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    @contextmanager
+    def progress_bar(total: int) -> Iterator[Any]:
+        """It marks the stages, since a callback or a hook would make this another kind of call."""
+        stopwatch.finish("prompt")
+        steps = itertools.count(1)
+        yield SimpleNamespace(update=lambda: progress and progress(next(steps), total))
         stopwatch.finish("denoise")
-        if progress is not None:
-            progress(step + 1, request.steps)
-        return tensors
 
     control = control_map(request)
+    union = isinstance(pipe.controlnet, ControlNetUnionModel)
+    maps = {"control_image": control, "control_mode": SCRIBBLE_MODE} if union else {"image": control}
     stopwatch.finish("inputs")
     with ExitStack() as undo:
-        undo.enter_context(pipe.text_encoder.register_forward_hook(lambda *_: stopwatch.finish("prompt")))
+        pipe.progress_bar = progress_bar
+        undo.callback(delattr, pipe, "progress_bar")
         undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
         pipe.scheduler = make_scheduler(pipe.scheduler.config, Sampling.of(request))
         images = pipe(
             request.full_prompt,
-            control,
-            negative_prompt=request.negative_prompt,
+            negative_prompt=request.negative_prompt or None,
             num_images_per_prompt=request.count,
             num_inference_steps=request.steps,
             eta=request.eta,
@@ -113,10 +126,14 @@ def _call_pipe(pipe: Any, accelerator: Accelerator, request: Request, progress: 
             guess_mode=request.guess_mode,
             control_guidance_start=request.control_start,
             control_guidance_end=request.control_end,
-            callback_on_step_end=after_step,
+            **maps,
         ).images
     stopwatch.finish("decode")
     return Result(images, control, stopwatch.read(), request, list(accelerator.fallbacks))
+
+
+def _is_plain(request: Request) -> bool:
+    return request.image is None and not request.uses_reference and not request.controls
 
 
 @contextmanager

@@ -80,7 +80,7 @@ def compare_jobs(
             requests = fresh_requests(rounds + 1, JOBS[name].settings | settings, engine.model.defaults)
             comparison = describe(f"{name} (changed)" if settings else name, engine.model, requests[0])
             report.comparisons.append(comparison)
-            wanted = {*(chosen or default_sides(engine)), *["compile"] * (name in compiled)}
+            wanted = {*(chosen or default_sides(engine, requests[0])), *["compile"] * (name in compiled)}
             for measurement in measure_sides(
                 comparison,
                 engine.model,
