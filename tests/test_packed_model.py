@@ -125,7 +125,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_outside_edit_shows_in_the_next_picture_for_the_price_of_two_steps(engine, base, edit):
+def test_an_outside_edit_shows_in_the_next_picture_for_the_price_of_a_few_steps(engine, base, edit):
     before, steps = engine.generate(base).images, []
     EDITS[edit](engine.pipe)
     after = engine.generate(base, progress=lambda done, total: steps.append(done)).images

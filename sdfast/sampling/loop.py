@@ -57,8 +57,8 @@ class Denoiser(Recordable):
         for step in range(steps):
             prediction = predict(latents=latents, rows=rows(step)) if step else predict()
             latents = terms.advance(self.ops, step, prediction)
-            if step == min(1, steps - 1):
-                verify()  # while the GPU has two steps to get on with
+            if step == min(3, steps - 1):
+                verify()  # it takes milliseconds, so the GPU gets some steps to go on with first
             pace.queued(step + 1)
         return channels_first(latents)
 
