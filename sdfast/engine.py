@@ -93,6 +93,8 @@ class Engine:
         """Replaces the LoRAs, each `FILE` or `FILE:WEIGHT`, between two pictures."""
         with self._lock:
             self.model.set_loras(loras)
+            with suppress(Edited):  # now, so that the next picture does not start on the old weights
+                self._accelerator.verify(self.pipe)
 
     def generate(self, request: Request, kernels: bool = True, progress: Progress | None = None) -> Result:
         """`kernels=False` runs the stock pipeline on the same weights.

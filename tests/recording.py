@@ -55,9 +55,11 @@ class Parking:
     def __init__(self, monkeypatch):
         self._storages = weakref.WeakSet()
         monkeypatch.setattr(Backend, "park", self._park)
+        monkeypatch.setattr(Backend, "lasting", lambda _, weight: weight.clone())
+        monkeypatch.setattr(Backend, "is_parked", lambda _, weight: self.holds(weight))
 
     def _park(self, weight):
-        parked = weight.clone()
+        parked = weight if self.holds(weight) else weight.clone()
         self._storages.add(parked.untyped_storage())
         return parked
 

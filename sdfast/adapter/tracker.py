@@ -64,10 +64,7 @@ class Tracker:
     def park(self) -> None:
         """For a module that keeps its stock layers: all its matrices leave the device."""
         self._drop()
-        with self._originals.packing(
-            self.module, self.accelerator.backend_for(next(self.module.parameters()))
-        ):
-            pass
+        self._originals.park_all(self.accelerator.backend_for(next(self.module.parameters())))
 
     def release(self) -> None:
         """Frees what was packed, and leaves the weights as stock has them."""

@@ -1,5 +1,6 @@
 """Runs packed networks' methods as graphs where the device has them, and directly elsewhere."""
 
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +17,7 @@ class Recordable:
     """The owner of graphs. Its methods take a backend, and then tensors, lists of them or plain values."""
 
     ops: Backend
+    model: Any = None  # the module that it was packed from
 
     @property
     def capturable(self) -> bool:
@@ -25,15 +27,15 @@ class Recordable:
 class Graph:
     """A method, recorded once. A call replaces the inputs that it names and keeps the rest."""
 
-    def __init__(self, method: Any, inputs: dict[str, Any], graphs: "GraphCache") -> None:
+    def __init__(self, method: Any, inputs: dict[str, Any], graphs: "GraphCache", rehearse: bool) -> None:
         assert graphs.recorder is not None
         ops = method.__self__.ops
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = {name: _clone(value) for name, value in inputs.items()}
-            with graphs.streams.working():
-                # All kernels then compile at once, and the vendor's libraries set themselves up.
-                method(ops.precompiling(), **self._inputs)
-            ops.wait_for_kernels()
+            if rehearse:  # all kernels then compile at once, and the vendor's libraries set themselves up
+                with graphs.streams.working():
+                    method(ops.precompiling(), **self._inputs)
+                ops.wait_for_kernels()
             self._replay, self._outputs = graphs.recorder.record(lambda: method(ops, **self._inputs))
 
     def load(self, inputs: dict[str, Any]) -> None:
@@ -60,6 +62,7 @@ class GraphCache:
         self.streams = Streams(device)
         self.recorder = recorder.recorder_for(self.streams)
         self.recordings = 0
+        self._rehearsed: set[Hashable] = set()
         self._graphs: WeakKeyDictionary[Recordable, dict[Hashable, Graph]] = WeakKeyDictionary()
 
     def bind(self, method: Any, **inputs: Any) -> Callable[..., Any]:
@@ -73,7 +76,10 @@ class GraphCache:
             return graph
         if len(self) >= self.CAPACITY:
             self.clear()  # the shared memory is released only with the last graph that uses it
-        graph = Graph(method, inputs, self)
+        # New weights need no second rehearsal, but a new thread does: the vendor's handles are its own.
+        work = type(owner), id(owner.model), owner.ops, threading.current_thread(), key
+        graph = Graph(method, inputs, self, work not in self._rehearsed)
+        self._rehearsed.add(work)
         self._graphs.setdefault(owner, {})[key] = graph
         self.recordings += 1
         return graph

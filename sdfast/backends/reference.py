@@ -21,6 +21,10 @@ class Backend:
         """The layer as this backend's operations take it. Its weights must not change afterwards."""
         return layer
 
+    def lasting(self, weight: Tensor) -> Tensor:
+        """The same values, where they hold no memory that packing has freed around them."""
+        return weight
+
     def park(self, weight: Tensor) -> Tensor:
         """The same values for the same device, where possible in none of that device's own memory."""
         return weight

@@ -60,9 +60,9 @@ class SelfAttention:
 class CrossAttention:
     def __init__(self, attention: Any, packer: Packer, norm: Norm) -> None:
         self.heads, self.query = attention.heads, packer.keep(packer.linear(attention.to_q).after(norm))
-        out = packer.linear(attention.to_out[0])
+        self.out = packer.keep(packer.linear(attention.to_out[0]))
         # The sum of two attentions needs no pass of its own: the second is a bypass with the same weights.
-        self.out, self.out_of_two = packer.keep(out), packer.keep(replace(out, bypass=out.weight))
+        self.out_of_two = packer.vary(self.out, bypass=self.out.weight)
         self.module, self.keys_values = attention, packer.text.add(_projections(attention, packer, "kv"))
         self.adapter: list[Tensor] = []  # the key and value weights of an IP-Adapter that is in the model
         if isinstance(processor := attention.processor, IP_PROCESSORS):

@@ -80,8 +80,8 @@ class Upsample:
         expect(block, Upsample2D)
         plain = block.use_conv and block.interpolate and not block.use_conv_transpose
         require(plain and block.norm is None, "an upsampling variant")
-        conv = packer.conv(block.conv)
-        self.plain, self.doubling = packer.keep(conv), packer.keep(replace(conv, upsample=True))
+        self.plain = packer.keep(packer.conv(block.conv))
+        self.doubling = packer.vary(self.plain, upsample=True)
 
     def __call__(self, ops: Backend, size: tuple[int, ...], x: Activation) -> Activation:
         if size == (2 * x.tensor.shape[1], 2 * x.tensor.shape[2]):

@@ -19,7 +19,7 @@ class Originals:
         self._model = model
         self._reordered: set[Tensor] = set()
         self._parked: dict[Tensor, Tensor] = {}  # a parameter, and the memory that it was given
-        self._packing: dict[int, Tensor] = {}  # those of the block at hand, by the addresses that they had
+        self._unmoved: dict[int, Tensor] = {}  # the weights of the block at hand, by their addresses
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the model has all its weights on the device."""
@@ -37,33 +37,33 @@ class Originals:
                 self._reordered.add(weight)
 
     @contextmanager
-    def packing(self, module: nn.Module, ops: Backend, viewed: Container[int] = ()) -> Iterator[None]:
+    def packing(self, module: nn.Module, ops: Backend, viewed: Container[int]) -> Iterator[None]:
         """Has a module's weights on the device, and then parks those whose addresses are not `viewed`."""
         weights = _weights(module)
         known = {weight: self._parked.pop(weight) for weight in weights if weight in self._parked}
         for weight in known:
             weight.data = weight.data.clone()
-        self._packing = {weight.data_ptr(): weight for weight in weights if weight.is_cuda}
+        self._unmoved = {weight.data_ptr(): weight for weight in weights}
         try:
             yield
         finally:
-            self._packing = {}
+            self._unmoved = {}
         for weight in weights:
             if weight.data_ptr() not in viewed:
-                parked = known[weight] if weight in known else ops.park(weight.data)
-                if parked.data_ptr() != weight.data_ptr():
-                    weight.data = self._parked[weight] = parked
+                self._leave(weight, known[weight] if weight in known else ops.park(weight.data))
 
-    def moved(self, view: Tensor, ops: Backend) -> Tensor:
-        """Gives a weight that stays new memory, or the gaps that its parked neighbours leave would be lost.
+    def park_all(self, ops: Backend) -> None:
+        for weight in _weights(self._model):
+            self._leave(weight, ops.park(weight.data))
 
-        PyTorch's allocator frees only whole segments, and in SDXL those gaps would come to a gigabyte.
-        """
-        if (weight := self._packing.get(view.data_ptr())) is None or ops.is_parked(view):
-            return view
-        if weight.data_ptr() == view.data_ptr():
-            weight.data = weight.data.clone()
-        return weight.data.as_strided(view.shape, view.stride())
+    def moved(self, tensor: Tensor, ops: Backend) -> Tensor:
+        """A block's packed weight, in lasting memory. A parameter that it is a view of moves with it."""
+        if ops.is_parked(tensor):
+            return tensor
+        memory = ops.lasting(tensor)
+        if (weight := self._unmoved.pop(tensor.data_ptr(), None)) is not None:
+            weight.data = memory.as_strided(weight.shape, weight.stride())
+        return memory
 
     def restore(self) -> None:
         """Every parameter is on the device again, in PyTorch's order."""
@@ -90,6 +90,10 @@ class Originals:
                 _reorder(weight, torch.channels_last)
             for weight, memory in parked:
                 weight.data = memory
+
+    def _leave(self, weight: Tensor, parked: Tensor) -> None:
+        if parked.data_ptr() != weight.data_ptr():
+            weight.data = self._parked[weight] = parked
 
     def _still_parked(self) -> list[tuple[Tensor, Tensor]]:
         return [

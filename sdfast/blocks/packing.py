@@ -73,16 +73,22 @@ class Packer:
         self.time = Projections()
         self.text = Projections()
         self.fallbacks: list[str] = []  # why each layer that stays stock does so
-        self._viewed: set[int] = set()
+        self._viewed: set[int] | None = None  # the addresses that the block at hand reads
 
     def keep(self, layer: Weights) -> Weights:
         """The finished layer, in the backend's form."""
-        if self._originals and not isinstance(layer, Norm):
-            layer = replace(layer, weight=self._originals.moved(layer.weight, self.ops))
-        layer = self.ops.pack(layer)
-        weights = (layer.weight, getattr(layer, "bypass", None))
-        self._viewed |= {weight.data_ptr() for weight in weights if weight is not None}
+        if self._originals is None or self._viewed is None or isinstance(layer, Norm):
+            return self.ops.pack(layer)
+        bypass = None if layer.bypass is None else self._originals.moved(layer.bypass, self.ops)
+        layer = self.ops.pack(
+            replace(layer, weight=self._originals.moved(layer.weight, self.ops), bypass=bypass)
+        )
+        self._viewed |= {weight.data_ptr() for weight in (layer.weight, layer.bypass) if weight is not None}
         return layer
+
+    def vary(self, kept: Weights, **changes: Any) -> Weights:
+        """Another use of a kept layer's weights."""
+        return self.ops.pack(replace(kept, **changes))
 
     @contextmanager
     def block(self, module: nn.Module) -> Iterator[None]:
@@ -90,9 +96,12 @@ class Packer:
         if self._originals is None:
             yield
             return
-        self._viewed.clear()
-        with self._originals.packing(module, self.ops, self._viewed):
-            yield
+        self._viewed = set()
+        try:
+            with self._originals.packing(module, self.ops, self._viewed):
+                yield
+        finally:
+            self._viewed = None
 
     def linear(self, layer: Any) -> Linear:
         """A linear layer or a 1x1 convolution, which is the same thing on channels-last data."""

@@ -49,6 +49,9 @@ class CudaBackend(Backend):
         self.device.wait_for_stream()
         return packed
 
+    def lasting(self, weight: Tensor) -> Tensor:
+        return residence.among_weights(weight)
+
     def park(self, weight: Tensor) -> Tensor:
         return in_host_memory(weight)
 

@@ -1,7 +1,8 @@
-"""The low-memory mode: layers stay on the card while there is room, and the others visit it for each call."""
+"""Where packed weights lie. In the low-memory mode, those that find no room visit the card for each call."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,22 @@ Product = TypeVar("Product", Linear, Conv)
 
 # Only a prompt's keys and values have larger weights. Those are read once a picture, from where they lie.
 LARGEST_VISITOR = 1 << 27
+
+
+def among_weights(x: Tensor) -> Tensor:
+    """A copy in memory that holds weights alone.
+
+    PyTorch's allocator frees only whole segments, so weights that stay among parked ones and temporaries
+    would hold gigabytes of gaps. It has separate segments for each stream.
+    """
+    with torch.cuda.stream(_idle_stream(x.device)):
+        memory = torch.empty_like(x)
+    return memory.copy_(x)
+
+
+@cache
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # engines borrow only those of ordinary priority
 
 
 def placed(layer: Product, headroom: int) -> Product:
