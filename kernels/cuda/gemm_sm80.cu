@@ -19,8 +19,8 @@
 constexpr int THREADS = 32 * WARPS_M * WARPS_N, WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / WARPS_N, STRIPS = WARP_M / 16;
 constexpr int VECTORS = TILE_K / 8, ROW_BYTES = 2 * TILE_K, WEIGHT_BYTES = TILE_N * ROW_BYTES;
 constexpr int STAGE_BYTES = WEIGHT_BYTES + (HALOS ? 0 : TILE_M * ROW_BYTES), LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
-// A halo tile has a plane for each vector of channels, so that a tap only adds to an address. Planes start in different banks.
-constexpr int HALO_PIXELS = TILE_M / 64 * 100, PLANE_BYTES = 2 * 16 * HALO_PIXELS + 128 / VECTORS;
+// A halo tile's pixels are padded into different banks, not swizzled, so that a tap only adds to an address.
+constexpr int HALO_PIXELS = TILE_M / 64 * 100, PIXEL_BYTES = ROW_BYTES + 16;
 // A halo tile is replaced while the next one is read, which with upsampling lasts only four steps.
 static_assert(THREADS % 128 == 0 && WARP_M <= 64 && (!HALOS || (HALOS == 2 && STAGES <= 4)));
 
@@ -30,7 +30,7 @@ using Sums = Strip<WARP_N>[STRIPS];
 __device__ inline u32 swizzle(u32 address) { return address ^ (address >> 3 & (ROW_BYTES - 16)); }
 
 // The halo tiles take turns, behind the ring.
-__device__ inline u32 halo_offset(const Arguments& p, u32 step) { return STAGES * STAGE_BYTES + step / p.inner_steps % 2 * 16 * HALO_PIXELS; }
+__device__ inline u32 halo_offset(const Arguments& p, u32 step) { return STAGES * STAGE_BYTES + step / p.inner_steps % 2 * PIXEL_BYTES * HALO_PIXELS; }
 
 // A thread copies the same vector of every PASS_ROWS-th row. Within a run of steps, which is one tap's channels or
 // one halo tile's taps, its pointers only move on.
@@ -102,9 +102,9 @@ struct Loader {
     UNROLL for (int pass = 0; pass < INPUT_PASSES; ++pass)
       inputs[pass] = p.inputs[HALOS ? 0 : cursor.input] + (cursor.channel + 8 * vector) + u64(u32(pixels[pass])) * u32(cursor.channels);
 
-    const u32 halo = ring + halo_offset(p, step) + vector * PLANE_BYTES + 16 * row;
+    const u32 halo = ring + halo_offset(p, step) + PIXEL_BYTES * row + 16 * vector;
     UNROLL for (int pass = 0; HALOS && pass < INPUT_PASSES; ++pass)
-      copy_async_if(row + pass * PASS_ROWS < HALO_PIXELS, halo + 16 * pass * PASS_ROWS, inputs[pass], reads(pass));
+      copy_async_if(row + pass * PASS_ROWS < HALO_PIXELS, halo + PIXEL_BYTES * pass * PASS_ROWS, inputs[pass], reads(pass));
   }
 
   __device__ bool reads(int pass) const { return channels_left > 0 && pixels[pass] >= 0; }
@@ -138,7 +138,7 @@ struct Warp {
 
 // The rows that a lane names to ldmatrix, for each 16 channels of a step.
 struct Rows {
-  static constexpr int STRIP_BYTES = HALOS ? 2 * 10 * 16 : 16 * ROW_BYTES;  // in a halo tile, two lines of pixels
+  static constexpr int STRIP_BYTES = HALOS ? 2 * 10 * PIXEL_BYTES : 16 * ROW_BYTES;  // in a halo tile, two lines of pixels
   u32 inputs[TILE_K / 16], weights[TILE_K / 16];
 
   __device__ explicit Rows(u32 ring) {
@@ -146,7 +146,7 @@ struct Rows {
     const int lane = warp.lane, pixel = warp.row / 64 * 100 + (warp.row / 8 % 8 + lane / 8 % 2) * 10 + lane % 8;
     UNROLL for (int k = 0; k < TILE_K / 16; ++k) {
       weights[k] = swizzle(ring + (warp.column + lane % 8 + lane / 16 * 8) * ROW_BYTES + 16 * (2 * k + lane / 8 % 2));
-      inputs[k] = HALOS ? ring + 16 * pixel + (2 * k + lane / 16) * PLANE_BYTES
+      inputs[k] = HALOS ? ring + PIXEL_BYTES * pixel + 16 * (2 * k + lane / 16)
                           : swizzle(ring + WEIGHT_BYTES + (warp.row + lane % 16) * ROW_BYTES + 16 * (2 * k + lane / 16));
     }
   }
@@ -155,7 +155,7 @@ struct Rows {
 // Where a step's tap starts in its halo tile.
 __device__ inline u32 tap_corner(const Arguments& p, const Tile& tile, u32 step) {
   const u32 tap = step % p.inner_steps;
-  return halo_offset(p, step) + 16 * (10 * (tap / p.taps_x + tile.phase / 2) + tap % p.taps_x + tile.phase % 2);
+  return halo_offset(p, step) + PIXEL_BYTES * (10 * (tap / p.taps_x + tile.phase / 2) + tap % p.taps_x + tile.phase % 2);
 }
 
 // A step is ITEMS fragments of weights, each 16 columns by 16 channels. A fragment is multiplied LAG items after it is

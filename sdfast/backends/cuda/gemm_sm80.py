@@ -66,8 +66,9 @@ class MmaPlan(NamedTuple):
         return max((count for count in counts if self.shared_bytes(count) <= room), default=0)
 
     def shared_bytes(self, stages: int) -> int:
-        input_rows = 2 * self.rows // 64 * 100 if self.halo else stages * self.rows
-        return 2 * self.depth * (stages * self.columns + input_rows) + 128 * self.halo
+        row_bytes = 2 * self.depth
+        inputs = 2 * self.rows // 64 * 100 * (row_bytes + 16) if self.halo else stages * self.rows * row_bytes
+        return stages * self.columns * row_bytes + inputs
 
     def launch(self, problem: Problem, arch: Arch) -> Launch:
         constants = {"TILE_M": self.rows, "TILE_N": self.columns, "TILE_K": self.depth, "STAGES": self.stages}
