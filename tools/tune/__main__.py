@@ -15,6 +15,8 @@ from tools.tune.census import census
 from tools.tune.pictures import MEASURED, OTHERS
 
 OTHERS_WEIGHT = 3 / len(OTHERS)
+# The share of all the pictures' time that a kernel must save to be worth compiling. Desktops have few cores.
+SMALLEST_GAINS = {"wgmma": 1e-4, "mma.sync": 3e-4}
 HOPPER = SimpleNamespace(
     major=9,
     minor=0,
@@ -45,7 +47,7 @@ def select(log: Path, wgmma: Wgmma = True) -> None:
     """Writes a path's standard kernels, and Hopper's table, from a LOG made on an H100 or H200."""
     arch, sweeps = Arch.of(HOPPER, wgmma), sweeping.read_log(log)
     shapes = selection.shapes([*MEASURED.values(), *((each, OTHERS_WEIGHT) for each in OTHERS)], arch, sweeps)
-    kernels = selection.choose_kernels(shapes)
+    kernels = selection.choose_kernels(shapes, SMALLEST_GAINS[arch.path])
     tables.kernel_list(arch).write_text(tables.format_kernels(kernels))
     if wgmma:
         table = selection.make_table(shapes, arch, sweeps, kernels)

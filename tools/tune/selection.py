@@ -13,7 +13,6 @@ from tools.tune.sweep import Sweep
 
 UNMEASURED = 1.15  # the time, against the best, that is assumed for a plan that nobody timed
 UNSERVED = 1e9
-SMALLEST_GAIN = 3e-4  # as a share of all the pictures' time, for which a kernel is worth compiling
 
 
 class Shape(NamedTuple):
@@ -34,7 +33,7 @@ def shapes(pictures: Iterable[tuple[Picture, float]], arch: Arch, log: Mapping[s
     return [shape._replace(share=shape.share / whole) for shape in found.values() if shape.times]
 
 
-def choose_kernels(shapes: list[Shape]) -> list[Kernel]:
+def choose_kernels(shapes: list[Shape], smallest_gain: float) -> list[Kernel]:
     """Greedily, and then without those that later ones made needless. In the order of their first use."""
 
     def best(shape: Shape, without: Kernel | None = None) -> float:
@@ -52,12 +51,12 @@ def choose_kernels(shapes: list[Shape]) -> list[Kernel]:
         return sum(each.share * max(best(each, kernel) - each.times[kernel], 0) for each in users[kernel])
 
     gains = Counter({kernel: gain(kernel) for kernel in users})
-    while (top := gains.most_common(1)[0])[1] > SMALLEST_GAIN:
+    while (top := gains.most_common(1)[0])[1] > smallest_gain:
         if (now := gain(top[0])) == top[1]:  # gains only shrink, so one that is up to date is the largest
             chosen.add(top[0])
         gains[top[0]] = 0 if top[0] in chosen else now
     for kernel in sorted(chosen, key=gain):
-        if gain(kernel) <= SMALLEST_GAIN:
+        if gain(kernel) <= smallest_gain:
             chosen.remove(kernel)
     return list(
         dict.fromkeys(min(chosen & set(shape.times), key=shape.times.__getitem__) for shape in shapes)

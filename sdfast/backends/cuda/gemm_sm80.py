@@ -1,5 +1,6 @@
 """The mma.sync GEMM's tiles, a rule that ranks them for a shape, and its own arguments."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,14 +17,10 @@ from sdfast.backends.cuda.sources import Kernel, divisor
 # The first six fields of a plan.
 TILES = (
     (256, 160, 32, 8, 1, 1),
-    (256, 128, 32, 4, 2, 1),
-    (128, 160, 32, 4, 1, 1),
     (128, 160, 32, 4, 1, 2),
     (128, 128, 32, 2, 2, 2),
-    (128, 128, 64, 4, 2, 1),
     (128, 128, 64, 2, 2, 1),
     (128, 160, 64, 4, 1, 1),
-    (128, 96, 32, 4, 1, 2),
     (128, 96, 64, 4, 1, 1),
     (128, 64, 32, 4, 1, 2),
     (128, 64, 64, 4, 1, 1),
@@ -114,7 +111,10 @@ def _cycles(plan: MmaPlan, problem: Problem, arch: Arch, multiprocessors: int) -
     area, row_bytes = plan.rows * plan.columns, 2 * plan.depth
     copied = row_bytes * (plan.rows / (5 if plan.halo else 1) + plan.columns)
     read = row_bytes * (plan.rows * plan.warps_across + plan.columns * plan.warps_down)
-    step = max(area * row_bytes / arch.mma_flops, (copied + read) / 128, copied / 50) + 60 / together
-    ending = (2000 + area / 8) / together
-    gathering = (plan.split > 1) * (2000 + area * (plan.split + 1) / 12)
+    products = area * row_bytes / arch.mma_flops
+    # Other blocks on the multiprocessor hide what a block waits for: its barrier, its copies, its fragments.
+    waits = 150 + 120 / (plan.stages - 1) + 23 * products / plan.threads
+    step = math.hypot(products, (copied + read) / 180) + copied / 470 + waits / together
+    ending = (1650 + area / 3.8) / together
+    gathering = (plan.split > 1) * (3800 + area * (plan.split + 1) / 10)
     return turns * (ceil_div(problem.steps(plan.depth), plan.split) * step + ending) + gathering
