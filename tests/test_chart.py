@@ -35,14 +35,15 @@ def test_a_version_1_file_is_read_whole():
 
 
 def test_the_chart_leads_with_the_ratio_and_names_card_and_weights():
-    svg = ElementTree.fromstring(draw_chart(Report.model_validate_json(RECORDED)))
+    svg = ElementTree.fromstring(draw_chart(Report.model_validate_json(RECORDED), ["headline"]))
     texts = [element.text for element in svg.findall("{*}text")]
     assert texts[0] == "2.50\u00d7 as fast as torch.compile"
-    assert texts[1] == "Card <A&B>: 512x512, 20 DDIM steps, guidance 9, 46 TFLOP"
+    assert texts[1] == "sd15-random: 512x512, 20 DDIM steps, guidance 9, 46 TFLOP"
+    assert texts[-2].startswith("Card <A&B>, float16")
     assert "random weights" in texts[-1]
     assert [float(bar.get("width")) for bar in svg.findall("{*}rect")[1:]] == [40, 100, 400]
 
 
 def test_a_recording_without_the_peer_is_refused():
     with pytest.raises(SdfastError, match="record it with --compile"):
-        draw_chart(Report.model_validate_json(RECORDED.replace('"compile"', '"pipe"')))
+        draw_chart(Report.model_validate_json(RECORDED.replace('"compile"', '"pipe"')), ["headline"])

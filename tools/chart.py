@@ -1,6 +1,7 @@
 """Draws the README's comparison from a recorded benchmark: python -m tools.chart BENCH.json CHART.svg"""
 
 import textwrap
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import Annotated
@@ -32,29 +33,19 @@ text { font: 14px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-s
 """
 
 
-def draw_chart(report: Report, job: str = "headline") -> str:
-    comparison = next((c for c in report.comparisons if c.job == job), None)
-    if comparison is None:
-        raise SdfastError(f"there is no job {job!r}, only {', '.join(c.job for c in report.comparisons)}")
-    if (ratio := comparison.speed_up(KERNELS, "compile")) is None:
-        raise SdfastError(f"{job} needs the sides kernels and compile: record it with --compile")
-    title = f"{ratio:.2f}\u00d7 as fast as torch.compile"
-    times = {m.side: m.median_ms for m in comparison.measurements if m.median_ms}
-    parts = [
-        _text(MARGIN, 50, title, "title"),
-        _text(MARGIN, 76, f"{report.environment.device}: {comparison.summary}", "note"),
-    ]
-    y = 100
-    for side, time in sorted(times.items(), key=lambda item: item[1]):
-        kind = "lead" if side == KERNELS else "peer" if side in ("stock", "compile") else "ours"
-        length, emphasis = BARS_WIDTH * time / max(times.values()), "strong" * (side == KERNELS)
-        parts += [
-            _text(MARGIN, y + 16, SIDES.get(side, side), emphasis),
-            f'<rect class="{kind}" x="{BARS_LEFT}" y="{y}" width="{length:.1f}" height="22" rx="3"/>',
-            _text(BARS_LEFT + length + 8, y + 16, f"{time:,.0f} ms", emphasis),
-        ]
-        y += ROW
-    for line in _footnotes(report, comparison):
+def draw_chart(report: Report, jobs: Sequence[str]) -> str:
+    comparisons = [_comparison(report, job) for job in jobs]
+    ratios = [f"{each.speed_up(KERNELS, 'compile'):.2f}\u00d7" for each in comparisons]
+    title = f"{' and '.join(ratios)} as fast as torch.compile"
+    parts, y = [_text(MARGIN, 50, title, "title")], 60
+    for comparison in comparisons:
+        parts.append(_text(MARGIN, y + 24, f"{comparison.model}: {comparison.summary}", "strong"))
+        y += 38
+        times = {m.side: m.median_ms for m in comparison.measurements if m.median_ms}
+        for side, time in sorted(times.items(), key=lambda item: item[1]):
+            parts += _bar(y, side, time, max(times.values()))
+            y += ROW
+    for line in _footnotes(report, comparisons):
         y += 18
         parts.append(_text(MARGIN, y, line, "note"))
     height = y + 24
@@ -71,13 +62,33 @@ def draw_chart(report: Report, job: str = "headline") -> str:
     )
 
 
-def _footnotes(report: Report, comparison: Comparison) -> list[str]:
-    rounds = max(len(m.rounds_ms) for m in comparison.measurements)
-    method = f"Median of {rounds} runs, from a new prompt and scribble to the picture."
-    weights = f"{comparison.model} in {comparison.dtype}, torch {report.environment.versions['torch']}."
+def _comparison(report: Report, job: str) -> Comparison:
+    comparison = next((c for c in report.comparisons if c.job == job), None)
+    if comparison is None:
+        raise SdfastError(f"there is no job {job!r}, only {', '.join(c.job for c in report.comparisons)}")
+    if comparison.speed_up(KERNELS, "compile") is None:
+        raise SdfastError(f"{job} needs the sides kernels and compile: record it with --compile")
+    return comparison
+
+
+def _bar(y: int, side: str, time: float, longest: float) -> list[str]:
+    kind = "lead" if side == KERNELS else "peer" if side in ("stock", "compile") else "ours"
+    length, emphasis = BARS_WIDTH * time / longest, "strong" * (side == KERNELS)
     return [
-        line for note in (f"{method} {weights}", *comparison.notices) for line in textwrap.wrap(note, 106)
+        _text(MARGIN, y + 16, SIDES.get(side, side), emphasis),
+        f'<rect class="{kind}" x="{BARS_LEFT}" y="{y}" width="{length:.1f}" height="22" rx="3"/>',
+        _text(BARS_LEFT + length + 8, y + 16, f"{time:,.0f} ms", emphasis),
     ]
+
+
+def _footnotes(report: Report, comparisons: Sequence[Comparison]) -> list[str]:
+    environment = report.environment
+    method = "Medians, from a new prompt and scribble to the picture."
+    notes = [f"{environment.device}, {comparisons[0].dtype}, torch {environment.versions['torch']}. {method}"]
+    if any(each.get("sm80") for each in comparisons):
+        notes.append("The mma.sync path is what RTX cards run: here on this card, held to their shared memory.")
+    notes += [notice for each in comparisons for notice in each.notices]
+    return [line for note in notes for line in textwrap.wrap(note, 106)]
 
 
 def _text(x: float, y: float, words: str, style: str) -> str:
@@ -87,7 +98,7 @@ def _text(x: float, y: float, words: str, style: str) -> str:
 def main(
     recorded: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="From sdfast bench --json.")],
     output: Annotated[Path, typer.Argument(help="The SVG file to write.")],
-    job: str = "headline",
+    job: list[str] = ["headline", "sdxl"],  # noqa: B006
 ) -> None:
     try:
         write_atomically(output, draw_chart(Report.read(recorded), job).encode())

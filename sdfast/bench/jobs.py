@@ -42,7 +42,7 @@ SIDES = {
     "vendor": "sdfast on vendor operations",
     "kernels": "sdfast, Engine",
     "pipe": "sdfast, pipe(...)",
-    "sm80": "sdfast, sm_80 path forced",
+    "sm80": "sdfast, mma.sync path",
     "compile": "torch.compile",
 }
 
