@@ -30,7 +30,7 @@ def add_api(blocks: gr.Blocks, loader: Loader, cache: Cache) -> None:
         given = {name: value for name, value in settings.items() if value is not None}
         paths = {name: _read_upload(name, given[name]) for name in PICTURES if name in given}
         request, kernels = Request(**given | paths), _read_switch(kernels)
-        loaded = await loader.open(loader.models.choose(model, preset), job := Job())
+        loaded = await loader.open_for(request, loader.models.choose(model, preset), job := Job())
         try:
             return await loader.run(loaded, job, partial(Pictures.generate, loaded.engine, request, kernels))
         except SdfastError as error:

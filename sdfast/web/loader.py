@@ -94,18 +94,20 @@ class Loader:
             reason = STOPPED if self._closed else why_not_loaded(choice or self.models.first, str(error))
             raise SdfastError(reason) from None
 
-    async def prepare_for_references(self, loaded: Loaded, job: Job) -> None:
-        """The engine would load its IP-Adapter itself, but on the worker, with everyone waiting."""
+    async def open_for(self, request: Request, choice: ModelChoice | None, job: Job) -> Loaded:
+        """With its IP-Adapter if need be, which the engine would load on the worker, with all waiting."""
+        loaded = await self.open(choice, job)
         model = loaded.engine.model
 
         def work(load: _Load) -> None:
             with load.building():
-                request = Request(scribble="unused", reference="unused")
-                self.models.within_memory(loaded.choice, model.extras.load, model, request)
+                only_a_reference = Request(scribble="unused", reference="unused")
+                self.models.within_memory(loaded.choice, model.extras.load, model, only_a_reference)
 
-        if not model.extras.adapter:
+        if request.uses_reference and not model.extras.adapter:
             with self._joined((id(model.extras), "reference"), "the IP-Adapter", work) as load:
                 await job.follow(load, lambda: load.status)
+        return loaded
 
     async def run(self, loaded: Loaded, job: Job, work: Callable[[Task], Outcome]) -> Outcome:
         """Work on a model, for which the others make room if they must."""

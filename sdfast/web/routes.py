@@ -115,9 +115,7 @@ def page_routes(loader: Loader, reader: Worker, guards: list[Any]) -> fastapi.AP
     async def carry_out(order: Order, work: Callable[..., Iterable[Event]], job: Job) -> Iterable[Event]:
         request = await run_in_threadpool(canvas_request, dict(order), order.settings)
         loras = menu.lora_files(order.loras)
-        model = await loader.open(model_cache.choose(order.model, order.preset), job)
-        if request.uses_reference:
-            await loader.prepare_for_references(model, job)
+        model = await loader.open_for(request, model_cache.choose(order.model, order.preset), job)
         return await loader.run(model, job, partial(work, model, request, loras))
 
     @router.post("/upload")

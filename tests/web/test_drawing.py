@@ -9,6 +9,7 @@ from visitor import (
     ON_ACROSS,
     ON_DOWN,
     at,
+    download,
     draw,
     expect,
     fill,
@@ -91,13 +92,19 @@ def test_upload_paste_and_a_file_that_is_no_image(page, tmp_path):
     assert marked(ink(page), ON_ACROSS)
 
 
-def test_shading_that_reaches_the_edge_reaches_the_model(page, spy):
+def test_shading_that_reaches_the_edge_reaches_the_model_and_the_png(page, spy, tmp_path):
     quick(page)
     page.locator("#brush").fill("24")
     draw(page, [(x, row / 30) for row in range(20, 31) for x in ((0.01, 0.99), (0.99, 0.01))[row % 2]])
     generate(page)
     control = np.asarray(spy.finished[-1].control) > 0
     assert control[46:, 2:-2].all() and not control[:38].any()
+
+    picture = download(page, tmp_path / "shaded.png")
+    page.click("#clear")
+    hand_over(page, "drop", picture)
+    expect(page.get_by_role("alert")).to_contain_text("Restored")
+    assert all(marked(ink(page), (x, 0.97)) for x in (0.05, 0.5, 0.95)) and not marked(ink(page), ON_ACROSS)
 
 
 def test_an_upload_is_read_again_cropped_and_rotated_under_what_was_drawn_on_it(page, tmp_path):

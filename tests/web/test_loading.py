@@ -5,15 +5,17 @@ import json
 import threading
 import weakref
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import httpx
 import pytest
 import torch
+from gradio_client import Client, handle_file
 from huggingface_hub import constants
 from mock_hub import BASE, Stall
 from PIL import Image
-from test_server import render, sketch, until
+from test_server import TEAPOT, render, sketch, until
 
 from sdfast import Request, SdfastError
 from sdfast.adapter.accelerator import Accelerator
@@ -40,7 +42,7 @@ def waiting_for(url, route, doing, **order):
     """A visitor who has been shown this status, and hangs up when the block ends."""
     with httpx.stream("POST", f"{url}studio/{route}", json=order, timeout=60) as response:
         events = map(json.loads, response.iter_lines())
-        assert any(event["status"]["doing"].startswith(doing) for event in events)
+        assert any(event["status"]["doing"].startswith(doing) for event in islice(events, 300))  # 30 s
         yield events
 
 
@@ -74,19 +76,25 @@ def test_a_download_is_shown_shared_and_cancelled_and_holds_up_nobody_else(
         assert list(events)[-1]["error"] == "the server stopped before this was done"
 
 
-def test_an_ip_adapter_is_waited_for_beside_the_worker(url, monkeypatch):
+def test_an_ip_adapter_is_waited_for_beside_the_worker_by_the_api_and_the_page(url, monkeypatch):
     def download(extras, model, request):
         with waiting():
+            begun.set()
             while not arrived.wait(0.01):
                 report("Downloading an encoder")
         raise SdfastError("the hub is away")
 
-    arrived = threading.Event()
+    begun, arrived = threading.Event(), threading.Event()
     monkeypatch.setattr(Extras, "load", download)
-    with waiting_for(url, "render", "Downloading an encoder", sketch=sketch(), reference=sketch()) as events:
-        assert "pngs" in render(url, model="mini", settings={"size": 64, "steps": 1})
-        arrived.set()
-        assert list(events)[-1]["error"] == "the hub is away"
+    with closing(Client(url, verbose=False)) as client, ExitStack() as stack:
+        stack.callback(arrived.set)
+        call = client.submit(handle_file(TEAPOT), reference=handle_file(TEAPOT), api_name="/generate")
+        assert begun.wait(30)
+        with waiting_for(url, "render", "Downloading an", sketch=sketch(), reference=sketch()) as events:
+            assert "pngs" in render(url, model="mini", settings={"size": 64, "steps": 1})
+            arrived.set()
+            assert list(events)[-1]["error"] == "the hub is away"
+        assert "the hub is away" in str(call.exception(30))
 
 
 @pytest.fixture(scope="module")

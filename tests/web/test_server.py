@@ -355,7 +355,7 @@ def test_without_a_login_it_answers_only_its_own_page(url):
 
 
 def test_the_login_covers_every_route_and_the_cache_goes_with_the_server(make_model_cache):
-    with serve(make_model_cache(model="mini"), Access(login=("artist", "secret"))) as server:
+    with serve(make_model_cache(model="other"), Access(login=("artist", "secret"))) as server:
         cache = Path(os.environ["GRADIO_TEMP_DIR"])
         routes = [f"studio/{name}" for name in ("open", "render", "compare", "upload", "reference")]
         for route in [*routes, "gradio_api/call/generate", "gradio_api/upload"]:
