@@ -107,6 +107,22 @@ def opencl():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(absent))
 
 
+@pytest.fixture
+def loops(monkeypatch):
+    """Our loop adds `ours` for each batch, and diffusers' adds `theirs` for each step on a fused UNet."""
+    from sdfast.adapter.forwards import UNetForward
+    from sdfast.sampling.loop import Denoiser
+
+    seen = []
+
+    def spy(method, word):
+        return lambda *arguments, **options: seen.append(word) or method(*arguments, **options)
+
+    monkeypatch.setattr(Denoiser, "__call__", spy(Denoiser.__call__, "ours"))
+    monkeypatch.setattr(UNetForward, "run", spy(UNetForward.run, "theirs"))
+    return seen
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def place(request, make_pipe, monkeypatch):
     """Where to test graphs and parked weights: on a GPU, and on a CPU with stand-ins for them."""

@@ -44,7 +44,7 @@ def test_every_side_draws_stocks_picture_in_every_job(bench, tmp_path):
 
 
 @pytest.mark.parametrize("union", [False, True])
-def test_the_side_pipe_draws_stocks_sdxl_picture(make_sdxl_pipe, scribble, union):
+def test_the_side_pipe_draws_stocks_sdxl_picture(make_sdxl_pipe, scribble, loops, union):
     pipe = make_sdxl_pipe()
     if union:
         network = random_union("tiny-sdxl", "cpu", torch.float32, "cpu")
@@ -52,7 +52,10 @@ def test_the_side_pipe_draws_stocks_sdxl_picture(make_sdxl_pipe, scribble, union
     model, request = Model(pipe), Request(scribble=scribble, size=32, steps=2, seed=1, negative_prompt="")
     request = request.with_defaults(model.defaults)
     with sides.open_side("pipe", model, None, False) as side:
-        ours = side.generate(request, progress=None)
+        steps = []
+        ours = side.generate(request, progress=lambda done, total: steps.append((done, total)))
+        assert loops == (["theirs"] * 2 if union else ["ours"]) and steps == [(1, 2), (2, 2)]
+        assert list(ours.timings) == ["inputs", "prompt", "denoise", "decode"] and all(ours.timings.values())
         with pytest.raises(SdfastError, match="a scribble alone"):
             side.generate(request.replace(image=scribble), progress=None)
     assert distance(ours.images, sides.stock_generate(model)(request).images)[0] <= 1 and not ours.notices

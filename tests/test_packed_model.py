@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from loops import on_diffusers_loop
 from peft import LoraConfig
 from PIL import Image
 
@@ -168,14 +169,14 @@ def test_converting_the_pipeline_frees_what_was_packed(place, engine, base):
 
 
 @pytest.mark.parametrize("part", ["unet", "controlnet", "vae"])
-def test_an_accelerated_pipe_replays_and_notices_edits_at_once(place, scribble, part):
+def test_the_fused_forwards_replay_and_notice_edits_at_once(place, scribble, part):
     def picture():
         options = {
             "num_inference_steps": 2,
             "guidance_scale": 3,
             "generator": torch.Generator().manual_seed(0),
         }
-        return pipe("a house", scribble.resize((32, 32)), **options).images
+        return on_diffusers_loop(pipe)("a house", scribble.resize((32, 32)), **options).images
 
     pipe = sdfast.accelerate(place.pipe())
     graphs = pipe.unet.forward.tracker.accelerator.graphs_for(pipe.device)

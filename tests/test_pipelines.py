@@ -7,10 +7,10 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from loops import on_diffusers_loop
 from PIL import Image
 
 import sdfast
-from sdfast.adapter.tracker import tracker_of
 from sdfast.models.random import fill
 
 PICTURE = Image.effect_mandelbrot((32, 48), (-2, -1.5, 1, 1.5), 20).convert("RGB")
@@ -151,6 +151,17 @@ USES = {
     "sequential-offloading": (after(offload_by_layer), "offloaded"),
 }
 
+# These are ordinary calls, which `pipe(...)` runs on our loop.
+ORDINARY = {
+    "text-to-image",
+    "several-controlnets",
+    "sd-2",
+    "vae-tiling",
+    "fused-qkv",
+    "from-pipe",
+    "deepcopy",
+}
+
 
 def picture(pipe, **options):
     generator = torch.Generator().manual_seed(0)
@@ -161,20 +172,26 @@ def picture(pipe, **options):
 
 
 @pytest.mark.parametrize("name", USES)
-def test_a_use_set_up_after_accelerate_gives_stocks_result_and_says_what_stayed_stock(place, name, caplog):
+def test_a_use_set_up_after_accelerate_gives_stocks_result_and_says_what_stayed_stock(
+    place, name, loops, caplog
+):
     use, reason = USES[name]
     pipe = sdfast.accelerate(place.pipe())
     picture(pipe, image=PICTURE)  # so that its weights are packed and parked
     pipe, options = use(pipe)
-    if not all(map(tracker_of, (pipe.unet, *getattr(getattr(pipe, "controlnet", None), "nets", ())))):
-        sdfast.accelerate(pipe)  # the use brought a network of its own
-    ours = picture(pipe, **options)
+    if name in ("text-to-image", "several-controlnets", "inpainting", "sd-2"):
+        sdfast.accelerate(pipe)  # the use brought a pipeline or a network of its own
+    loops.clear()
+    ours = [picture(pipe, **options)]
+    assert ("ours" in loops) == (name in ORDINARY)
+    if name in ORDINARY:
+        ours.append(picture(on_diffusers_loop(pipe), **options))
     reports = [record.message for record in caplog.records if record.name == "sdfast"]
     assert all(reason in report for report in reports) and reports if reason else not reports
 
     stock, options = use(place.pipe())
     expected, tolerance = picture(stock, **options), 2e-4 if place.device == "cpu" else 0.03
-    assert np.abs(ours - expected).max() < tolerance < expected.std()
+    assert np.abs(np.array(ours) - expected).max() < tolerance < expected.std()
     # The offloader keeps its own copy of the weights, in the order that it found them in.
     rounding = tolerance if name == "sequential-offloading" else 0
     assert np.abs(picture(sdfast.restore(pipe), **options) - expected).max() <= rounding

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import StableDiffusionXLControlNetImg2ImgPipeline
+from loops import on_diffusers_loop
 from peft import LoraConfig
 
 from sdfast import Engine, Request, accelerate, restore
@@ -167,7 +168,8 @@ def test_an_overflowing_vae_is_rescaled_and_keeps_its_graphs(make_sdxl_pipe, pla
     decoder = tracker_of(pipe.vae.decoder).network()
     assert distance(engine.generate(request, kernels=False).images, expected) == 0
     assert distance(fused.images, expected) <= 3
-    assert distance(call(pipe, request, image=control), expected) <= 3
+    for loop in (pipe, on_diffusers_loop(pipe)):
+        assert distance(call(loop, request, image=control), expected) <= 3
     with torch.no_grad():
         assert (pipe.vae.encoder(pixels.half()) - exact).abs().max() < 0.02
     assert tracker_of(pipe.vae.decoder).network() is decoder

@@ -1,3 +1,5 @@
+"""The fused forwards, under diffusers' own loop."""
+
 import copy
 
 import pytest
@@ -5,6 +7,7 @@ import torch
 from diffusers import UNet2DConditionModel
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.resnet import ResnetBlock2D
+from loops import on_diffusers_loop
 from peft import LoraConfig
 from PIL import Image
 from recording import Parking
@@ -17,8 +20,8 @@ CONTROL = Image.effect_mandelbrot((40, 56), (-2, -1.5, 1, 1.5), 20).convert("RGB
 
 def picture(pipe, **options):
     options = {"image": CONTROL} | options if hasattr(pipe, "controlnet") else options
-    generator = torch.Generator().manual_seed(0)
-    return pipe("a house", num_inference_steps=2, generator=generator, output_type="pt", **options).images
+    generator, call = torch.Generator().manual_seed(0), on_diffusers_loop(pipe)
+    return call("a house", num_inference_steps=2, generator=generator, output_type="pt", **options).images
 
 
 def assert_matches_stock(pipe, **options):

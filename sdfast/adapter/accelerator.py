@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfast.adapter.forwards import FusedForward
 from sdfast.adapter.tracker import tracker_of
 from sdfast.backends import create_backend, why_no_kernels
 from sdfast.backends.graphs import GraphCache
@@ -89,8 +90,8 @@ class Accelerator:
         """
         denoiser = self._denoiser_of(pipe, trusting)  # it has the first claim on the card
         family = family_of(pipe)
-        text = {name: _optional(getattr(pipe, name)) for name in family.text_encoders}
-        coders = (_optional(coder, trusting) for coder in (pipe.vae.encoder, pipe.vae.decoder))
+        text = {name: self._optional(getattr(pipe, name)) for name in family.text_encoders}
+        coders = (self._optional(coder, trusting) for coder in (pipe.vae.encoder, pipe.vae.decoder))
         model = PackedModel(family, text, denoiser, *coders)
         if model != self._model:
             self._model = model
@@ -121,7 +122,7 @@ class Accelerator:
 
     def _denoiser_of(self, pipe: Any, trusting: bool) -> Denoiser | None:
         try:
-            networks = [_network(module, trusting) for module in (pipe.unet, *controlnets(pipe))]
+            networks = [self._network(module, trusting) for module in (pipe.unet, *controlnets(pipe))]
             if self._denoiser is None or self._denoiser[0] != networks:
                 unet, *others = networks
                 conditioners = [ControlNetConditioner(network, place) for place, network in enumerate(others)]
@@ -133,17 +134,18 @@ class Accelerator:
             self.report(f"the denoising loop runs on stock code: {reason}")
             return None
 
+    def _optional(self, module: Any, trusting: bool = False) -> Any:
+        try:
+            return None if module is None else self._network(module, trusting)
+        except Unsupported:
+            return None  # its own forward reports whatever it cannot accelerate
 
-def _optional(module: Any, trusting: bool = False) -> Any:
-    try:
-        return _network(module, trusting)
-    except Unsupported:
-        return None  # its own forward reports whatever it cannot accelerate
-
-
-def _network(module: Any, trusting: bool) -> Any:
-    tracker, name = tracker_of(module), type(module).__name__
-    require(tracker, f"{name} is not accelerated")
-    assert tracker is not None
-    require(not has_hooks(module), f"{name} is hooked")
-    return tracker.network(trusting=trusting)
+    def _network(self, module: Any, trusting: bool) -> Any:
+        tracker, name = tracker_of(module), type(module).__name__
+        require(tracker, f"{name} is not accelerated")
+        assert tracker is not None
+        require(tracker.accelerator is self, f"{name} was accelerated with another pipeline")
+        network = tracker.network(trusting=trusting)
+        wrapped = not isinstance(vars(module).get("forward"), FusedForward | None)
+        require(not (wrapped or has_hooks(module)), f"{name} is hooked")
+        return network

@@ -22,6 +22,7 @@ from sdfast.adapter.forwards import (
     UnionForward,
     ViTForward,
 )
+from sdfast.adapter.pipelines import give_back_calls, take_over_calls
 from sdfast.adapter.tracker import Pack, Tracker, tracker_of
 from sdfast.blocks import vae
 from sdfast.blocks.controlnet import ControlNet, UnionControlNet
@@ -46,7 +47,7 @@ KINDS: dict[type, tuple[type[Network], type[FusedForward] | None]] = {
     stock_vae.EncoderTiny: (vae.TinyEncoder, CoderForward),
     stock_vae.DecoderTiny: (vae.TinyDecoder, CoderForward),
     ViTModel: (VisionTransformer, ViTForward),
-    CLIPTextModel: (TextEncoder, None),  # only the engine's loop replays these
+    CLIPTextModel: (TextEncoder, None),  # only our own loop replays these
     CLIPTextModelWithProjection: (TextEncoder, None),
 }
 _TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
@@ -67,6 +68,7 @@ def restore(pipe: Pipeline) -> Pipeline:
     for module, _ in _modules(pipe):
         _detach(module)
     _update_upcast(pipe)
+    give_back_calls(pipe)
     return pipe
 
 
@@ -92,6 +94,7 @@ def install(pipe: Any, accelerator: Accelerator) -> None:
                 f"{type(owner).__name__} runs on stock code: it is unknown, hooked or offloaded"
             )
     _update_upcast(pipe)
+    take_over_calls(pipe)
 
 
 @contextmanager

@@ -19,6 +19,12 @@ class Text(NamedTuple):
     tokens: Tensor  # [texts, length, width]
     pooled: Tensor | None = None  # [texts, width]
 
+    @staticmethod
+    def join(texts: Sequence["Text"]) -> "Text":
+        """A batch's, from each image's own."""
+        parts = [part for part in zip(*texts, strict=True) if part[0] is not None]
+        return Text(*(torch.stack(part, dim=1).flatten(0, 1) for part in parts))
+
 
 @dataclass(frozen=True)
 class Family:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from sdfast.backends.graphs import GraphCache, Recordable
@@ -15,8 +16,7 @@ from sdfast.backends.reference import Backend
 from sdfast.blocks.controlnet import ControlNet
 from sdfast.blocks.layers import Conditioning
 from sdfast.blocks.unet import UNetEncoder
-from sdfast.sampling.schedule import Schedule
-from sdfast.sampling.spec import Batch
+from sdfast.sampling.spec import Batch, Timesteps
 
 # Takes a backend, a part of the UNet's features and which part that is, and adds its residuals to them.
 Steer = Callable[[Backend, Sequence[Activation], slice], list[Activation]]
@@ -33,7 +33,10 @@ class Conditioner(Protocol):
     @property
     def capturable(self) -> bool: ...
 
-    def prepare(self, graphs: GraphCache, batch: Batch, schedule: Schedule) -> Inputs:
+    @property
+    def fallbacks(self) -> list[str]: ...
+
+    def prepare(self, graphs: GraphCache, batch: Batch, timesteps: Timesteps) -> Inputs:
         """Once for a batch. Empty if the batch does not use it, and then the steps leave it out."""
 
     def apply(self, ops: Backend, latents: Tensor, fixed: list[Tensor], rows: list[Tensor]) -> Steer:
@@ -47,9 +50,9 @@ class TimeAndText:
         self._network = network
         self._plain_times = lru_cache(maxsize=8)(partial(_embed_times, network, None))
 
-    def prepare(self, graphs: GraphCache, batch: Batch, schedule: Schedule) -> Inputs:
+    def prepare(self, graphs: GraphCache, batch: Batch, timesteps: Timesteps) -> Inputs:
         network, text = self._network, batch.text.tokens
-        times = _embed_times(network, batch.added, schedule) if batch.added else self._plain_times(schedule)
+        times = _embed_times(network, batch.added, timesteps) if batch.added else self._plain_times(timesteps)
         return Inputs([text, graphs.run(network.project_text, text=text)], [times])
 
     def conditioning(self, fixed: list[Tensor], rows: list[Tensor]) -> Conditioning:
@@ -61,9 +64,9 @@ class TimeAndText:
         return Conditioning(time, shifts, *fixed)
 
 
-def _embed_times(network: UNetEncoder, added: dict[str, Tensor] | None, schedule: Schedule) -> Tensor:
+def _embed_times(network: UNetEncoder, added: dict[str, Tensor] | None, timesteps: Timesteps) -> Tensor:
     """[steps, texts or 1, width]: the time embedding's projections, and then itself."""
-    time = network.add_to_time(network.embed_time(schedule.timesteps)[:, None], added)
+    time = network.add_to_time(network.embed_time(torch.tensor(timesteps))[:, None], added)
     return torch.cat([network.project_time(time), time], dim=-1)
 
 
@@ -76,7 +79,11 @@ class ControlNetConditioner(Recordable):
     def capturable(self) -> bool:
         return self.network.capturable
 
-    def prepare(self, graphs: GraphCache, batch: Batch, schedule: Schedule) -> Inputs:
+    @property
+    def fallbacks(self) -> list[str]:
+        return self.network.fallbacks
+
+    def prepare(self, graphs: GraphCache, batch: Batch, timesteps: Timesteps) -> Inputs:
         if self._place not in batch.specs[0].controls:
             return Inputs([], [])
         device, maps = self.network.device, [spec.controls[self._place].map for spec in batch.specs]
@@ -86,16 +93,12 @@ class ControlNetConditioner(Recordable):
                 batch, added=(batch.added or {}) | {"control_type": upload(self._type(mode), device)}
             )
         hints = {
-            key: graphs.run(
-                self.embed_map, pixels=upload(torch.from_numpy(np.array(each)), device), mode=mode
-            )
+            key: graphs.run(self.embed_map, pixels=upload(_as_tensor(each), device), mode=mode)
             for key, each in {id(each): each for each in maps}.items()
         }
         hint = torch.cat([hints[id(each)] for each in maps])
-        fixed, by_step = self._time_and_text.prepare(graphs, batch, schedule)
-        return Inputs(
-            [*fixed, hint], [*by_step, upload(self._scales(batch, len(schedule.timesteps)), device)]
-        )
+        fixed, by_step = self._time_and_text.prepare(graphs, batch, timesteps)
+        return Inputs([*fixed, hint], [*by_step, upload(self._scales(batch, len(timesteps)), device)])
 
     def apply(self, ops: Backend, latents: Tensor, fixed: list[Tensor], rows: list[Tensor]) -> Steer:
         features = self.network.encode(
@@ -104,7 +107,8 @@ class ControlNetConditioner(Recordable):
         return lambda ops, targets, part: self.network.steer(ops, features, rows[-1], targets, part)
 
     def embed_map(self, ops: Backend, pixels: Tensor, mode: int | None) -> Tensor:
-        levels = (pixels / 255).to(self.network.conv_in.weight.dtype).view(1, *pixels.shape[:2], -1)
+        levels = pixels if pixels.is_floating_point() else pixels / 255
+        levels = levels.to(self.network.conv_in.weight.dtype).view(1, *pixels.shape[:2], -1)
         modes: dict[str, Any] = {} if mode is None else {"modes": (mode,)}
         return self.network.embed_hint(ops, levels.expand(-1, -1, -1, 3).contiguous(), **modes)
 
@@ -125,6 +129,10 @@ class ControlNetConditioner(Recordable):
         return torch.cat(
             [scales * torch.tensor([not spec.guess_mode for spec in batch.specs]), scales], dim=-1
         )
+
+
+def _as_tensor(picture: Image.Image | Tensor) -> Tensor:
+    return picture if isinstance(picture, Tensor) else torch.from_numpy(np.array(picture))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -21,14 +21,14 @@ def decode_images(pipe: Any, decode: Decode, latents: Tensor, notices: list[str]
     unscaled = unscale_latents(pipe, latents.contiguous())
     pixels = decode(unscaled)
     finite = pixels.isfinite().all()  # queued while the decoder still runs
-    images = _to_images(pixels)
+    images = to_images(pixels)
     if not finite:
         if not latents.isfinite().all():
             raise SdfastError("denoising overflowed: lower the guidance or LoRA weights, or use bfloat16")
         notices.append("The VAE overflowed, so the picture was decoded again in float32.")
         wide = _in_float32(pipe.vae)
         images = [
-            image for part in unscaled.float().split(1) for image in _to_images(wide.decode(part).sample)
+            image for part in unscaled.float().split(1) for image in to_images(wide.decode(part).sample)
         ]
     return _withhold_unsafe(pipe, images, notices) if getattr(pipe, "safety_checker", None) else images
 
@@ -49,7 +49,7 @@ def latent_moments(pipe: Any, like: Tensor) -> list[Tensor]:
     return [torch.tensor(values).view(1, -1, 1, 1).to(like) for values in moments]
 
 
-def _to_images(pixels: Tensor) -> list[Image.Image]:
+def to_images(pixels: Tensor) -> list[Image.Image]:
     """Rounds as diffusers does, but on the device, and in Pillow's own layout of four bytes to a pixel."""
     levels = (pixels * 0.5 + 0.5).clamp(0, 1).float().mul(255).round().to(torch.uint8)
     padded = F.pad(channels_last(levels), (0, 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,9 +14,17 @@ from sdfast.blocks.packing import require
 from sdfast.blocks.unet import UNet
 from sdfast.sampling.conditioners import Conditioner, TimeAndText
 from sdfast.sampling.image_prompt import ImagePrompt
-from sdfast.sampling.schedule import Schedule
-from sdfast.sampling.spec import Batch, Progress
-from sdfast.sampling.terms import Encoded, Terms
+from sdfast.sampling.spec import Batch, Progress, Timesteps
+
+
+class Sampler(Protocol):
+    """What leads from one step's prediction to the next step's latents, both channels-last."""
+
+    timesteps: Timesteps
+
+    def start(self) -> Tensor: ...
+
+    def advance(self, ops: Backend, step: int, prediction: Tensor) -> Tensor: ...
 
 
 class Denoiser(Recordable):
@@ -30,33 +39,35 @@ class Denoiser(Recordable):
     def capturable(self) -> bool:
         return self.unet.capturable and all(conditioner.capturable for conditioner in self.conditioners)
 
+    @property
+    def fallbacks(self) -> list[str]:
+        """Why some layers run on stock code."""
+        return [*self.unet.fallbacks, *(reason for each in self.conditioners for reason in each.fallbacks)]
+
     def __call__(
         self,
         batch: Batch,
-        schedule: Schedule,
-        size: tuple[int, int],
-        image: Encoded | None,
+        sampler: Sampler,
         progress: Progress | None,
-        verify: Callable[[], None],
+        verify: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        """Latents [images, channels, height, width], of this width and height."""
-        steps, head = len(schedule.timesteps), self.unet.head.conv.weight
-        terms = Terms(batch, schedule, (len(head), size[1], size[0]), head, image)
+        """Latents [images, channels, height, width]."""
+        timesteps, steps = sampler.timesteps, len(sampler.timesteps)
         reference = [self._image_prompt(batch.adapter).prepare(self._graphs, batch)] if batch.adapter else []
-        inputs = [self._time_and_text.prepare(self._graphs, batch, schedule)]
+        inputs = [self._time_and_text.prepare(self._graphs, batch, timesteps)]
         inputs[0].fixed.extend(reference)
-        inputs += [conditioner.prepare(self._graphs, batch, schedule) for conditioner in self.conditioners]
+        inputs += [conditioner.prepare(self._graphs, batch, timesteps) for conditioner in self.conditioners]
 
         def rows(step: int) -> list[list[Tensor]]:
             return [[table[step] for table in each.by_step] for each in inputs]
 
-        latents, pace = terms.start(), _Pace(self.device, steps, progress)
+        latents, pace = sampler.start(), _Pace(self.device, steps, progress)
         predict = self._graphs.bind(
             self.predict, latents=latents, fixed=[each.fixed for each in inputs], rows=rows(0)
         )
         for step in range(steps):
             prediction = predict(latents=latents, rows=rows(step)) if step else predict()
-            latents = terms.advance(self.ops, step, prediction)
+            latents = sampler.advance(self.ops, step, prediction)
             if step == min(3, steps - 1):
                 verify()  # it takes milliseconds, so the GPU gets some steps to go on with first
             pace.queued(step + 1)

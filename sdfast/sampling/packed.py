@@ -23,7 +23,7 @@ from sdfast.sampling.loop import Denoiser
 from sdfast.sampling.schedule import make_schedule
 from sdfast.sampling.spec import Batch, Progress
 from sdfast.sampling.stock import StockStages
-from sdfast.sampling.terms import Encoded
+from sdfast.sampling.terms import Encoded, Terms
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ class PackedStages(StockStages):
         image = self._encode(batch) if batch.sampling.reads_image else None  # first, to keep the GPU busy
         width, height = (side // self.pipe.vae_scale_factor for side in batch.size)
         schedule = make_schedule(self.pipe.scheduler.config, batch.sampling)
-        return self.model.denoiser(batch, schedule, (width, height), image, progress, self.owner.verify)
+        head = self.model.denoiser.unet.head.conv.weight
+        terms = Terms(batch, schedule, (len(head), height, width), head, image)
+        return self.model.denoiser(batch, terms, progress, self.owner.verify)
 
     def _encode(self, batch: Batch) -> Encoded:
         """Each distinct image once."""

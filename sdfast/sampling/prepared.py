@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import torch
 from PIL import Image
 
 from sdfast.inputs.guides import fit_map, read_map, read_reference
@@ -136,8 +135,7 @@ def make_batch(stages: StockStages, wanted: Wanted) -> Batch:
     """Encodes each job's prompts once, for all of its images."""
     first = wanted[0][0]
     encoded = {job: stages.encode_prompts(job.prompts, job.request.clip_skip) for job in dict(wanted)}
-    parts = zip(*(encoded[job] for job, _ in wanted), strict=True)
-    text = Text(*(None if part[0] is None else torch.stack(part, dim=1).flatten(0, 1) for part in parts))  # type: ignore[arg-type]
+    text = Text.join([encoded[job] for job, _ in wanted])
     added = stages.family.added_conditioning(text, first.size)
     return Batch(
         [job.spec(index) for job, index in wanted], first.size, first.sampling, text, added, first.adapter

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
 from sdfast.models.family import Text
@@ -12,13 +12,14 @@ from sdfast.models.ip_adapter import IpAdapter
 from sdfast.sampling.schedule import Sampling
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
+Timesteps = tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class Control:
     """What one ControlNet reads for one image."""
 
-    map: Image.Image  # in mode L or RGB, at the image's size
+    map: Any  # at the image's size: a PIL image in mode L or RGB, or a tensor [height, width, 3] from 0 to 1
     strength: float
     start: float  # the shares of the steps between which it steers
     end: float

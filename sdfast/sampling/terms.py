@@ -30,6 +30,7 @@ class Terms:
     ) -> None:
         """Begins to draw noise of this shape, channels first, for a model whose weights are `like`."""
         self._batch, self._schedule, self._shape, self._image = batch, schedule, shape, image
+        self.timesteps = tuple(schedule.timesteps.tolist())
         self._device, self._dtype = like.device, like.dtype
         # Diffusers samples the image before it draws the first noise, and the masked image after it.
         sample = [image.mean.dtype] if image and image.deviation is not None else []

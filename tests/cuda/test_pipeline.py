@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from loops import on_diffusers_loop
 from PIL import Image
 
 import sdfast
@@ -128,14 +129,16 @@ def test_an_accelerated_network_can_leave_the_gpu(make_pipe):
     assert (after - before).norm() < 0.02 * before.norm()
 
 
-def test_an_accelerated_pipe_gives_the_stock_picture_and_restores_its_bits(model, base):
-    def picture(seed=1):
+def test_an_accelerated_pipe_gives_the_stock_picture_and_restores_its_bits(model, base, loops):
+    def picture(call=model.pipe, seed=1):
         generator = torch.Generator().manual_seed(seed)
-        return model.pipe("a house", base.scribble, num_inference_steps=4, generator=generator).images
+        return call("a house", base.scribble, num_inference_steps=4, generator=generator).images
 
     sdfast.restore(model.pipe)
     stock, other = picture(), picture(seed=2)
     sdfast.accelerate(model.pipe)
-    assert 0 < error(picture(), stock) < 0.05 * error(other, stock)
+    for call in (model.pipe, on_diffusers_loop(model.pipe)):
+        assert 0 < error(picture(call), stock) < 0.05 * error(other, stock)
+    assert loops == ["ours"] + ["theirs"] * 4
     sdfast.restore(model.pipe)
     assert picture() == stock
