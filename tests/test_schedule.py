@@ -48,7 +48,8 @@ def by_table(config, sampling, dtype):
     schedule, predict = make_schedule(config, sampling), ideal_model(config)
     terms = torch.zeros(schedule.weights.shape[1], *SHAPE)
     with ThreadPoolExecutor(1) as threads:
-        noise = Noise([5], SHAPE, dtype, schedule, threads)
+        later = [schedule.step_noise_dtype or dtype] * (schedule.draws - 1)
+        noise = Noise([5], SHAPE, [dtype, *later], threads)
         for draw in range(schedule.draws):
             terms[draw] = noise.take()[0]
     for step, timestep in enumerate(schedule.timesteps):
