@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -189,13 +190,15 @@ class Engine:
             with stock(self.pipe):  # switching sides is no part of stock's time
                 yield StockStages(self.pipe), Stopwatch(self._device)
             return
-        stopwatch, graphs = Stopwatch(self._device), self._accelerator.graphs_for(self._device)
+        device = self._device
+        stopwatch, graphs = Stopwatch(device), self._accelerator.graphs_for(device)
         install(self.pipe, self._accelerator)
         trusting = graphs.recorder is not None  # otherwise the host has no time to spare for looking later
         model = self._within_memory(lambda: self._accelerator.packed_model(self.pipe, trusting), tries=2)
         if model is None:
             raise SdfastError(f"out of memory while packing {self.model.name}: try the low-memory mode")
 
+        @cache
         def verify() -> None:
             if trusting:
                 with graphs.streams.aside():

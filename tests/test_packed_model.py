@@ -12,6 +12,7 @@ from PIL import Image
 
 import sdfast
 from sdfast import Engine, Request
+from sdfast.adapter.watch import Watch
 from sdfast.backends.graphs import GraphCache
 from sdfast.backends.operands import Conv, Linear
 
@@ -126,12 +127,38 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_outside_edit_shows_in_the_next_picture_for_the_price_of_a_few_steps(engine, base, edit):
-    before, steps = engine.generate(base).images, []
+def test_an_outside_edit_shows_in_the_next_picture(engine, base, edit):
+    before = engine.generate(base).images
     EDITS[edit](engine.pipe)
-    after = engine.generate(base, progress=lambda done, total: steps.append(done)).images
-    stock = engine.generate(base, kernels=False).images
-    assert error(after, stock) < 0.3 * error(before, stock) and steps in ([1, 2], [1, 1, 2])
+    after, stock = (engine.generate(base, kernels).images for kernels in (True, False))
+    assert error(after, stock) < 0.3 * error(before, stock)
+
+
+@pytest.mark.parametrize(("steps", "unchecked"), [(2, 2), (7, 4)])
+def test_edits_are_looked_for_once_and_with_work_queued(engine, base, monkeypatch, steps, unchecked):
+    engine.generate(base)
+    events, changed = [], Watch.changed
+    monkeypatch.setattr(Watch, "changed", lambda watch: events.append("look") or changed(watch))
+    engine.generate(base.replace(steps=steps), progress=lambda *_: events.append("step"))
+    assert events == ["step"] * unchecked + ["look"] * 5 + ["step"] * (steps - unchecked)
+
+
+def test_a_new_token_never_meets_the_old_embedding_table(engine, base):
+    engine.generate(base)
+    engine.pipe.load_textual_inversion({"<toy>": torch.linspace(-3, 3, 32)})
+    request = base.replace(prompt="a <toy>")
+    ours, stock = (engine.generate(request, kernels).images for kernels in (True, False))
+    assert error(ours, stock) < 0.3 * error(engine.generate(base).images, stock)
+
+
+def test_an_edited_text_encoder_is_not_recorded_as_the_old_one(engine, base):
+    engine.generate(base)
+    engine.pipe.text_encoder.get_input_embeddings().register_forward_hook(
+        lambda *io: io[2] / float(io[2].max())  # which no graph can do
+    )
+    request = base.replace(guidance=1)
+    ours, stock = (engine.generate(request, kernels).images for kernels in (True, False))
+    assert error(ours, stock) < 0.3 * error(engine.generate(base).images, stock)
 
 
 def test_a_change_makes_a_new_model_that_shares_the_rest_and_ends_the_old_graphs(engine, base):

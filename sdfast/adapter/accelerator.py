@@ -86,11 +86,11 @@ class Accelerator:
         """The model that an installed pipeline makes now: the last one again, unless it has been edited.
 
         Looking for edits takes milliseconds. With `trusting`, that is left to a later `verify`, for which the
-        GPU need not wait. Text encoders are looked at now, since an old one would fail on a new token.
+        GPU need not wait.
         """
         denoiser = self._denoiser_of(pipe, trusting)  # it has the first claim on the card
         family = family_of(pipe)
-        text = {name: self._optional(getattr(pipe, name)) for name in family.text_encoders}
+        text = {name: self._optional(getattr(pipe, name), trusting) for name in family.text_encoders}
         coders = (self._optional(coder, trusting) for coder in (pipe.vae.encoder, pipe.vae.decoder))
         model = PackedModel(family, text, denoiser, *coders)
         if model != self._model:
@@ -99,7 +99,8 @@ class Accelerator:
 
     def verify(self, pipe: Any) -> None:
         """Raises Edited if a trusted model is out of date."""
-        trackers = map(tracker_of, (pipe.unet, *controlnets(pipe), pipe.vae.encoder, pipe.vae.decoder))
+        text = (getattr(pipe, name) for name in family_of(pipe).text_encoders)
+        trackers = map(tracker_of, (pipe.unet, *controlnets(pipe), *text, pipe.vae.encoder, pipe.vae.decoder))
         if [tracker for tracker in trackers if tracker and tracker.notice_edits()]:
             raise Edited
 
@@ -134,7 +135,7 @@ class Accelerator:
             self.report(f"the denoising loop runs on stock code: {reason}")
             return None
 
-    def _optional(self, module: Any, trusting: bool = False) -> Any:
+    def _optional(self, module: Any, trusting: bool) -> Any:
         try:
             return None if module is None else self._network(module, trusting)
         except Unsupported:

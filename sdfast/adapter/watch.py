@@ -42,7 +42,8 @@ class Watch(Recordable):
         self._structure, self._values = _copy(self._read_structure()), torch.cat(self._samples)
 
     def changed(self) -> bool:
-        return self._read_structure() != self._structure or bool(self._graphs.run(self.values_differ))
+        differ = self._graphs.run(self.values_differ)  # queued first, to be ready when it is read
+        return self._read_structure() != self._structure or bool(differ)
 
     def values_differ(self, ops: Backend) -> Tensor:
         return (torch.cat(self._samples) != self._values).any()

@@ -62,7 +62,7 @@ class GraphCache:
         self.streams = Streams(device)
         self.recorder = recorder.recorder_for(self.streams)
         self.recordings = 0
-        self._rehearsed: set[Hashable] = set()
+        self._rehearsed: set[tuple[Any, ...]] = set()
         self._graphs: WeakKeyDictionary[Recordable, dict[Hashable, Graph]] = WeakKeyDictionary()
 
     def bind(self, method: Any, **inputs: Any) -> Callable[..., Any]:
@@ -70,7 +70,7 @@ class GraphCache:
         owner = method.__self__
         if self.recorder is None or not owner.capturable:
             return lambda **changed: method(owner.ops, **inputs | changed)
-        key = method.__name__, *map(_signature, inputs.values())
+        key = _key(method, inputs)
         if graph := self._graphs.get(owner, {}).get(key):
             graph.load(inputs)
             return graph
@@ -87,11 +87,18 @@ class GraphCache:
     def run(self, method: Any, **inputs: Any) -> Any:
         return self.bind(method, **inputs)()
 
+    def holds(self, method: Any, **inputs: Any) -> bool:
+        return _key(method, inputs) in self._graphs.get(method.__self__, ())
+
     def clear(self) -> None:
         self._graphs.clear()
 
     def __len__(self) -> int:
         return sum(map(len, self._graphs.values()))
+
+
+def _key(method: Any, inputs: dict[str, Any]) -> Hashable:
+    return method.__name__, *map(_signature, inputs.values())
 
 
 def _signature(value: Any) -> Hashable:

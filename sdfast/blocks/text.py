@@ -15,6 +15,7 @@ class TextEncoder(Network):
     def __init__(self, model: Any, packer: Packer) -> None:
         require(not any(map(has_hooks, model.modules())), "it is hooked")
         super().__init__(model, packer)
+        self.vocabulary_size = len(model.get_input_embeddings().weight)
 
     @property
     def capturable(self) -> bool:

@@ -74,6 +74,7 @@ class ControlNetConditioner(Recordable):
     def __init__(self, network: ControlNet, place: int) -> None:
         self.network, self.ops, self._place = network, network.ops, place
         self._time_and_text = TimeAndText(network)
+        self._scales = lru_cache(maxsize=8)(partial(_scale_residuals, network))
 
     @property
     def capturable(self) -> bool:
@@ -86,8 +87,8 @@ class ControlNetConditioner(Recordable):
     def prepare(self, graphs: GraphCache, batch: Batch, timesteps: Timesteps) -> Inputs:
         if self._place not in batch.specs[0].controls:
             return Inputs([], [])
-        device, maps = self.network.device, [spec.controls[self._place].map for spec in batch.specs]
-        mode = batch.specs[0].controls[self._place].mode
+        controls, steps = [spec.controls[self._place] for spec in batch.specs], len(timesteps)
+        device, maps, mode = self.network.device, [each.map for each in controls], controls[0].mode
         if mode is not None:
             batch = replace(
                 batch, added=(batch.added or {}) | {"control_type": upload(self._type(mode), device)}
@@ -98,7 +99,9 @@ class ControlNetConditioner(Recordable):
         }
         hint = torch.cat([hints[id(each)] for each in maps])
         fixed, by_step = self._time_and_text.prepare(graphs, batch, timesteps)
-        return Inputs([*fixed, hint], [*by_step, upload(self._scales(batch, len(timesteps)), device)])
+        strengths = tuple(tuple(each.strength_at(step, steps) for each in controls) for step in range(steps))
+        scales = self._scales(strengths, tuple(bool(spec.guess_mode) for spec in batch.specs), batch.guided)
+        return Inputs([*fixed, hint], [*by_step, scales])
 
     def apply(self, ops: Backend, latents: Tensor, fixed: list[Tensor], rows: list[Tensor]) -> Steer:
         features = self.network.encode(
@@ -115,20 +118,15 @@ class ControlNetConditioner(Recordable):
     def _type(self, mode: int) -> Tensor:
         return torch.eye(len(self.network.model.task_embedding))[None, mode]
 
-    def _scales(self, batch: Batch, steps: int) -> Tensor:
-        """[steps, residuals, texts]. In guess mode the unconditional half gets no residuals."""
-        controls = [spec.controls[self._place] for spec in batch.specs]
-        strengths = torch.tensor(
-            [[each.strength_at(step, steps) for each in controls] for step in range(steps)]
-        )
-        scales = strengths[:, None] * torch.stack(
-            [self.network.fade(spec.guess_mode) for spec in batch.specs], 1
-        )
-        if not batch.guided:
-            return scales
-        return torch.cat(
-            [scales * torch.tensor([not spec.guess_mode for spec in batch.specs]), scales], dim=-1
-        )
+
+def _scale_residuals(
+    network: ControlNet, strengths: tuple[tuple[float, ...], ...], guessing: tuple[bool, ...], guided: bool
+) -> Tensor:
+    """[steps, residuals, texts] from [steps, images]. In guess mode the unconditional half gets none."""
+    scales = torch.tensor(strengths)[:, None] * torch.stack(list(map(network.fade, guessing)), 1)
+    if guided:
+        scales = torch.cat([scales * ~torch.tensor(guessing), scales], dim=-1)
+    return upload(scales, network.device)
 
 
 def _as_tensor(picture: Image.Image | Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class Denoiser(Recordable):
         for step in range(steps):
             prediction = predict(latents=latents, rows=rows(step)) if step else predict()
             latents = sampler.advance(self.ops, step, prediction)
-            if step == min(3, steps - 1):
+            if step == 4:
                 verify()  # it takes milliseconds, so the GPU gets some steps to go on with first
             pace.queued(step + 1)
         return channels_first(latents)

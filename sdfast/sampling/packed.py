@@ -45,7 +45,7 @@ class Owner(NamedTuple):
 
     report: Callable[[str], None]
     make_room: Callable[[], None]  # after memory has run out
-    verify: Callable[[], None] = lambda: None  # raises if the model is out of date
+    verify: Callable[[], None] = lambda: None  # raises if the model is out of date. Free once it has passed
 
 
 class PackedStages(StockStages):
@@ -59,9 +59,11 @@ class PackedStages(StockStages):
     def encode_text(self, encoder: str, ids: Tensor, layer: int, normalised: bool) -> list[Tensor]:
         if (network := self.model.text[encoder]) is None:
             return super().encode_text(encoder, ids, layer, normalised)
-        return self.graphs.run(
-            network.forward, ids=ids.to(network.device), layer=layer, normalised=normalised
-        )
+        inputs = {"ids": upload(ids, network.device), "layer": layer, "normalised": normalised}
+        # An old graph would fail on a new token, and a new one is recorded from the stock modules.
+        if ids.numpy().max() >= network.vocabulary_size or not self.graphs.holds(network.forward, **inputs):
+            self.owner.verify()
+        return self.graphs.run(network.forward, **inputs)
 
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
         if self.model.denoiser is None or (batch.adapter and self.model.denoiser.unet.fallbacks):
@@ -100,6 +102,11 @@ class PackedStages(StockStages):
         return output if getattr(vae, "quant_conv", None) is None else vae.quant_conv(output)
 
     def decode(self, latents: Tensor) -> Tensor:
+        pixels = self._run_decoder(latents)
+        self.owner.verify()  # if a short loop has not, now that the GPU has all of the picture queued
+        return pixels
+
+    def _run_decoder(self, latents: Tensor) -> Tensor:
         vae, decoder = self.pipe.vae, self.model.decoder
         if decoder is None:
             return super().decode(latents)
