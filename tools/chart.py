@@ -86,7 +86,7 @@ def _footnotes(report: Report, comparisons: Sequence[Comparison]) -> list[str]:
     method = "Medians, from a new prompt and scribble to the picture."
     notes = [f"{environment.device}, {comparisons[0].dtype}, torch {environment.versions['torch']}. {method}"]
     if any(each.get("sm80") for each in comparisons):
-        notes.append("The mma.sync path is what RTX cards run: here on this card, held to their shared memory.")
+        notes.append("The mma.sync path is what RTX cards run: here held to their shared memory.")
     notes += [notice for each in comparisons for notice in each.notices]
     return [line for note in notes for line in textwrap.wrap(note, 106)]
 
