@@ -183,6 +183,7 @@ class Engine:
             low_memory.arrange_for_kernels(self.pipe, self.backend, self._device)
         else:
             low_memory.arrange_for_stock(self.pipe, self._device)
+        low_memory.bring_within_reach(self.model.extras.networks(self.pipe), self.backend, self._device)
 
     @contextmanager
     def _stages(self, kernels: bool, notices: list[str]) -> Iterator[tuple[StockStages, Stopwatch]]:
@@ -223,7 +224,8 @@ class Engine:
             return images
         if alone:
             width, height = wanted[0][0].size
-            raise SdfastError(f"out of memory at {width}x{height}: try a smaller size or the low-memory mode")
+            otherwise = "" if self.model.low_memory else " or the low-memory mode"
+            raise SdfastError(f"out of memory at {width}x{height}: try a smaller size{otherwise}")
         half = len(wanted) // 2
         return self._fit(render, wanted[:half]) + self._fit(render, wanted[half:])
 

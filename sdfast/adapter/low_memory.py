@@ -1,5 +1,6 @@
 """The low-memory mode's two arrangements of a pipeline. Both keep its weights in the computer's memory."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,16 +22,24 @@ def arrange_for_kernels(pipe: Any, ops: Backend, device: torch.device) -> None:
     """The card sees all weights where they lie, and packing brings it as many as it has room for."""
     if not is_offloaded(pipe):
         return
+    pipe.remove_all_hooks()
+    parts = [part for part in pipe.components.values() if isinstance(part, nn.Module)]
+    for part in parts:
+        vars(part).pop("forward", None)  # which a removed hook leaves behind
+        part.cpu()  # stock code that ran out of memory has left the card full
+    bring_within_reach(parts, ops, device)
+
+
+def bring_within_reach(networks: Iterable[nn.Module], ops: Backend, device: torch.device) -> None:
+    """Lets the card read those that are on the CPU with no offloading, as stock code and ours both can."""
 
     def place(tensor: Tensor) -> Tensor:
         on_card = tensor.to(device)
         return ops.park(on_card) if tensor.nbytes >= _SMALLEST_PARKED else on_card
 
-    pipe.remove_all_hooks()
-    for part in pipe.components.values():
-        if isinstance(part, nn.Module):
-            vars(part).pop("forward", None)  # which a removed hook leaves behind
-            part._apply(place)
+    for network in networks:
+        if next(network.parameters()).is_cpu and not hasattr(network, "_hf_hook"):
+            network._apply(place)
 
 
 def arrange_for_stock(pipe: Any, device: torch.device) -> None:

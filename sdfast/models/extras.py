@@ -36,7 +36,11 @@ class Extras:
         unloaded = any(key not in self._places for key in _keys(request.controls))
         if unloaded or (request.uses_reference and not self.adapter):
             return True
-        return bool(request.controls or request.uses_reference) and self._home != _home_of(model.pipe)
+        return bool(request.controls or request.uses_reference) and self._home != _home_of(model)
+
+    def networks(self, pipe: Any) -> list[torch.nn.Module]:
+        adapter = [self.adapter.encoder, self.adapter.own_networks] if self.adapter else []
+        return [*adapter, *controlnets(pipe)]
 
     def places(self, request: Request) -> list[int]:
         return [self._places[key] for key in _keys(request.controls)]
@@ -54,10 +58,9 @@ class Extras:
                         model, source, standard
                     )
                 self._places[source, use] = add_controlnet(model.pipe, network)
-        home = _home_of(model.pipe)
+        home = _home_of(model)
         if self._home not in (None, home):  # they are no components, so `pipe.to` has left them behind
-            adapter = [self.adapter.encoder, self.adapter.own_networks] if self.adapter else []
-            torch.nn.ModuleList([*adapter, *controlnets(model.pipe)]).to(*home)
+            torch.nn.ModuleList(self.networks(model.pipe)).to(*home)
         self._home = home
 
     def _load_adapter(self, model: "Model", standard: Recipe) -> IpAdapter:
@@ -70,7 +73,7 @@ class Extras:
                 "built otherwise. Leave the reference out, or choose another model"
             )
         sources = str(own.ip_adapter or standard.ip_adapter), str(own.image_encoder or standard.image_encoder)
-        return load_ip_adapter(unet, *sources, unet.device)
+        return load_ip_adapter(unet, *sources, _home_of(model)[0])
 
     def _find_controlnet(self, model: "Model", source: str) -> Any:
         """One network can read several maps. A pipeline's own go by their places, the scribble's being 0."""
@@ -97,9 +100,11 @@ def check_modes(pipe: Any, modes: dict[int, int | None]) -> None:
             raise SdfastError(f"this Union ControlNet needs a mode from 0 to {count - 1}, such as mode=depth")
 
 
-def _home_of(pipe: Any) -> tuple[torch.device, torch.dtype]:
-    weight = next(pipe.unet.parameters())
-    return torch.device("cpu") if hasattr(pipe.unet, "_hf_hook") else weight.device, weight.dtype
+def _home_of(model: "Model") -> tuple[torch.device, torch.dtype]:
+    """The low-memory mode takes its networks from the CPU."""
+    weight = next(model.pipe.unet.parameters())
+    device = model.pipe._execution_device if hasattr(model.pipe.unet, "_hf_hook") else weight.device
+    return torch.device("cpu") if model.low_memory and device.type == "cuda" else device, weight.dtype
 
 
 def _keys(controls: Sequence[ControlInput]) -> list[tuple[str, int]]:
@@ -119,7 +124,7 @@ def _load_controlnet(model: "Model", source: str, standard: Recipe) -> Any:
     else:
         network = NetworkSource("controlnet", found)
     checks.check_controlnet(network, network.config, model.pipe.unet.config)
-    return network.load(model.pipe.unet.dtype).to(model.pipe._execution_device)
+    return network.load(model.pipe.unet.dtype).to(_home_of(model)[0])
 
 
 @contextmanager

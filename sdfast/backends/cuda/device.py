@@ -14,6 +14,8 @@ from sdfast.backends.cuda.compiler import Build, compilers
 from sdfast.backends.cuda.driver import checked, current, driver
 from sdfast.backends.cuda.sources import Kernel, arguments_type
 
+_MOST_STREAMS = 256  # twice as many as PyTorch has
+
 
 class Launch(NamedTuple):
     """All of a launch but its arguments."""
@@ -36,7 +38,9 @@ class Device:
         self._modules: dict[Kernel, Any] = {}
         self._functions: dict[tuple[Kernel, str | None], tuple[Any, int]] = {}
         self._awaited: list[Launch] = []
-        self._counters: dict[int, Tensor] = {}
+        # Made now: while a graph is recorded, they would get memory that other graphs use for their work.
+        self._counters = torch.zeros(_MOST_STREAMS, 1 << 10, dtype=torch.int32, device=device)
+        self._streams: dict[int, int] = {}
 
     @property
     def stream(self) -> int:
@@ -64,9 +68,8 @@ class Device:
 
     def counters(self, count: int) -> Tensor:
         """Zeros that a kernel counts on and resets. Each stream has its own, as streams run at once."""
-        if self.stream not in self._counters:
-            self._counters[self.stream] = torch.zeros(1 << 16, dtype=torch.int32, device=self.torch)
-        return self._counters[self.stream][:count]
+        row = self._streams.setdefault(self.stream, len(self._streams) % _MOST_STREAMS)
+        return self._counters[row].narrow(0, 0, count)
 
     def launch(self, launch: Launch, arguments: dict[str, Any], maps: bytes = b"") -> None:
         """`arguments` fill the kernel's `struct Arguments`, and `maps` its second parameter."""

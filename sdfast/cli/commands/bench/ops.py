@@ -44,7 +44,7 @@ def ops(
 
     engine = model.load()
     device, backend = engine.pipe._execution_device, engine.backend
-    if not hasattr(backend, "recording"):
+    if not hasattr(backend, "observed"):
         reason = why_no_kernels(device, engine.pipe.unet.dtype) or f"the backend is {backend.name}"
         raise SdfastError(f"bench ops times the CUDA kernels, but {reason}")
 
