@@ -66,7 +66,7 @@ def difference(result, expected):
     [
         (5, 768, False, False),
         (5, 1024, False, False),
-        (3.75, 1024, False, True),
+        (8, 2048, False, True),
         (3, 512, True, False),
         (1.5, 512, True, False),
     ],
@@ -82,3 +82,17 @@ def test_a_small_card_gives_stocks_picture_on_our_kernels(scribble, cap, size, l
         if cap == 3:  # stock's offloading needs nearly as much
             assert difference(engine.generate(request, kernels=False), expected) < 1
             assert difference(engine.generate(request), expected) < 1
+
+
+@pytest.mark.gpu
+def test_the_low_memory_mode_takes_a_reference_and_another_controlnet(tiny_model, tmp_path, scribble):
+    config = tmp_path / "models.toml"
+    config.write_text(
+        '[models.tiny]\nbase = "random:tiny"\nip_adapter = "random:tiny"\nimage_encoder = "random:tiny"'
+    )
+    controls = [{"model": str(tiny_model / "controlnet"), "map": scribble}]
+    request = Request(scribble=scribble, reference=scribble, controls=controls, size=64, steps=2, seed=1)
+    engine = Engine.load("tiny", config=config, low_memory=True)
+    first, stock, again = (engine.generate(request, kernels) for kernels in (True, False, True))
+    assert first.images == again.images and difference(first, stock.images[0]) < 1
+    assert difference(engine.generate(request.replace(reference=None)), first.images[0]) > 0

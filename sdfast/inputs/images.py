@@ -67,10 +67,10 @@ def read_pixels(source: Path | Image.Image) -> tuple[np.ndarray, np.ndarray | No
         if image.mode in ("1", "L") and not image.has_transparency_data:
             return np.asarray(_in_mode(image, "L")), None
         image = _in_mode(image, "RGBA" if image.has_transparency_data else "RGB")
-        opacity = _band(image, "A") if image.mode == "RGBA" else None
-        red = _band(image, "R")  # most drawings have no colour, and one channel is a third of the work
-        if all(np.array_equal(_band(image, band), red) for band in "GB"):
-            return red, opacity
+        opacity = _plane(image.tobytes("raw", "A"), image) if image.mode == "RGBA" else None
+        red = image.tobytes("raw", "R")  # most drawings have no colour, and one band is a third of the work
+        if all(image.tobytes("raw", band) == red for band in "GB"):
+            return _plane(red, image), opacity
         pixels = np.asarray(image)
         return pixels if opacity is None else cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), opacity
 
@@ -116,8 +116,8 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _band(image: Image.Image, name: str) -> np.ndarray:
-    return np.frombuffer(image.tobytes("raw", name), np.uint8).reshape(image.height, image.width)
+def _plane(band: bytes, image: Image.Image) -> np.ndarray:
+    return np.frombuffer(band, np.uint8).reshape(image.height, image.width)
 
 
 def _deep_to_bytes(pixels: np.ndarray, transparent: int | None) -> tuple[np.ndarray, np.ndarray | None]:

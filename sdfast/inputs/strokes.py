@@ -46,8 +46,11 @@ def find_dark_strokes(pixels: np.ndarray, size: tuple[int, int], as_drawn: bool)
     """The strokes at `size`. With `as_drawn`, line art is taken whole, pale hairlines too."""
     line_art = _is_line_art(grey(pixels))
     fitted = resize_keeping_lines(pixels, size)
-    if line_art and pixels.ndim == 2 and fitted is pixels and (as_drawn or _is_black_and_white(pixels)):
-        return threshold(cv2.bitwise_not(fitted), _PALEST_BESIDE_BLACK)
+    if line_art and pixels.ndim == 2 and fitted is pixels:
+        if not cv2.countNonZero(cv2.inRange(pixels, 1, 254)):  # black and white has no edges to cut
+            return cv2.bitwise_not(pixels)
+        if as_drawn:
+            return threshold(cv2.bitwise_not(pixels), _PALEST_BESIDE_BLACK)
     rough = without_strokes(sample(fitted))
     flat = _is_flat(grey(rough))
     if line_art and not (flat and quantile(grey(rough), 0.1) == 255):  # so much ink that it hides the paper
@@ -83,10 +86,6 @@ def _is_line_art(levels: np.ndarray) -> bool:
     level = tones[between].astype(np.int16)
     smooth = (abs(level - below[between]) < 8) & (abs(level - right[between]) < 8)
     return bool(np.count_nonzero(smooth) <= 0.005 * tones.size)
-
-
-def _is_black_and_white(levels: np.ndarray) -> bool:
-    return not ((levels > 0) & (levels < 255)).any()
 
 
 def _is_flat(levels: np.ndarray) -> bool:
