@@ -11,6 +11,7 @@
 #include "attention.cuh"
 
 constexpr int THREADS = 32 * WARPS, STRIPS = QUERY_TILE / 16 / WARPS;
+constexpr int BLOCKS = __CUDA_ARCH__ >= 1000 && BLOCKS_PER_SM > 3 ? 3 : BLOCKS_PER_SM;  // Blackwell's code spills in 128 registers
 
 // Rows lie an odd number of vectors apart, which puts any eight in different banks.
 __device__ constexpr int pitch(int columns) { return 16 * (columns / 8 | 1); }
@@ -83,7 +84,7 @@ __device__ void multiply_values(float (&sums)[STRIPS][SUMS], const Weights (&wei
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_sm80(const __grid_constant__ Arguments p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_sm80(const __grid_constant__ Arguments p) {
   extern __shared__ __align__(128) char shared[];
   const int warp_row = threadIdx.x / 32 * 16 * STRIPS;
   StageLoader<KEY> keys(p);
