@@ -27,12 +27,12 @@ class Recordable:
 class Graph:
     """A method, recorded once. A call replaces the inputs that it names and keeps the rest."""
 
-    def __init__(self, method: Any, inputs: dict[str, Any], graphs: "GraphCache", rehearse: bool) -> None:
+    def __init__(self, method: Any, inputs: dict[str, Any], graphs: "GraphCache", precompile: bool) -> None:
         assert graphs.recorder is not None
         ops = method.__self__.ops
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = {name: _clone(value) for name, value in inputs.items()}
-            if rehearse:  # all kernels then compile at once, and the vendor's libraries set themselves up
+            if precompile:  # all kernels then compile at once, and the vendor's libraries set themselves up
                 with graphs.streams.working():
                     method(ops.precompiling(), **self._inputs)
                 ops.wait_for_kernels()
@@ -62,7 +62,7 @@ class GraphCache:
         self.streams = Streams(device)
         self.recorder = recorder.recorder_for(self.streams)
         self.recordings = 0
-        self._rehearsed: set[tuple[Any, ...]] = set()
+        self._precompiled: set[tuple[Any, ...]] = set()
         self._graphs: WeakKeyDictionary[Recordable, dict[Hashable, Graph]] = WeakKeyDictionary()
 
     def bind(self, method: Any, **inputs: Any) -> Callable[..., Any]:
@@ -76,10 +76,10 @@ class GraphCache:
             return graph
         if len(self) >= self.CAPACITY:
             self.clear()  # the shared memory is released only with the last graph that uses it
-        # New weights need no second rehearsal, but a new thread does: the vendor's handles are its own.
+        # New weights need no precompiling again, but a new thread does: the vendor's handles are its own.
         work = type(owner), id(owner.model), owner.ops, threading.current_thread(), key
-        graph = Graph(method, inputs, self, work not in self._rehearsed)
-        self._rehearsed.add(work)
+        graph = Graph(method, inputs, self, work not in self._precompiled)
+        self._precompiled.add(work)
         self._graphs.setdefault(owner, {})[key] = graph
         self.recordings += 1
         return graph
