@@ -128,7 +128,7 @@ def test_waiting_work_is_bounded_and_hanging_up_frees_it(url, spy):
         waiting = [client.send(request, stream=True) for _ in range(limits.WAITING_JOBS)]
         lines = [response.iter_lines() for response in waiting]
         assert all("status" in json.loads(next(each)) for each in lines)
-        assert "busy" in render(url)["error"]
+        assert "busy" in render(url, model=None)["error"]  # another model would first wait to load
         for response in waiting:
             response.close()
         probe = client.build_request("POST", request.url, json={"sketch": sketch(), "settings": {"seed": 0}})
