@@ -136,7 +136,7 @@ def test_waiting_work_is_bounded_and_hanging_up_frees_it(url, spy):
         running.close()
     until(lambda: spy.cancelled)
     spy.gate.set()
-    assert "pngs" in render(url)
+    assert "pngs" in render(url, model=None, settings={"size": 64, "steps": 1})
     assert len([result for result in spy.finished if result.request.seed != 0]) == 1
 
 
