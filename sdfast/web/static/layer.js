@@ -23,7 +23,7 @@ export class Layer {
   #screen; // as sharp as the display
   #sheet; // at the canvas's own size, in main memory
   #shown = {}; // the `steps` and `size` that are painted
-  #encoded = {}; // by whether it is for a draft
+  #encoded = null;
 
   /** With no `canvas`, it has only its sheet. */
   constructor(name, canvas) {
@@ -39,11 +39,11 @@ export class Layer {
     return layer;
   }
 
-  /** A kept picture takes a live frame's time to encode as a PNG. The best JPEG is within a few levels, and a draft's quicker still. */
-  toDataURL(draft = false) {
+  /** A kept picture takes a live frame's time to encode as a PNG. The best JPEG is within a few levels, and quick. */
+  toDataURL() {
     const { canvas } = this.#sheet;
     const isPhoto = () => this.#shown.steps.some((step) => step.kept) && isOpaque(this.#sheet);
-    return (this.#encoded[draft] ??= isPhoto() ? canvas.toDataURL("image/jpeg", draft ? 0.9 : 1) : canvas.toDataURL("image/png"));
+    return (this.#encoded ??= isPhoto() ? canvas.toDataURL("image/jpeg", 1) : canvas.toDataURL("image/png"));
   }
 
   pixels(width, height) {
@@ -57,14 +57,14 @@ export class Layer {
     steps = steps.filter((step) => step.layer === this.name);
     const key = String([size, steps.map((step) => step.id)]);
     if (key === this.#shown.key) return;
-    [this.#shown, this.#encoded] = [{ key, steps }, {}];
+    [this.#shown, this.#encoded] = [{ key, steps }, null];
     const sharpness = (Math.min(2, 1.25 * devicePixelRatio) * UNIT) / Math.min(...size);
     if (this.#screen) this.#paint(this.#screen, size, Math.min(sharpness, 4096 / Math.max(...size)));
     this.#paint(this.#sheet, size, detailOf(steps, size));
   }
 
   extend(stroke, from) {
-    [this.#shown.key, this.#encoded] = [null, {}];
+    [this.#shown.key, this.#encoded] = [null, null];
     for (const context of [this.#screen, this.#sheet]) paintStroke(context, stroke, from, PAPER[this.name]);
   }
 
