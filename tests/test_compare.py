@@ -24,11 +24,11 @@ def engine(make_pipe):
 
 @pytest.fixture
 def small(scribble):
-    return Request(scribble=scribble, prompt="a house", size=32, steps=2)
+    return Request(scribble=scribble, prompt="a house", size=32, steps=2, seed=1)
 
 
 def test_both_sides_draw_the_same_picture_from_an_unset_seed(engine, small):
-    seen, request = [], small.replace(size=64)  # at 32, norms of one pixel magnify some seeds' rounding
+    seen, request = [], small.replace(size=64, seed=-1)  # at 32, tiny norms magnify some seeds' rounding
     report = compare_engine(engine, request, rounds=2, progress=lambda *state: seen.append(state))
     (comparison,) = report.comparisons
     stock, ours = comparison.measurements
@@ -55,12 +55,12 @@ def test_both_sides_have_one_clock_which_leaves_out_only_the_switch(engine, smal
 
         return slow
 
-    expected, now = engine.generate(small.replace(seed=1), kernels=False).images, [0]
+    expected, now = engine.generate(small, kernels=False).images, [0]
     engine.generate(small)
     monkeypatch.setattr(compare, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(Model, "use_prompt_loras", taking(1, Model.use_prompt_loras))  # in no stage
     monkeypatch.setattr(Originals, "restored", taking(100, Originals.restored))
-    stock, ours = compare_engine(engine, small.replace(seed=1), rounds=2).comparisons[0].measurements
+    stock, ours = compare_engine(engine, small, rounds=2).comparisons[0].measurements
     assert stock.rounds_ms == ours.rounds_ms == [1000, 1000]
     assert stock.images == expected and ours.largest_difference <= 1
 
@@ -83,7 +83,8 @@ def test_each_round_of_each_side_encodes_the_prompts_and_the_scribble(engine, sm
 
 
 def test_sdxl_is_compared_too(make_sdxl_pipe, small):
-    stock, ours = compare_engine(Engine(make_sdxl_pipe()), small, rounds=1).comparisons[0].measurements
+    engine, request = Engine(make_sdxl_pipe()), small.replace(size=64)
+    stock, ours = compare_engine(engine, request, rounds=1).comparisons[0].measurements
     assert not (stock.error or ours.error or ours.fallbacks) and ours.largest_difference <= 1
 
 
