@@ -1,6 +1,5 @@
 """Presets of one model on one set of networks."""
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -37,10 +36,13 @@ def test_presets_share_networks_and_give_the_pictures_of_models_loaded_apart(
     expected = picture(live := load("live"))
     plain = load(None, beside=live)
     assert all(plain.pipe.components[role] is live.pipe.components[role] for role in ("unet", "text_encoder"))
-    (shared, labels), apart = picture(plain), picture(load(None))
-    # A CPU rounds by the weights' alignment, and those of a file stay where it is mapped until they move.
-    differing = np.frombuffer(shared, np.uint8) != np.frombuffer(apart[0], np.uint8)
-    assert differing.mean() < 1e-3 and labels == apart[1] and apart != expected
+    assert picture(plain) == picture(load(None)) != expected
     before = packed()
     assert picture(live) == expected
     assert packed() == before
+
+
+def test_a_cpu_has_every_weight_aligned_as_a_copy_would_be(tiny_model):
+    pipe = Engine.load(tiny_model, device="cpu").pipe
+    networks = pipe.unet, pipe.controlnet, pipe.vae, pipe.text_encoder
+    assert {weight.data_ptr() % 64 for network in networks for weight in network.parameters()} == {0}

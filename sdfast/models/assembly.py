@@ -102,7 +102,7 @@ class Assembly:
 
     def load(self) -> Any:
         lacking = {role: network for role, network in self._to_load.items() if role not in self._loaded}
-        new = {role: network.load(self._dtype).to(self._home) for role, network in lacking.items()}
+        new = {role: network.load(self._home, self._dtype) for role, network in lacking.items()}
         return make_pipeline(self._ready | new | self._loaded)
 
     def _add_base(self, base: Path | Repository) -> None:

@@ -124,7 +124,7 @@ def _load_controlnet(model: "Model", source: str, standard: Recipe) -> Any:
     else:
         network = NetworkSource("controlnet", found)
     checks.check_controlnet(network, network.config, model.pipe.unet.config)
-    return network.load(model.pipe.unet.dtype).to(_home_of(model)[0])
+    return network.load(_home_of(model)[0], model.pipe.unet.dtype)
 
 
 @contextmanager

@@ -93,7 +93,7 @@ def load_ip_adapter(unet: Any, source: str, encoder_source: str, device: torch.d
         raise SdfastError(
             f"{file.name} is not a plain IP-Adapter: the Plus and FaceID kinds are not supported"
         )
-    adapter = IpAdapter(unet, NetworkSource("image_encoder", repository).load(unet.dtype).to(device))
+    adapter = IpAdapter(unet, NetworkSource("image_encoder", repository).load(device, unet.dtype))
     # The file counts all attention layers, in the UNet's own order, and every other one is a cross-attention.
     names = {
         f"image_proj.{old}.{role}": f"0.{new}.{role}"

@@ -64,14 +64,17 @@ class NetworkSource:
     def config(self) -> dict[str, Any]:
         return self.repository.config(f"{self._subfolder}/config.json".lstrip("/"))
 
-    def load(self, dtype: torch.dtype) -> Any:
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         with reading(f"the {self.role} of {self}"):
             network, missing = self._from_file(self.file, dtype) if self.file else self._from_folder(dtype)
         if missing:  # the libraries would leave them empty or random, with at most a warning
             raise SdfastError(
                 f"the {self.role} of {self} lacks {len(missing)} weights, such as {min(missing)}"
             )
-        return network.eval().requires_grad_(False)
+        # Out of the mapped file even on a CPU, which rounds by alignment: a later copy would give other bits.
+        for weight in network.parameters():
+            weight.data = weight.data.to(device, copy=True)
+        return network.to(device).eval().requires_grad_(False)
 
     @property
     def _subfolder(self) -> str:
@@ -111,8 +114,8 @@ def _union(weights: Weights, config: dict[str, Any], dtype: torch.dtype) -> Cont
         network = ControlNetUnionModel(
             **{key: config[key] for key in known} | sizes | {"num_control_type": modes}
         )
-    copies = {key: weight.to(dtype, copy=True) for key, weight in weights.items()}  # the file is only mapped
-    network.load_state_dict(copies, strict=False, assign=True)
+    converted = {key: weight.to(dtype) for key, weight in weights.items()}
+    network.load_state_dict(converted, strict=False, assign=True)
     return network
 
 
