@@ -45,7 +45,7 @@ def test_each_spelling_of_the_attention_loads(pipe, tiny_model, tmp_path, origin
     assert len(renamed.keys() - weights.keys()) == 16
     save_file(renamed, tmp_path / "vae.safetensors")
     source = NetworkSource("vae", locate(str(tiny_model)), tmp_path / "vae.safetensors")
-    assert_same_vae(source.load(torch.float32), pipe)
+    assert_same_vae(source.load(torch.device("cpu"), torch.float32), pipe)
 
 
 @pytest.mark.parametrize("name", ["folder", "file.safetensors"])
