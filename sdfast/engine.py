@@ -16,9 +16,10 @@ from sdfast.adapter import low_memory
 from sdfast.adapter.accelerator import Accelerator, Edited
 from sdfast.adapter.swap import install, stock
 from sdfast.backends import create_backend
+from sdfast.backends.precision import granted
 from sdfast.backends.reference import Backend
 from sdfast.errors import KernelError, SdfastError
-from sdfast.inputs.request import Request
+from sdfast.inputs.request import Precision, Request, checked_precision
 from sdfast.models import Model, load_model
 from sdfast.models.devices import choose_device, choose_dtype
 from sdfast.sampling.decode import decode_images
@@ -36,7 +37,7 @@ class Result:
     images: list[Image.Image]  # image i has the seed `request.seed + i`
     control: Image.Image  # what the model saw: white strokes on black, or all black with no scribble
     timings: dict[str, float]  # milliseconds by stage: inputs, prompt, denoise, decode
-    request: Request  # with every default and the seed filled in
+    request: Request  # with every default and the seed filled in, and the precision that it got
     notices: list[str]  # what the user should know, fallbacks to stock code included
 
 
@@ -61,19 +62,23 @@ class Engine:
         *,
         backend: str | None = None,
         force: bool = False,
+        precision: Precision | None = None,
         beside: "Engine | None" = None,
         **options: Any,
     ) -> Self:
         """Loads a model by name, hub id or path; docs/models.md lists the options.
 
-        `beside` is an idle engine of the same model under another preset, whose networks this one shares.
+        `precision` is for the requests that name none. `beside` is an idle engine of the same model under
+        another preset, whose networks this one shares.
         """
+        defaults = {} if precision is None else {"precision": checked_precision(precision)}
         if beside and beside.model.low_memory:
             raise SdfastError("presets cannot share a model in the low-memory mode")
         device = choose_device(options.get("device"))
         with suppress(SdfastError):  # its kernels compile while the weights load, and its faults wait
             create_backend(backend, device, choose_dtype(options.get("dtype"), device))
         model = load_model(name, beside=beside.model if beside else None, **options)
+        model.defaults |= defaults
         engine = cls(model, backend=backend, force=force)
         if beside:
             engine._accelerator, engine._lock = beside._accelerator, beside._lock
@@ -137,10 +142,11 @@ class Engine:
         return self._run(jobs, kernels, progress)
 
     def _run(self, jobs: Sequence[PreparedRequest], kernels: bool, progress: Progress | None) -> list[Result]:
-        notices = list(self.model.notices)
+        precision, remarks = granted(jobs[0].request.precision, self.backend if kernels else None)
+        notices = self.model.notices + remarks
         if self.model.low_memory and self._device.type == "cuda":
             self._arrange_weights(kernels, jobs[0].size)
-        with self._stages(kernels, notices) as (stages, stopwatch):
+        with self._stages(kernels, notices, precision) as (stages, stopwatch):
 
             def render(wanted: Wanted) -> list[Image.Image]:
                 return self._render(stages, wanted, stopwatch, progress, notices)
@@ -152,9 +158,10 @@ class Engine:
             timings = dict.fromkeys(("inputs", "prompt", "denoise", "decode"), 0.0) | stopwatch.read()
             timings["inputs"] = sum(job.milliseconds for job in jobs)
         notices += self._accelerator.fallbacks if kernels else []
+        requests = [job.request.replace(precision=precision) if remarks else job.request for job in jobs]
         return [
-            Result(images, job.control, timings, job.request, list(dict.fromkeys(notices + job.notices)))
-            for job, images in zip(jobs, pictures, strict=True)
+            Result(images, job.control, timings, request, list(dict.fromkeys(notices + job.notices)))
+            for job, request, images in zip(jobs, requests, pictures, strict=True)
         ]
 
     def _render(
@@ -186,7 +193,9 @@ class Engine:
         low_memory.bring_within_reach(self.model.extras.networks(self.pipe), self.backend, self._device)
 
     @contextmanager
-    def _stages(self, kernels: bool, notices: list[str]) -> Iterator[tuple[StockStages, Stopwatch]]:
+    def _stages(
+        self, kernels: bool, notices: list[str], precision: Precision = "exact"
+    ) -> Iterator[tuple[StockStages, Stopwatch]]:
         if not kernels:
             with stock(self.pipe):  # switching sides is no part of stock's time
                 yield StockStages(self.pipe), Stopwatch(self._device)
@@ -195,9 +204,6 @@ class Engine:
         stopwatch, graphs = Stopwatch(device), self._accelerator.graphs_for(device)
         install(self.pipe, self._accelerator)
         trusting = graphs.recorder is not None  # otherwise the host has no time to spare for looking later
-        model = self._within_memory(lambda: self._accelerator.packed_model(self.pipe, trusting), tries=2)
-        if model is None:
-            raise SdfastError(f"out of memory while packing {self.model.name}: try the low-memory mode")
 
         @cache
         def verify() -> None:
@@ -206,8 +212,12 @@ class Engine:
                     self._accelerator.verify(self.pipe)
 
         owner = Owner(notices.append, lambda: self._accelerator.make_room(self.pipe), verify)
-        with graphs.streams.working():
-            yield PackedStages(self.pipe, model, graphs, owner), stopwatch
+        with self._accelerator.working_in(precision):
+            model = self._within_memory(lambda: self._accelerator.packed_model(self.pipe, trusting), tries=2)
+            if model is None:
+                raise SdfastError(f"out of memory while packing {self.model.name}: try the low-memory mode")
+            with graphs.streams.working():
+                yield PackedStages(self.pipe, model, graphs, owner), stopwatch
 
     @property
     def _device(self) -> torch.device:

@@ -103,12 +103,12 @@ struct Strip {
     sums[4 * i] += v.x, sums[4 * i + 1] += v.y, sums[4 * i + 2] += v.z, sums[4 * i + 3] += v.w;
   }
 
-  // In order: divide by the spread, add the bias, SiLU, scale, add the addend, ReLU or GEGLU, round, store.
-  // Addends that are not LOADED yet are loaded so many blocks AHEAD.
+  // In order: divide by the spread or multiply by the unit, add the bias, SiLU, scale, add the addend, ReLU or GEGLU,
+  // round, store. Addends that are not LOADED yet are loaded so many blocks AHEAD.
   template <bool LOADED, int AHEAD = 1>
   __device__ void finish(const Arguments& p, const Place& place, Addends<WIDTH>& addends, const RowSpreads& spreads) {
     UNROLL for (int block = 0; !LOADED && block < AHEAD; ++block) addends.load(p, place, block);
-    half* outputs[2];
+    Output* outputs[2];
     float2 row_sums[2] = {};
     UNROLL for (int h = 0; h < 2; ++h) outputs[h] = p.output + u64(place.output_row(p, h)) * p.outputs + place.own_output(0);
     UNROLL for (int block = 0; block < BLOCKS; ++block) {
@@ -117,7 +117,7 @@ struct Strip {
       UNROLL for (int h = 0; h < 2; ++h) {
         Floats y;
         UNROLL for (int i = 0; i < 8; ++i)
-          y.at[i] = at(block, h, i) * (NORMALISE ? spreads.inverse[h] : 1) + bias.at[FINISH == GEGLU ? i / 2 + i % 2 * 4 : i];
+          y.at[i] = at(block, h, i) * (NORMALISE ? spreads.inverse[h] : FP8 ? p.unit : 1) + bias.at[FINISH == GEGLU ? i / 2 + i % 2 * 4 : i];
         if (FINISH == ACTIVATE_OR_SCALE) {
           if (p.silu) {
             UNROLL for (float& value : y.at) value = silu(value);
@@ -134,9 +134,9 @@ struct Strip {
         const bool inside = place.own_row(h) < p.rows && place.own_output(block) < p.outputs;
         if constexpr (FINISH == GEGLU) {
           const auto gated = [&](int i) { return y.at[2 * i] * gelu(y.at[2 * i + 1]); };
-          store_if(inside, outputs[h] + 16 * block, uint2{pack(gated(0), gated(1)), pack(gated(2), gated(3))});
+          store_if(inside, outputs[h] + 16 * block, float4{gated(0), gated(1), gated(2), gated(3)});
         } else {
-          store_if(inside, outputs[h] + 32 * block, y.packed());
+          store_if(inside, reinterpret_cast<half*>(outputs[h]) + 32 * block, y.packed());
           UNROLL for (int i = 0; GROUP_STATISTICS && i < 8; ++i) at(block, h, i) = y.at[i];  // for measure
         }
         if (ROW_STATISTICS) {

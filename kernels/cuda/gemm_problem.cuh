@@ -6,8 +6,16 @@
 // Defined by the host: TILE_M, TILE_N, TILE_K, STAGES, and
 //   HALOS   above 0 if each 64 rows are a cell of 8x8 pixels. One halo tile of the input, the cell and its rim, then
 //           serves all taps, so the reduction takes taps before channels. This many are in flight
+//   PRODUCTS   for fast precision only. In FP8, inputs[0] and weights[0] have two values in each half, and their
+//           channels are counted in halves: so all loads stay as they are, and only the instruction changes
 
 #include "primitives.cuh"
+
+enum Products { EXACT, HALF_SUMS, ALL_FP8, FP8_BUT_BYPASS };
+#ifndef PRODUCTS
+#define PRODUCTS EXACT
+#endif
+constexpr bool FP8 = PRODUCTS == ALL_FP8 || PRODUCTS == FP8_BUT_BYPASS;
 
 // What the first load needs comes first, to lie in few lines of the constant cache.
 struct Arguments {
@@ -46,7 +54,7 @@ struct Arguments {
   const half* bias;
   const half* addend;
   const float* scale;
-  half* output;
+  Output* output;
   float* group_statistics;        // [bands of 64 rows, outputs / 2, 2]
   float* row_statistics;          // [strips across, rows, 2]: the output's sums and sums of squares
   const float* input_statistics;  // the same of the input
@@ -54,6 +62,7 @@ struct Arguments {
   Divisor split;    // mma.sync's split K: the blocks that share a tile,
   float* partials;  // each block's sums,
   int* arrivals;    // and a counter for each tile, zero between launches
+  float unit;       // FP8: what a 1 in the sums stands for
 };
 
 // Neighbouring tiles share their rows, so that blocks which run together read the same input.
@@ -76,6 +85,16 @@ struct Share {
   __device__ Share(const Arguments& p, u32 rank, const Count& split) {
     first_step = rank * p.steps / split;
     steps = (rank + 1) * p.steps / split - first_step;
+  }
+
+  __device__ bool in_fp8(const Arguments& p, int step) const { return FP8 && (PRODUCTS == ALL_FP8 || first_step + step < p.tap_steps); }
+
+  // Splits off at most so many steps from the front.
+  __device__ Share take(int most) {
+    Share front = *this;
+    front.steps = min(steps, most);
+    first_step += front.steps, steps -= front.steps;
+    return front;
   }
 };
 

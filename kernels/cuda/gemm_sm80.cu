@@ -158,18 +158,40 @@ __device__ inline u32 tap_corner(const Arguments& p, const Tile& tile, u32 step)
   return halo_offset(p, step) + PIXEL_BYTES * (10 * (tap / p.taps_x + tile.phase / 2) + tap % p.taps_x + tile.phase % 2);
 }
 
+// For HALF_SUMS: the sums since the last flush. Over so few steps, fp16 loses about as much as rounding the output does.
+struct HalfSums {
+  static constexpr int STEPS = 256 / TILE_K;
+  u32 pairs[STRIPS][WARP_N / 4] = {};
+
+  __device__ void flush(Sums& strips) {
+    UNROLL for (int i = 0; i < STRIPS * WARP_N / 4; ++i) {
+      const int s = i / (WARP_N / 4), pair = i % (WARP_N / 4);
+      const float2 values = unpack(pairs[s][pair]);
+      strips[s].sums[2 * pair] += values.x, strips[s].sums[2 * pair + 1] += values.y, pairs[s][pair] = 0;
+    }
+  }
+};
+
 // A step is ITEMS fragments of weights, each 16 columns by 16 channels. A fragment is multiplied LAG items after it is
 // loaded, so the first products of a step are the last of the step before. Those of the very first step add zeros.
 // The inner loop has next to no other arithmetic, which on some cards takes its time from the products.
+template <bool IN_FP8>
 __device__ void multiply(const Arguments& p, const Tile& tile, Loader& loader, Sums& strips) {
   constexpr int ACROSS = WARP_N / 16, ITEMS = TILE_K / 16 * ACROSS, LAG = 2;
   const Rows rows(loader.ring);
   u32 inputs[TILE_K / 16][STRIPS][4] = {}, weights[ITEMS][4] = {};
+  HalfSums half_sums;
   const auto multiply_item = [&](int item) {
-    UNROLL for (int i = 0; i < 2 * STRIPS; ++i)
-      mma(strips[i / 2].sums + item % ACROSS * 8 + i % 2 * 4, inputs[item / ACROSS][i / 2], weights[item] + i % 2 * 2);
+    UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+      const u32 *a = inputs[item / ACROSS][i / 2], *b = weights[item] + i % 2 * 2;
+      const int first = item % ACROSS * 8 + i % 2 * 4;
+      if (PRODUCTS == HALF_SUMS) mma(half_sums.pairs[i / 2] + first / 2, a, b);
+      else if (IN_FP8) mma_fp8(strips[i / 2].sums + first, a, b);
+      else mma(strips[i / 2].sums + first, a, b);
+    }
   };
   u32 stage = 0, free_stage = LAST_STAGE;
+  int steps_done = 0;
   _Pragma("unroll 1") do {
     if (loader.step == loader.run_end) loader.start_run();
     int left = loader.run_end - loader.step;
@@ -190,9 +212,11 @@ __device__ void multiply(const Arguments& p, const Tile& tile, Loader& loader, S
         if (item == (STAGES > 2 ? ITEMS / 4 : 0)) loader.load(free_stage);
       }
       free_stage = stage, stage = stage == LAST_STAGE ? 0 : stage + STAGE_BYTES;
+      if (PRODUCTS == HALF_SUMS && ++steps_done % HalfSums::STEPS == 0) half_sums.flush(strips);
     } while (left);
   } while (loader.step < loader.end + STAGES - 1);
   UNROLL for (int item = ITEMS - LAG; item < ITEMS; ++item) multiply_item(item);
+  if (PRODUCTS == HALF_SUMS) half_sums.flush(strips);
   wait_for_copies<0>();
   if (GROUP_STATISTICS) __syncthreads();  // everyone has left the ring
 }
@@ -242,15 +266,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm_sm80(c
   extern __shared__ __align__(1024) char shared[];
   const Warp warp;
   const Tile tile(p, blockIdx.x);
-  const Share share(p, blockIdx.y, p.split);
+  Share share(p, blockIdx.y, p.split);
   Sums strips = {};
   WarpSpreads spreads = {};
 
   wait_for_predecessor();
-  Loader loader(p, tile, share, shared_address(shared));
-  loader.fill_ring();
-  if (NORMALISE) spreads.load(p, tile.row + warp.row);
-  multiply(p, tile, loader, strips);
+  // The taps get a loop of their own: a choice of instruction at each product would cost registers and moves.
+  if (PRODUCTS == FP8_BUT_BYPASS && share.in_fp8(p, 0)) {
+    Loader loader(p, tile, share.take(p.tap_steps - share.first_step), shared_address(shared));
+    loader.fill_ring();
+    multiply<true>(p, tile, loader, strips);
+    __syncthreads();
+  }
+  if (PRODUCTS != FP8_BUT_BYPASS || share.steps) {
+    Loader loader(p, tile, share, shared_address(shared));
+    loader.fill_ring();
+    if (NORMALISE) spreads.load(p, tile.row + warp.row);
+    multiply<PRODUCTS == ALL_FP8>(p, tile, loader, strips);
+  }
   start_successor();
   if (p.split.value > 1 && !gather_split(p, strips)) return;
 

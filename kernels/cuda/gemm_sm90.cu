@@ -24,6 +24,7 @@ constexpr int STRIPS = 1 + PING_PONG;         // of 16 rows, that a warp has in 
 constexpr int THREADS = 32 * WARPS + 32;  // the first warp after those that multiply loads
 constexpr int INPUT_BYTES = HALOS ? 0 : TILE_M * 128, STAGE_BYTES = INPUT_BYTES + TILE_N * 128;
 constexpr int HALO_BYTES = 13 << 10;  // 10x10 pixels, up to a whole number of the swizzle's periods
+constexpr int CELL = (HALOS ? HALO_BYTES : 64 * 128) >> 4;  // from 64 rows to the next, as a descriptor counts
 constexpr int EARLY_STEPS = 2;  // whose weights are requested before the previous kernel ends; more delay the inputs
 constexpr bool WIDE = STRIPS * TILE_M * TILE_N > 128 * 160;  // then a whole warpgroup stands by the loader, only to give up its registers
 using Registers = RegisterShares<GROUPS, 1>;
@@ -151,6 +152,19 @@ __device__ void gather_split(Shared& shared, int rank, int warp, int owner, Stri
   }
 }
 
+// Queues a step's products. A descriptor counts in 16 bytes, so 2 moves it on by 16 channels.
+template <bool IN_FP8>
+__device__ void multiply(Strip<TILE_N> (&strips)[STRIPS], u64 inputs, u64 weights, int step) {
+  wgmma_begin();
+  UNROLL for (int k = 0; k < TILE_K / 16; ++k) {
+    UNROLL for (int s = 0; s < STRIPS; ++s) {
+      if (IN_FP8) wgmma_fp8(strips[s].sums, inputs + s * CELL + 2 * k, weights + 2 * k, step + k > 0);
+      else wgmma(strips[s].sums, inputs + s * CELL + 2 * k, weights + 2 * k, step + k > 0);
+    }
+  }
+  wgmma_commit();
+}
+
 __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> ring, Pipeline<HALOS> halos, int warp) {
   const Run run(p);
   const Share share(p, run.rank, SPLIT);
@@ -190,14 +204,15 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
         taps.start(p, tile, shared.halo(halo.stage, first_cell), share.first_step + step);
         halo.wait_until_full();
       }
-      constexpr int CELL = (HALOS ? HALO_BYTES : 64 * 128) >> 4;
       const u64 stage = first_stage + ring.stage * (STAGE_BYTES >> 4), weights = stage + (INPUT_BYTES >> 4);
       const u64 inputs = HALOS ? taps.descriptor : stage + first_cell * CELL;
       ring.wait_until_full();
-      wgmma_begin();  // a descriptor counts in 16 bytes, so 2 moves it on by 16 channels
-      UNROLL for (int k = 0; k < TILE_K / 16; ++k)
-        UNROLL for (int s = 0; s < STRIPS; ++s) wgmma(strips[s].sums, inputs + s * CELL + 2 * k, weights + 2 * k, step + k > 0);
-      wgmma_commit();
+      if (share.in_fp8(p, step)) {
+        multiply<true>(strips, inputs, weights, step);
+      } else {
+        if (FP8 && share.in_fp8(p, step - 1)) wgmma_wait<0>();  // only products of one shape may queue on the same sums
+        multiply<false>(strips, inputs, weights, step);
+      }
       if (EARLY_ADDENDS && step == 0 && owns) addends.load(p, place(0));
       if (HALOS) taps.advance(p);
       wgmma_wait<1>();  // the previous step has read its operands

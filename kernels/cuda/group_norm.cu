@@ -18,7 +18,7 @@ struct Arguments {
   const half* inputs[2];
   const half* weight;
   const half* bias;
-  half* output;
+  Output* output;
   const float* statistics[2];  // [images, pixels / 64, channels / 2, 2]: sums and sums of squares
   float* partials;  // [images, groups, chunks, 2], between the two kernels
   int first_channels;
@@ -139,7 +139,7 @@ struct Block {
         offset.at[c] -= (pivots[u] + mean) * gain.at[c];
       }
     }
-    half* output = p.output + u64(blockIdx.z) * p.pixels * p.channels + channel;
+    Output* output = p.output + u64(blockIdx.z) * p.pixels * p.channels + channel;
     for (int round = rounds - 1; round >= 0; --round) {
       if (round < rounds - 1) load(round);
       UNROLL for (int i = 0; i < HELD; ++i) {

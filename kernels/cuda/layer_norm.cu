@@ -7,7 +7,7 @@ struct Arguments {
   const half* input;
   const half* weight;
   const half* bias;
-  half* output;
+  Output* output;
   int rows;
   float eps;
 };

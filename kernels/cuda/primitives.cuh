@@ -3,6 +3,7 @@
 // No CUDA header is included: NVRTC alone compiles these files, and quickly.
 
 using half = unsigned short;  // the bits of an fp16 or a bf16
+using fp8 = unsigned char;    // the bits of an e4m3
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
@@ -10,6 +11,12 @@ using u64 = unsigned long long;
 #define HALF "bf16"
 #else
 #define HALF "f16"
+#endif
+
+#if FP8_OUTPUT  // defined for a kernel that feeds a product in FP8
+using Output = fp8;
+#else
+using Output = half;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -50,6 +57,14 @@ __device__ inline u32 pack(float low, float high) {
   return pair;
 }
 
+// From sm_89 up. It saturates, but keeps a NaN.
+__device__ inline u32 pack_fp8(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
 struct Floats {
   float at[8];
 
@@ -63,6 +78,9 @@ struct Floats {
   }
   __device__ uint4 packed() const { return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])}; }
   __device__ void store(half* target) const { *reinterpret_cast<uint4*>(target) = packed(); }
+  __device__ void store(fp8* target) const {
+    *reinterpret_cast<uint2*>(target) = {pack_fp8(at[0], at[1], at[2], at[3]), pack_fp8(at[4], at[5], at[6], at[7])};
+  }
 };
 
 __device__ inline uint4 load_vector(const half* source) { return *reinterpret_cast<const uint4*>(source); }
@@ -73,9 +91,14 @@ __device__ inline void store_if(bool wanted, half* target, uint4 v) {
                ::"r"(int(wanted)), "l"(target), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
-__device__ inline void store_if(bool wanted, half* target, uint2 v) {
+__device__ inline void store_if(bool wanted, half* target, float4 v) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }"
-               ::"r"(int(wanted)), "l"(target), "r"(v.x), "r"(v.y));
+               ::"r"(int(wanted)), "l"(target), "r"(pack(v.x, v.y)), "r"(pack(v.z, v.w)));
+}
+
+__device__ inline void store_if(bool wanted, fp8* target, float4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }"
+               ::"r"(int(wanted)), "l"(target), "r"(pack_fp8(v.x, v.y, v.z, v.w)));
 }
 
 // Arithmetic
@@ -208,6 +231,19 @@ __device__ inline void half_mma(float* sums, const u32* a, u32 b) {
 __device__ inline void mma(float* sums, const u32* a, const u32* b) {
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// The same with sums in fp16, two to a register, which a GeForce card adds twice as fast.
+__device__ inline void mma(u32* sums, const u32* a, const u32* b) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+      : "+r"(sums[0]), "+r"(sums[1]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// sums[16 x 8] += a[16 x 32] * b[32 x 8], with two values where `mma` has each half. From sm_89 up.
+__device__ inline void mma_fp8(float* sums, const u32* a, const u32* b) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }

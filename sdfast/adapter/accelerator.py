@@ -2,6 +2,8 @@
 
 import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from sdfast.backends.reference import Backend
 from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.blocks.packing import Unsupported, has_hooks, require
 from sdfast.errors import KernelError
+from sdfast.inputs.request import Precision
 from sdfast.models.family import family_of
 from sdfast.models.pipeline import controlnets
 from sdfast.sampling.conditioners import ControlNetConditioner
@@ -29,8 +32,10 @@ class Edited(Exception):
 
 
 class Accelerator:
-    def __init__(self, backend: str | None = None, force: bool = False) -> None:
-        self.backend_name, self.force = backend, force
+    def __init__(
+        self, backend: str | None = None, force: bool = False, precision: Precision = "exact"
+    ) -> None:
+        self.backend_name, self.force, self.precision = backend, force, precision
         self.fallbacks: list[str] = []  # everything so far that ran on other code than ours, and why
         self._headroom = 0
         self._backends: dict[tuple[torch.device, torch.dtype], Backend] = {}
@@ -40,12 +45,21 @@ class Accelerator:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied pipeline starts with empty caches."""
-        return Accelerator, (self.backend_name, self.force)
+        return Accelerator, (self.backend_name, self.force, self.precision)
 
     @property
     def recipe(self) -> tuple[object, ...]:
         """Whatever was packed under another one has to be packed again."""
         return self.backend_name, self._headroom
+
+    @contextmanager
+    def working_in(self, precision: Precision) -> Iterator[None]:
+        """The denoiser is packed again when it is next used in another precision, and no sooner."""
+        before, self.precision = self.precision, precision
+        try:
+            yield
+        finally:
+            self.precision = before
 
     def leave_free(self, ops: Backend, headroom: int) -> None:
         """The low-memory mode. Its headroom only grows, so that two sizes in turn do not pack each time."""

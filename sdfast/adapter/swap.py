@@ -24,6 +24,7 @@ from sdfast.adapter.forwards import (
 )
 from sdfast.adapter.pipelines import give_back_calls, take_over_calls
 from sdfast.adapter.tracker import Pack, Tracker, tracker_of
+from sdfast.backends.precision import granted
 from sdfast.blocks import vae
 from sdfast.blocks.controlnet import ControlNet, UnionControlNet
 from sdfast.blocks.network import Network
@@ -32,6 +33,7 @@ from sdfast.blocks.text import TextEncoder
 from sdfast.blocks.unet import UNet
 from sdfast.blocks.vit import VisionTransformer, find_vit
 from sdfast.errors import SdfastError
+from sdfast.inputs.request import Precision, checked_precision
 from sdfast.models.pipeline import controlnets
 from sdfast.models.upcast import overflows_in_half, waive_upcast
 
@@ -50,16 +52,21 @@ KINDS: dict[type, tuple[type[Network], type[FusedForward] | None]] = {
     CLIPTextModel: (TextEncoder, None),  # only our own loop replays these
     CLIPTextModelWithProjection: (TextEncoder, None),
 }
+# A VAE's rounding would show in the pixels, and a text encoder takes too little time to gain.
+_ROUNDABLE = (UNet, ControlNet, UnionControlNet, VisionTransformer)
 _TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
 
 
-def accelerate(pipe: Pipeline, *, backend: str | None = None, force: bool = False) -> Pipeline:
+def accelerate(
+    pipe: Pipeline, *, backend: str | None = None, force: bool = False, precision: Precision = "exact"
+) -> Pipeline:
     """Makes a diffusers pipeline or a transformers ViT fast, in place. `pipe(...)` works as before.
 
     `backend` defaults to the best one for the pipeline's device. `force` uses our kernels even for the
     shapes where the vendor's are faster. Whatever stays on stock code is logged to the `sdfast` logger.
+    With `precision="fast"` the result is no longer stock's: see docs/precision.md.
     """
-    install(pipe, Accelerator(backend, force))
+    install(pipe, Accelerator(backend, force, checked_precision(precision)))
     return pipe
 
 
@@ -79,14 +86,16 @@ def install(pipe: Any, accelerator: Accelerator) -> None:
         raise SdfastError(
             f"cannot accelerate {type(pipe).__name__}: it has no uncompiled UNet2DConditionModel or ViTModel"
         )
-    accelerator.backend_for(next(main.parameters()))  # a wrong backend fails with the pipeline untouched
+    ops = accelerator.backend_for(next(main.parameters()))  # a wrong one fails with the pipeline untouched
+    for notice in granted(accelerator.precision, ops)[1]:
+        accelerator.report(notice)
     for module, owner in _modules(pipe):
         if (tracker := tracker_of(module)) and tracker.accelerator is accelerator:
             continue
         _detach(module)
         if type(module) in KINDS and "forward" not in vars(module) and not hasattr(owner, "_hf_hook"):
             kind, forward = _treatment(module, pipe)
-            module._apply = Tracker(module, owner, kind, accelerator)
+            module._apply = Tracker(module, owner, kind, accelerator, always_exact=kind not in _ROUNDABLE)
             if forward:
                 module.forward = forward(module._apply)
         elif not any(module is getattr(pipe, name, None) for name in _TEXT_ENCODERS):

@@ -21,14 +21,17 @@ Pack = Callable[[Any, Packer], Network]
 class Tracker:
     """Set as the module's `_apply`, through which `.to()` and its kin all pass."""
 
-    def __init__(self, module: Any, owner: Any, kind: Pack, accelerator: "Accelerator") -> None:
+    def __init__(
+        self, module: Any, owner: Any, kind: Pack, accelerator: "Accelerator", always_exact: bool
+    ) -> None:
         """`owner` is the part of the pipeline that holds the module, such as the VAE of a decoder."""
         self.module, self.owner, self.kind, self.accelerator = module, owner, kind, accelerator
         self.stands_aside = False  # for stock code
+        self._always_exact = always_exact
         self._originals, self._parks = Originals(module), True
         self._watch: Watch | None = None
         self._packed: Network | str = ""  # or why the module cannot be packed
-        self._recipe: tuple[object, ...] = ()  # the LoRA scale, and all that the accelerator packs by
+        self._recipe: tuple[object, ...] = ()  # all that it was packed by
 
     def __getstate__(self) -> dict[str, Any]:
         """A copied pipeline packs itself anew."""
@@ -46,7 +49,7 @@ class Tracker:
         require(not hasattr(self.owner, "_hf_hook"), "its weights are offloaded")
         if (
             self._watch is None
-            or self._recipe != (lora_scale, *self.accelerator.recipe)
+            or self._recipe != (lora_scale, self._fast, *self.accelerator.recipe)
             or (not trusting and self._watch.changed())
         ):
             self._pack(lora_scale)
@@ -54,6 +57,10 @@ class Tracker:
             raise Unsupported(self._packed)
         require(lora_scale == 1 or not self._packed.fallbacks, "a LoRA scale for layers that stay stock")
         return self._packed
+
+    @property
+    def last_packed(self) -> Network | None:
+        return self._packed if isinstance(self._packed, Network) else None
 
     def notice_edits(self) -> bool:
         """Whether what was packed is out of date, in which case it is dropped."""
@@ -88,6 +95,10 @@ class Tracker:
             finally:
                 self.stands_aside = already
 
+    @property
+    def _fast(self) -> bool:
+        return self.accelerator.precision == "fast" and not self._always_exact
+
     def _drop(self) -> None:
         self.accelerator.forget(self._packed)
         self._watch, self._packed = None, ""
@@ -95,9 +106,8 @@ class Tracker:
     def _pack(self, lora_scale: float) -> None:
         self._drop()  # first, so that the old and the new weights are never on the card together
         weight = next(self.module.parameters())
-        packer = Packer(
-            self.accelerator.backend_for(weight), lora_scale, self._originals if self._parks else None
-        )
+        originals = self._originals if self._parks else None
+        packer = Packer(self.accelerator.backend_for(weight), lora_scale, originals, self._fast)
         with torch.inference_mode(weight.is_inference()), torch.no_grad():
             try:
                 self._originals.to_channels_last()
@@ -106,7 +116,7 @@ class Tracker:
                 self._packed = str(reason)
                 self._originals.restore()
             self._watch = Watch(self.module, self.accelerator.graphs_for(weight.device, Watch))
-        self._recipe = lora_scale, *self.accelerator.recipe
+        self._recipe = lora_scale, self._fast, *self.accelerator.recipe
         for fallback in packer.fallbacks:
             self.accelerator.report(f"layers of {type(self.module).__name__} run on stock code: {fallback}")
 

@@ -34,7 +34,9 @@ def create_backend(
         return opencl_backend()
     obstacle = why_no_kernels(device, dtype)
     if name == "torch" or (obstacle and name is None and not force):
-        return Backend()
+        ops = Backend()
+        ops.fp8 = device.type in ("cpu", "cuda")  # Metal has no such type
+        return ops
     if obstacle:
         raise SdfastError(f"the CUDA kernels cannot run: {obstacle}")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Norm
+from sdfast.backends.operands import FP8, Activation, Conv, Epilogue, Linear, Norm
 from sdfast.errors import SdfastError
 
 ANY = None  # as a size in a shape
@@ -58,8 +58,13 @@ def check_product(
     x: Tensor, layer: Linear | Conv, epilogue: Epilogue, row_statistics: Tensor | None = None
 ) -> None:
     is_conv = isinstance(layer, Conv)
-    contract = Contract("conv2d" if is_conv else "linear", layer.weight)
-    contract.tensor("the input", x, [*[ANY] * (3 if is_conv else max(x.ndim - 1, 1)), layer.weight.shape[-1]])
+    like = layer.bias if layer.fp8 and layer.bias is not None else layer.weight
+    contract = Contract("conv2d" if is_conv else "linear", like)
+    contract.require(like.dtype != FP8, "the bias", "is missing from a layer in FP8")
+    shape = [*[ANY] * (3 if is_conv else max(x.ndim - 1, 1)), layer.weight.shape[-1]]
+    norm = layer.norm if isinstance(layer, Linear) else None
+    contract.require(not norm or norm.fp8 == layer.fp8, "the norm", "does not give the weight's type")
+    contract.tensor("the input", x, shape, layer.dtype if norm else layer.weight.dtype)
     contract.tensor("the bias", layer.bias, [len(layer.weight)])
     contract.tensor("the row statistics", row_statistics, [ANY, x.shape[:-1].numel(), 2], contract.wide)
     batch, *inner, outputs = layer.output_shape(x.shape)

@@ -18,6 +18,7 @@ class Recordable:
 
     ops: Backend
     model: Any = None  # the module that it was packed from
+    fast = False  # in fast precision the same module takes other kernels
 
     @property
     def capturable(self) -> bool:
@@ -77,7 +78,7 @@ class GraphCache:
         if len(self) >= self.CAPACITY:
             self.clear()  # the shared memory is released only with the last graph that uses it
         # New weights need no precompiling again, but a new thread does: the vendor's handles are its own.
-        work = type(owner), id(owner.model), owner.ops, threading.current_thread(), key
+        work = type(owner), id(owner.model), owner.fast, owner.ops, threading.current_thread(), key
         graph = Graph(method, inputs, self, work not in self._precompiled)
         self._precompiled.add(work)
         self._graphs.setdefault(owner, {})[key] = graph

@@ -1,10 +1,17 @@
 """What operations take and return: layers' weights, epilogues, and activations with their statistics."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
+
+FP8, FP8_MAX = torch.float8_e4m3fn, 448
+
+
+def to_fp8(x: Tensor) -> Tensor:
+    """It saturates, as the kernels do."""
+    return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,17 +20,52 @@ class Norm:
     bias: Tensor
     eps: float
     groups: int = 1
+    fp8: bool = False  # its output is rounded, for a product in FP8
     packed: Any = None  # in each kind of layer: the backend's own form of it, which `Backend.pack` sets
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8 else self.weight.dtype
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
-    weight: Tensor  # [outputs, inputs]
+class Product:
+    """A weight in FP8 takes an input in FP8, and has a bias, whose type all its other operands share."""
+
+    weight: Tensor
     bias: Tensor | None = None
-    geglu: bool = False  # the second half of the outputs gates the first
+    _: KW_ONLY
     bypass: Tensor | None = None  # [outputs, channels]: the weight of `Epilogue.bypass`
-    norm: Norm | None = None  # a LayerNorm that comes first. Only `after` sets it
+    unit: float = 1  # what a 1 in the weight or the bypass stands for. A power of two, and 1 unless in FP8
+    half_sums: bool = False  # whether short runs of the reduction may add up in fp16
     packed: Any = None
+
+    @property
+    def fp8(self) -> bool:
+        return self.weight.dtype == FP8
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.bias.dtype if self.fp8 and self.bias is not None else self.weight.dtype
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    def widened(self) -> Self:
+        """The same values with no FP8."""
+        if not self.fp8:
+            return self
+        bypass = None if self.bypass is None else self.bypass * self.unit
+        return replace(self, weight=self.weight.to(self.dtype) * self.unit, bypass=bypass, unit=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Product):
+    """Its weight is [outputs, inputs]."""
+
+    geglu: bool = False  # the second half of the outputs gates the first. In FP8, so is the result
+    norm: Norm | None = None  # a LayerNorm that comes first. Only `after` sets it
 
     def after(self, norm: Norm) -> "Linear":
         """This layer behind a LayerNorm, whose weight and bias move into the layer's own.
@@ -41,6 +83,10 @@ class Linear:
         plain = Norm(torch.ones_like(norm.weight), torch.zeros_like(norm.bias), norm.eps)
         return Linear(weight, bias.to(weight.dtype), self.geglu, norm=plain)
 
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return self.weight.dtype if self.geglu else self.dtype
+
     def as_conv(self) -> "Conv":
         return Conv(self.weight[:, None, None], self.bias, bypass=self.bypass)
 
@@ -49,14 +95,12 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
-class Conv:
-    weight: Tensor  # [outputs, height, width, inputs]
-    bias: Tensor | None = None
+class Conv(Product):
+    """Its weight is [outputs, height, width, inputs]."""
+
     stride: tuple[int, int] = (1, 1)
     padding: tuple[int, int] = (0, 0)
     upsample: bool = False  # each pixel of the input is doubled first
-    bypass: Tensor | None = None
-    packed: Any = None
 
     def windows(self, height: int, width: int) -> tuple[int, int]:
         """How often the filter fits down and across an image."""
@@ -70,6 +114,7 @@ class Conv:
 
 
 Weights = TypeVar("Weights", Norm, Linear, Conv)
+SomeProduct = TypeVar("SomeProduct", Linear, Conv)
 
 
 @dataclass(frozen=True, eq=False)

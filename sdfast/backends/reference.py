@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sdfast.backends import contracts
-from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Norm, Weights
+from sdfast.backends.operands import FP8, PLAIN, Activation, Conv, Epilogue, Linear, Norm, Weights, to_fp8
 
 
 class Backend:
@@ -16,6 +16,8 @@ class Backend:
 
     name = "torch"
     capturable = True  # whether its operations can be recorded in a CUDA graph
+    # What fast precision comes to here. PyTorch's operations only emulate FP8, which shows its picture.
+    fp8, half_sums = True, False
 
     def pack(self, layer: Weights) -> Weights:
         """The layer as this backend's operations take it. Its weights must not change afterwards."""
@@ -56,19 +58,21 @@ class Backend:
         contracts.check_product(x, layer, epilogue, row_statistics)
         if layer.norm:
             x = self.layer_norm(x, layer.norm)
-        y = F.linear(x, layer.weight, layer.bias)
+        wide = layer.widened()
+        y = F.linear(x.to(wide.dtype), wide.weight, wide.bias)
         if layer.geglu:
             value, gate = y.chunk(2, dim=-1)
             y = value * F.gelu(gate)
-        return _finish(y, layer, epilogue)
+        y = _finish(y, wide, epilogue)
+        return Activation(to_fp8(y) if layer.output_dtype == FP8 else y)
 
     def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
         contracts.check_product(x, layer, epilogue)
-        x = channels_first(x)
+        x, layer = channels_first(x.to(layer.dtype)), layer.widened()
         if layer.upsample:
             x = F.interpolate(x, scale_factor=2.0)
         y = F.conv2d(x, channels_first(layer.weight), layer.bias, layer.stride, layer.padding)
-        return _finish(channels_last(y), layer, epilogue)
+        return Activation(_finish(channels_last(y), layer, epilogue))
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         """Inputs and output are [batch, tokens, heads * head size]; inputs may be slices of one tensor.
@@ -85,11 +89,13 @@ class Backend:
         contracts.check_group_norm(parts, norm)
         x = channels_first(join(parts))
         y = channels_last(torch.group_norm(x, norm.groups, norm.weight, norm.bias, norm.eps))
-        return F.silu(y, inplace=True) if silu else y
+        y = F.silu(y, inplace=True) if silu else y
+        return to_fp8(y) if norm.fp8 else y
 
     def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
         contracts.check_layer_norm(x, norm)
-        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+        y = F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+        return to_fp8(y) if norm.fp8 else y
 
     def sampler_step(
         self, prediction: Tensor, guidance: Tensor, terms: Tensor, weights: Tensor, mask: Tensor | None = None
@@ -129,7 +135,7 @@ def channels_last(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous()
 
 
-def _finish(y: Tensor, layer: Linear | Conv, epilogue: Epilogue) -> Activation:
+def _finish(y: Tensor, layer: Linear | Conv, epilogue: Epilogue) -> Tensor:
     images = y.view(len(y), -1, y.shape[-1])
     if layer.bypass is not None:
         weights = layer.bypass.split([x.shape[-1] for x in epilogue.bypass], dim=1)
@@ -143,4 +149,4 @@ def _finish(y: Tensor, layer: Linear | Conv, epilogue: Epilogue) -> Activation:
         images *= epilogue.scale[:, None, None]
     if epilogue.residual is not None:
         y.view(-1, *epilogue.residual.shape).add_(epilogue.residual)
-    return Activation(y.relu_() if epilogue.relu else y)
+    return y.relu_() if epilogue.relu else y

@@ -63,6 +63,7 @@ def _expand(
         yield Picture(replace(row, error=str(error)))
         return
     group = repr((size, request.sampler, request.schedule, request.steps, request.eta, request.guidance > 1))
+    group += request.precision
     if files := {
         name: file for name, file in row.describe_files(request, "digest").items() if name != "scribble"
     }:

@@ -10,7 +10,6 @@ from sdfast.adapter.tracker import tracker_of
 from sdfast.blocks.attention import ImageAttention, Transformer
 from sdfast.blocks.controlnet import ControlNet
 from sdfast.blocks.layers import Downsample, OutputHead, ResNet, Upsample
-from sdfast.blocks.packing import Unsupported
 from sdfast.engine import Engine
 from sdfast.inputs.request import Request
 
@@ -65,10 +64,7 @@ def _name_blocks(pipe: Any) -> dict[int, str]:
     """Names such as `unet.down.1.transformer`, by each block's id. A network on stock code has none."""
     names = {}
     for prefix, model in {"unet": pipe.unet, "controlnet": pipe.controlnet, "vae": pipe.vae.decoder}.items():
-        try:
-            network = (tracker := tracker_of(model)) and tracker.network()
-        except Unsupported:
-            continue
+        network = (tracker := tracker_of(model)) and tracker.last_packed
         for section, value in vars(network).items() if network else ():
             if type(value) in _KINDS:
                 names[id(value)] = f"{prefix}.{section}"

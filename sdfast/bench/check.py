@@ -35,7 +35,10 @@ class StepErrors(NamedTuple):
 
 
 def step_errors(engine: Engine, request: Request) -> StepErrors:
-    """Checks the guided prediction of the engine's own loop. Nothing else may use the engine meanwhile."""
+    """Checks the guided prediction of the engine's own loop. Nothing else may use the engine meanwhile.
+
+    The limit is for an exact request.
+    """
     job = engine.prepare(request.replace(steps=1, sampler="ddim", schedule="default", eta=0))
     engine.run([job])  # as a picture would, it moves to PyTorch's operations if the kernels cannot run
     with torch.no_grad(), _stopping_at_the_prediction(engine.pipe):
@@ -44,7 +47,7 @@ def step_errors(engine: Engine, request: Request) -> StepErrors:
             theirs = stock.denoise(batch, None)
             with _in_float32(engine.pipe):
                 exact = stock.denoise(batch, None)
-        with engine._stages(kernels=True, notices=[]) as (packed, _):
+        with engine._stages(kernels=True, notices=[], precision=job.request.precision) as (packed, _):
             ours = packed.denoise(batch, None)
     return StepErrors(*(((x.float() - exact).norm() / exact.norm()).item() for x in (ours, theirs)))
 

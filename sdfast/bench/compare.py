@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,10 +16,10 @@ from PIL import Image, ImageChops
 from sdfast.adapter.swap import stock
 from sdfast.backends.reference import Backend
 from sdfast.bench.memory import MemoryMeter
-from sdfast.bench.report import KERNELS, STOCK, Comparison, Environment, Measurement, Report
+from sdfast.bench.report import FAST, KERNELS, STOCK, Comparison, Environment, Measurement, Report
 from sdfast.engine import Engine, Result
 from sdfast.errors import Cancelled
-from sdfast.inputs.request import FILE_FIELDS, Request
+from sdfast.inputs.request import FILE_FIELDS, Precision, Request
 from sdfast.inputs.scribble import picture_size, scribble_notices
 from sdfast.models import Model
 from sdfast.sampling.spec import Progress
@@ -39,6 +39,7 @@ class Side:
     warm_ups: int = 1  # untimed pictures, of which the first is reported apart
     inherits_memory: bool = False  # what is on the GPU already is this side's own
     steady: Callable[[], AbstractContextManager[object]] = nullcontext  # a set-up that the rounds share
+    precision: Precision = "exact"
 
 
 OpenSide = Callable[[], AbstractContextManager[Side]]
@@ -47,14 +48,19 @@ OpenSide = Callable[[], AbstractContextManager[Side]]
 def compare_engine(
     engine: Engine, request: Request, rounds: int = 5, progress: SideProgress | None = None
 ) -> Report:
-    """Stock against `kernels` on an engine that is in service. Nothing else should use it meanwhile."""
+    """Stock against `kernels`, and `fast` if the request asks for it, on an engine that is in service.
+
+    Nothing else should use the engine meanwhile.
+    """
     generate = partial(engine.generate, kernels=False)
     # By itself, each of stock's pictures would put the packed weights back into stock's order first.
     theirs = Side(STOCK, engine.model, generate, steady=partial(stock, engine.pipe))
     ours = Side(KERNELS, engine.model, engine.generate, engine.backend, inherits_memory=True)
-    requests = [request.with_defaults(engine.model.defaults)] * (rounds + 1)
+    request = request.with_defaults(engine.model.defaults)
+    fast = [replace(ours, name=FAST, precision="fast")] * (request.precision == "fast")
+    requests = [request.replace(precision="exact")] * (rounds + 1)
     comparison = describe("custom", engine.model, requests[0])
-    for side in (theirs, ours):
+    for side in (theirs, ours, *fast):
         add_side(comparison, side.name, partial(_already_open, side), requests, progress)
     return Report(environment=Environment.of(engine.pipe._execution_device), comparisons=[comparison])
 
@@ -121,7 +127,8 @@ def _already_open(side: Side) -> AbstractContextManager[Side]:
 
 def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | None) -> Measurement:
     meter = MemoryMeter(side.model.pipe, side.inherits_memory)
-    schedule = [requests[0]] * side.warm_ups + list(requests[1:])
+    first, *timed = (request.replace(precision=side.precision) for request in requests)
+    schedule = [first] * side.warm_ups + timed
     times, stages = [], []
     with ExitStack() as rounds:
         for done, request in enumerate(schedule):

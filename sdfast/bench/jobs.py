@@ -41,6 +41,7 @@ SIDES = {
     "stock": "stock diffusers",
     "vendor": "sdfast on vendor operations",
     "kernels": "sdfast, Engine",
+    "fast": "sdfast, fast precision",
     "pipe": "sdfast, pipe(...)",
     "sm80": "sdfast, mma.sync path",
     "compile": "torch.compile",

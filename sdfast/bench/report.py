@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 STOCK = "stock"  # the name of the side whose picture is the reference
 KERNELS = "kernels"  # and that of our kernels through the engine
+FAST = "fast"  # and of the same in fast precision
 _PACKAGES = ("sdfast", "torch", "diffusers", "transformers", "cuda-core")
 
 
@@ -82,6 +83,7 @@ class Comparison(BaseModel):
         parts = ["{}x{}".format(*s["size"]), *[f"{s['count']} images"] * (s["count"] > 1)]
         parts.append(f"{s['steps']} {s['sampler'].upper()} steps")
         parts.append(f"guidance {s['guidance']:g}" if s["guidance"] > 1 else "no guidance")
+        parts += ["fast precision"] * (s.get("precision") == "fast")
         return ", ".join(parts + ([f"{self.flops / 1e12:.3g} TFLOP"] if self.flops else []))
 
     def get(self, side: str) -> Measurement | None:

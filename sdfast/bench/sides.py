@@ -20,7 +20,7 @@ from sdfast.bench.compare import Side
 from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.engine import Engine, Result
 from sdfast.errors import SdfastError
-from sdfast.inputs.request import Request
+from sdfast.inputs.request import Precision, Request
 from sdfast.inputs.scribble import control_map
 from sdfast.models import Model
 from sdfast.sampling.noise import seeded_generator
@@ -30,14 +30,14 @@ from sdfast.stopwatch import Stopwatch
 
 
 def default_sides(engine: Engine, request: Request) -> list[str]:
-    """Those that take this request and differ on this device, short of the slow `compile`."""
+    """Those that take this request and differ on this device, short of `fast` and the slow `compile`."""
     kernels = ["kernels"] * (engine.backend.name != "torch")
     on_hopper = engine.backend.name == "cuda"  # elsewhere our kernels are `cuda-sm80` already
     return ["stock", "vendor", *kernels, *["pipe"] * _is_plain(request), *["sm80"] * on_hopper]
 
 
 def open_side(name: str, model: Model, backend: str | None, force: bool) -> AbstractContextManager[Side]:
-    """`backend` and `force` apply to the sides `kernels` and `pipe`."""
+    """`backend` and `force` apply to the sides `kernels`, `fast` and `pipe`."""
     release_memory()
     match name:
         case "stock":
@@ -48,6 +48,8 @@ def open_side(name: str, model: Model, backend: str | None, force: bool) -> Abst
             return _engine(name, model, "torch", False)
         case "kernels":
             return _engine(name, model, backend, force)
+        case "fast":
+            return _engine(name, model, backend, force, "fast")
         case "pipe":
             return _accelerated_pipe(name, model, backend, force)
         case "sm80":
@@ -70,10 +72,12 @@ def _stock(name: str, model: Model) -> Iterator[Side]:
 
 
 @contextmanager
-def _engine(name: str, model: Model, backend: str | None, force: bool) -> Iterator[Side]:
+def _engine(
+    name: str, model: Model, backend: str | None, force: bool, precision: Precision = "exact"
+) -> Iterator[Side]:
     engine = Engine(model, backend=backend, force=force)
     try:
-        yield Side(name, model, engine.generate, engine.backend)
+        yield Side(name, model, engine.generate, engine.backend, precision=precision)
     finally:
         restore(model.pipe)
 

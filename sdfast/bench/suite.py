@@ -28,7 +28,7 @@ def measure_sides(
         if comparison.flops is None:
             comparison.flops = job_work(stock_generate(model), requests[0]).flops
         if hasattr(side.backend, "observed"):
-            work = job_work(side.generate, requests[0], side.backend)
+            work = job_work(side.generate, requests[0].replace(precision=side.precision), side.backend)
             measurement.share_on_our_kernels = work.our_flops / work.flops
 
     for name in sides:

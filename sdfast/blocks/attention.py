@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sdfast.backends.operands import Activation, Epilogue, Linear, Norm
 from sdfast.backends.reference import Backend
+from sdfast.blocks import fp8
 from sdfast.blocks.layers import FOR_GROUP_NORM, Conditioning
 from sdfast.blocks.packing import Packer, expect, require, stack
 
@@ -47,7 +48,9 @@ def _projections(attention: Any, packer: Packer, names: str) -> Linear:
 class SelfAttention:
     def __init__(self, attention: Any, packer: Packer, norm: Norm | None = None) -> None:
         qkv = _projections(attention, packer, "qkv")
-        self.heads, self.qkv = attention.heads, packer.keep(qkv.after(norm) if norm else qkv)
+        if norm:
+            qkv = fp8.normalised(qkv.after(norm)) if packer.fp8 else qkv.after(norm)
+        self.heads, self.qkv = attention.heads, packer.keep(qkv)
         self.out = packer.keep(packer.linear(attention.to_out[0]))
 
     def __call__(self, ops: Backend, x: Activation, epilogue: Epilogue) -> Activation:
@@ -98,12 +101,13 @@ class TransformerBlock:
         _expect_attention(block.attn2)
         self.self_attention = SelfAttention(block.attn1, packer, packer.norm(block.norm1))
         self.cross_attention = CrossAttention(block.attn2, packer, packer.norm(block.norm2))
-        expand, contract = (
-            replace(packer.linear(block.ff.net[0].proj), geglu=True),
-            packer.linear(block.ff.net[2]),
-        )
-        self.expand = packer.keep(expand.after(packer.norm(block.norm3)))
-        self.contract = packer.keep(_compose(project_out, contract) if project_out else contract)
+        expand = replace(packer.linear(block.ff.net[0].proj), geglu=True).after(packer.norm(block.norm3))
+        contract = packer.linear(block.ff.net[2])
+        if project_out:
+            contract = _compose(project_out, contract)
+        if packer.fp8:
+            expand, contract = fp8.feed_forward(expand, contract)
+        self.expand, self.contract = packer.keep(expand), packer.keep(contract)
 
     def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation, image: Tensor) -> Activation:
         """`image` is the transformer's input, which its last block adds."""

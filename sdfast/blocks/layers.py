@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sdfast.backends.operands import Activation, Epilogue
 from sdfast.backends.reference import Backend, channels_first, channels_last, join
+from sdfast.blocks import fp8
 from sdfast.blocks.packing import Packer, expect, require
 
 FOR_GROUP_NORM = Epilogue(statistics="groups")
@@ -37,15 +38,18 @@ class ResNet:
         adds_time = block.time_embedding_norm == "default" or block.time_emb_proj is None
         plain = adds_time and not (block.up or block.down or block.skip_time_act)
         require(plain and block.output_scale_factor == 1, "a ResNet variant")
-        self.norm1, self.norm2 = (packer.keep(packer.norm(norm)) for norm in (block.norm1, block.norm2))
-        conv2 = packer.conv(block.conv2)
+        norm1, norm2 = packer.norm(block.norm1), packer.norm(block.norm2)
+        conv1, conv2 = packer.conv(block.conv1), packer.conv(block.conv2)
         if block.conv_shortcut:  # it lengthens the second convolution's reduction
             shortcut = packer.linear(block.conv_shortcut)
             biases = [bias for bias in (conv2.bias, shortcut.bias) if bias is not None]
             conv2 = replace(
                 conv2, bypass=shortcut.weight, bias=sum(biases[1:], biases[0]) if biases else None
             )
-        self.conv1, self.conv2 = packer.keep(packer.conv(block.conv1)), packer.keep(conv2)
+        if packer.fp8:
+            (norm1, conv1), (norm2, conv2) = fp8.convolution(norm1, conv1), fp8.convolution(norm2, conv2)
+        self.norm1, self.norm2 = packer.keep(norm1), packer.keep(norm2)
+        self.conv1, self.conv2 = packer.keep(conv1), packer.keep(conv2)
         self.shift = block.time_emb_proj and packer.time.add(packer.linear(block.time_emb_proj))
 
     def __call__(self, ops: Backend, conditioning: Conditioning, *parts: Activation) -> Activation:

@@ -17,7 +17,7 @@ class Network(Recordable):
 
     def __init__(self, model: Any, packer: Packer) -> None:
         self.model, self.ops, self.fallbacks = model, packer.ops, packer.fallbacks
-        self.device = next(model.parameters()).device
+        self.device, self.fast = next(model.parameters()).device, packer.fast
 
     @property
     def capturable(self) -> bool:

@@ -67,9 +67,12 @@ class Projections:
 class Packer:
     """The state of packing one network. Layers are read, folded into each other, and then kept."""
 
-    def __init__(self, ops: Backend, lora_scale: float = 1.0, originals: Originals | None = None) -> None:
+    def __init__(
+        self, ops: Backend, lora_scale: float = 1.0, originals: Originals | None = None, fast: bool = False
+    ) -> None:
         """With `originals`, the weights that a block no longer needs leave the device."""
         self.ops, self.lora_scale, self._originals = ops, lora_scale, originals
+        self.fast, self.fp8, self._half_sums = fast, fast and ops.fp8, fast and ops.half_sums
         self.time = Projections()
         self.text = Projections()
         self.fallbacks: list[str] = []  # why each layer that stays stock does so
@@ -77,6 +80,8 @@ class Packer:
 
     def keep(self, layer: Weights) -> Weights:
         """The finished layer, in the backend's form."""
+        if self._half_sums and not isinstance(layer, Norm) and not layer.fp8:
+            layer = replace(layer, half_sums=True)
         if self._originals is None or self._viewed is None or isinstance(layer, Norm):
             return self.ops.pack(layer)
         bypass = None if layer.bypass is None else self._originals.moved(layer.bypass, self.ops)

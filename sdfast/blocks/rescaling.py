@@ -5,11 +5,11 @@ lies between norms can be smaller by a power of two, and the output stays what i
 """
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from sdfast.backends.operands import Conv, Linear, Norm
+from sdfast.backends.operands import Conv, Linear, Norm, SomeProduct
 from sdfast.blocks.network import Network
 from sdfast.blocks.packing import Packer, require
 
@@ -17,8 +17,6 @@ SCALE = 2**-6  # room for four million, while a weight of 0.004 is still a norma
 
 _WRITERS = ("conv_in", "conv1", "conv2", "to_out.0")  # from unscaled values to scaled ones
 _CARRIERS = ("conv_shortcut", "samplers.0.conv")  # from scaled values to scaled ones
-
-Product = TypeVar("Product", Linear, Conv)
 
 
 def pack_rescaled(kind: type[Network], model: Any, packer: Packer) -> Network:
@@ -45,7 +43,7 @@ class _RescalingPacker(Packer):
         return replace(norm, eps=norm.eps * SCALE**2)
 
 
-def _rescale(product: Product, name: str) -> Product:
+def _rescale(product: SomeProduct, name: str) -> SomeProduct:
     if name.endswith(_WRITERS):
         product = replace(product, weight=product.weight * SCALE)
     if name.endswith(_WRITERS + _CARRIERS) and product.bias is not None:

@@ -1,13 +1,15 @@
 """transformers' Vision Transformer, on the same operations as the diffusion networks."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.models.vit import modeling_vit as vit
 
-from sdfast.backends.operands import Epilogue
+from sdfast.backends.operands import Epilogue, Linear, Norm
 from sdfast.backends.reference import Backend
+from sdfast.blocks import fp8
 from sdfast.blocks.network import Network
 from sdfast.blocks.packing import Packer, expect, stack
 
@@ -18,6 +20,14 @@ def find_vit(model: Any) -> Any:
     return next((module for module in modules if isinstance(module, vit.ViTModel)), None)
 
 
+def _keep_pair(norm: Norm, layer: Linear, packer: Packer) -> tuple[Norm, Linear]:
+    if packer.fp8:
+        folded = fp8.normalised(layer.after(norm))
+        assert folded.norm is not None
+        norm, layer = folded.norm, replace(folded, norm=None)
+    return packer.keep(norm), packer.keep(layer)
+
+
 class EncoderLayer:
     def __init__(self, layer: Any, packer: Packer) -> None:
         expect(layer, vit.ViTLayer)
@@ -25,15 +35,12 @@ class EncoderLayer:
         expect(attention, vit.ViTAttention)
         expect(mlp, vit.ViTMLP)
         self.heads, self.activation = attention.num_attention_heads, mlp.activation_fn
-        self.norm1, self.norm2 = (
-            packer.keep(packer.norm(each)) for each in (layer.layernorm_before, layer.layernorm_after)
+        qkv = stack([packer.linear(each) for each in (attention.q_proj, attention.k_proj, attention.v_proj)])
+        self.norm1, self.qkv = _keep_pair(packer.norm(layer.layernorm_before), qkv, packer)
+        self.norm2, self.expand = _keep_pair(
+            packer.norm(layer.layernorm_after), packer.linear(mlp.fc1), packer
         )
-        self.qkv = packer.keep(
-            stack([packer.linear(each) for each in (attention.q_proj, attention.k_proj, attention.v_proj)])
-        )
-        self.out, self.expand, self.contract = (
-            packer.keep(packer.linear(each)) for each in (attention.o_proj, mlp.fc1, mlp.fc2)
-        )
+        self.out, self.contract = (packer.keep(packer.linear(each)) for each in (attention.o_proj, mlp.fc2))
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         return self.mlp(ops, self.merge(ops, self.attend(ops, *self.project(ops, x)), x))

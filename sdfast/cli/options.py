@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from sdfast.inputs.request import PICTURES, Request, limits
+from sdfast.inputs.request import PICTURES, Precision, Request, limits
 
 if TYPE_CHECKING:
     from sdfast.engine import Engine
@@ -67,7 +67,7 @@ class ModelFlags:
         if self.backend == "opencl" and self.device is None:  # its activations pass through the host anyway
             object.__setattr__(self, "device", "cpu")
 
-    def load(self, beside: "Engine | None" = None) -> "Engine":
+    def load(self, beside: "Engine | None" = None, precision: Precision | None = None) -> "Engine":
         """Load the model that the flags describe."""
         from sdfast.engine import Engine
 
@@ -85,6 +85,7 @@ class ModelFlags:
             safety_checker=self.safety_checker,
             backend=self.backend,
             force=self.force_kernels,
+            precision=precision,
             beside=beside,
         )
 

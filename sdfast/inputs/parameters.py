@@ -48,6 +48,7 @@ _FIELDS = {
     "Requested size": "size",
     "Eta DDIM": "eta",
     "Ink": "ink",
+    "Precision": "precision",
     "Denoising strength": "denoise",
     "Reference strength": "reference_strength",
     "Added prompt": "added_prompt",
@@ -108,6 +109,7 @@ def format_parameters(
         **_other_pictures(request),
         "Requested size": None if request.size == size else format_size(request.size),
         "Ink": None if request.ink == "auto" else request.ink,
+        "Precision": None if request.precision == "exact" else request.precision,
         "Added prompt": request.added_prompt or None,
         "sdfast": _VERSION,
     }
@@ -169,6 +171,7 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
         "eta": 0.0,
         "schedule": "default",
         "clip_skip": None,
+        "precision": "exact",
         "count": 1,  # the text describes one image, by that image's own seed
     }
     fields |= {name: pairs[key] for key, name in _FIELDS.items() if key in pairs}

@@ -28,6 +28,7 @@ Sampler = Literal[
 ]
 ScheduleType = Literal["default", "karras", "exponential", "trailing"]
 Ink = Literal["auto", "dark", "light", "photo"]
+Precision = Literal["exact", "fast"]
 
 SAMPLERS: tuple[str, ...] = get_args(Sampler)
 SCHEDULES: dict[str, tuple[str, ...]] = dict.fromkeys(SAMPLERS, get_args(ScheduleType)) | {  # by sampler
@@ -133,6 +134,9 @@ class Request(BaseModel):
         default=(),
         description="Another ControlNet: model=NAME,map=FILE, and any of strength, start, end and mode.",
     )
+    precision: Precision = Field(
+        default="exact", description="Fast trades some of the picture's detail for speed, on cards that gain."
+    )
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -213,7 +217,7 @@ class Request(BaseModel):
     def _blank_is_unset(cls, value: Any) -> Any:
         return None if isinstance(value, str) and not value.strip() else value
 
-    @field_validator("sampler", "schedule", "ink", mode="before")
+    @field_validator("sampler", "schedule", "ink", "precision", mode="before")
     @classmethod
     def _normalise_choice(cls, value: Any) -> Any:
         return normalise_choice(value)
@@ -260,6 +264,10 @@ def normalise_choice(value: Any) -> Any:
     name = re.sub(r"[\s_]+", "-", unicodedata.normalize("NFKC", value).strip().lower()).removesuffix(".")
     name = name.replace("++", "pp").replace("ancestral", "a").replace("uni-pc", "unipc")
     return _SYNONYMS.get(name, name)
+
+
+def checked_precision(precision: str) -> Precision:
+    return Request(scribble="unused", precision=precision).precision
 
 
 def format_size(size: int | tuple[int, int]) -> str:

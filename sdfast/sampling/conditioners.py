@@ -72,7 +72,7 @@ def _embed_times(network: UNetEncoder, added: dict[str, Tensor] | None, timestep
 
 class ControlNetConditioner(Recordable):
     def __init__(self, network: ControlNet, place: int) -> None:
-        self.network, self.ops, self._place = network, network.ops, place
+        self.network, self.ops, self.fast, self._place = network, network.ops, network.fast, place
         self._time_and_text = TimeAndText(network)
         self._scales = lru_cache(maxsize=8)(partial(_scale_residuals, network))
 

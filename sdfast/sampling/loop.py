@@ -31,7 +31,7 @@ class Denoiser(Recordable):
     def __init__(self, unet: UNet, conditioners: Sequence[Conditioner], graphs: GraphCache) -> None:
         require(not unet.model.config.time_cond_proj_dim, "the UNet takes its guidance as an embedding")
         self.unet, self.conditioners, self.ops, self._graphs = unet, tuple(conditioners), unet.ops, graphs
-        self.device, self.dtype = unet.device, unet.conv_in.weight.dtype
+        self.device, self.dtype, self.fast = unet.device, unet.conv_in.weight.dtype, unet.fast
         self._time_and_text = TimeAndText(unet)
         self._image_prompt = lru_cache(maxsize=1)(partial(ImagePrompt, unet))
 

@@ -72,7 +72,7 @@ class PreparedRequest:
     def shape(self) -> Hashable:
         """Jobs of one shape can share a batch."""
         modes = frozenset((place, control.mode) for place, control in self.first.controls.items())
-        return self.size, self.prompts.shape, self.sampling, modes, self.adapter
+        return self.size, self.prompts.shape, self.sampling, modes, self.adapter, self.request.precision
 
     @property
     def notices(self) -> list[str]:

@@ -64,15 +64,17 @@ def add_api(blocks: gr.Blocks, loader: Loader, cache: Cache) -> None:
 
     types = {name: Request.model_fields[name].annotation for name in SETTINGS} | {"size": int | str}
     settings = [parameter(name, annotation) for name, annotation in types.items()]
-    split = SETTINGS.index("ink") + 1  # callers may count on places, so newer settings go last
+    # Callers may count on places, so newer settings go last.
+    first, second = SETTINGS.index("ink") + 1, SETTINGS.index("precision")
     parameters = [
         parameter("scribble", gr.FileData),
-        *settings[:split],
+        *settings[:first],
         parameter("model", str),
         parameter("preset", str),
         parameter("kernels", bool, True),
-        *settings[split:],
+        *settings[first:second],
         *(parameter(name, gr.FileData) for name in PICTURES[1:]),
+        *settings[second:],
     ]
     signature = inspect.Signature(parameters, return_annotation=tuple[list[gr.FileData], dict])
     generate.__signature__ = signature  # type: ignore[attr-defined]

@@ -10,7 +10,13 @@ SETTINGS = [name for name in Request.model_fields if name not in FILE_FIELDS]
 _IN_VIEW = ["denoise", "strength", "steps", "guidance", "count", "size", "seed"]  # the rest is folded away
 _PLACES = dict.fromkeys(_IN_VIEW, "basic") | {"prompt": "prompt", "reference_strength": "reference"}
 _FOLDED_FIRST = ["added_prompt", "negative_prompt", "clip_skip", "sampler", "schedule", "eta"]
-_LABELS = {"count": "Images", "size": "Resolution", "strength": "Control strength", "ink": "Ink of uploads"}
+_LABELS = {
+    "count": "Images",
+    "size": "Resolution",
+    "strength": "Control strength",
+    "ink": "Ink of uploads",
+    "precision": "Fast precision",
+}
 
 
 def describe_controls() -> list[dict[str, Any]]:
@@ -49,4 +55,5 @@ def _describe(name: str) -> dict[str, Any]:
         return control | {"kind": "switch"}
     if field.annotation is str:
         return control | {"kind": "prose", "max": MAX_PROMPT_LENGTH}
-    return control | {"kind": "choice", "choices": get_args(field.annotation)}
+    choices = get_args(field.annotation)
+    return control | {"kind": "switch" if len(choices) == 2 else "choice", "choices": choices}

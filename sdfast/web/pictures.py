@@ -45,6 +45,7 @@ class Pictures:
             "steps": result.request.steps,
             "model": self.labels["Model"],
             "backend": self.backend,
+            "precision": result.request.precision,
             "milliseconds": sum(result.timings.values()),
             "timings": result.timings,
             "notices": [without_paths(notice) for notice in result.notices],

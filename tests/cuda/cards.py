@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 def card(name, major, minor, multiprocessors, shared_kilobytes, threads):
     return name, SimpleNamespace(
-        name=name,
+        name=name.replace("RTX", "GeForce RTX"),
         major=major,
         minor=minor,
         multi_processor_count=multiprocessors,

@@ -59,7 +59,7 @@ def exact_row_statistics(x, strips):
 def linear(rows, inputs, outputs, *, bias=True, geglu=False, residual=False, bypass=(), sums=False, **values):
     def make(new):
         width, (parts, bypass_weight) = outputs * (1 + geglu), new.bypass([rows], bypass, outputs)
-        layer = Linear(new.weight(width, inputs), new(width) if bias else None, geglu, bypass_weight)
+        layer = Linear(new.weight(width, inputs), new(width) if bias else None, geglu, bypass=bypass_weight)
         added = new(rows, outputs) if residual else None
         epilogue = Epilogue(parts, residual=added, statistics="rows" if sums else None)
         return Gemm(new(rows, inputs, **values), pack_layer(layer), epilogue)

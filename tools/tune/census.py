@@ -32,12 +32,13 @@ class Picture(NamedTuple):
     tiny_vae: bool = False
     painted: bool = False  # it starts from an image
     tokens: int = 77
+    fast: bool = False
 
 
 class _Nowhere:
     """Stands in for the device, and for the planner: any plan gives outputs of the right shapes."""
 
-    arch, launches = Arch("sm_86", 46), False
+    arch, launches = Arch("sm_89", 46, fp8=True), False
 
     def launch(self, *arguments: Any) -> None:
         pass
@@ -75,20 +76,22 @@ _OPS = _Counting()
 
 
 @cache
-def _networks(architecture: str) -> tuple[UNet, ControlNet, dict[bool, tuple[vae.Coder, vae.Coder]]]:
+def _networks(
+    architecture: str, fast: bool
+) -> tuple[UNet, ControlNet, dict[bool, tuple[vae.Coder, vae.Coder]]]:
     pipe, tiny = random_pipeline(architecture, META, torch.float16), random_taesd(META, torch.float16, META)
     full = vae.Encoder(pipe.vae.encoder, Packer(_OPS)), vae.Decoder(pipe.vae.decoder, Packer(_OPS))
     small = vae.TinyEncoder(tiny.encoder, Packer(_OPS)), vae.TinyDecoder(tiny.decoder, Packer(_OPS))
     return (
-        UNet(pipe.unet, Packer(_OPS)),
-        ControlNet(pipe.controlnet, Packer(_OPS)),
+        UNet(pipe.unet, Packer(_OPS, fast=fast)),
+        ControlNet(pipe.controlnet, Packer(_OPS, fast=fast)),
         {False: full, True: small},
     )
 
 
 def census(picture: Picture) -> dict[str, tuple[Call, int]]:
     """One call of each shape, by its key, and how often the picture makes it."""
-    unet, controlnet, coders = _networks(picture.architecture)
+    unet, controlnet, coders = _networks(picture.architecture, picture.fast)
     (encoder, decoder), (width, height) = coders[picture.tiny_vae], picture.size
     calls: dict[str, Call] = {}
     counts: Counter[str] = Counter()

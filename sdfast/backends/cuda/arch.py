@@ -21,6 +21,8 @@ class Arch:
     wgmma: bool = False  # and the tensor memory accelerator, which feeds it
     clusters: bool = False
     dependent_launch: bool = False
+    fp8: bool = False
+    half_sums: bool = False  # whether its products are faster with sums in fp16
 
     @classmethod
     def of(cls, properties: Any, wgmma: bool = True) -> Self:
@@ -29,10 +31,11 @@ class Arch:
         limits = properties.shared_memory_per_multiprocessor, properties.max_threads_per_multi_processor
         flops = _DATA_CENTRE_FLOPS.get(target, _GEFORCE_FLOPS)
         if properties.major != 9:
-            return cls(target, multiprocessors, *limits, flops)
+            fp8, half_sums = (properties.major, properties.minor) >= (8, 9), "GeForce" in properties.name
+            return cls(target, multiprocessors, *limits, flops, fp8=fp8, half_sums=half_sums)
         if not wgmma:
-            return cls(target, multiprocessors, mma_flops=flops)
-        features = {"wgmma": True, "clusters": True, "dependent_launch": True}
+            return cls(target, multiprocessors, mma_flops=flops, fp8=True, half_sums=True)
+        features = {"wgmma": True, "clusters": True, "dependent_launch": True, "fp8": True}
         return cls("sm_90a", multiprocessors, *limits, flops, **features)
 
     @property

@@ -33,6 +33,7 @@ class CudaBackend(Backend):
         self.device = Device(device, dtype, wgmma)
         arch = self.device.arch
         self.name = "cuda" if arch.wgmma else "cuda-sm80"
+        self.fp8, self.half_sums = arch.fp8, arch.half_sums and dtype == torch.float16
         table = tables.read_table(tables.shipped_table(arch))
         table |= tables.read_table(tables.tuned_table(arch, self.device.name))
         self.planner = Planner(arch, tables.standard_kernels(arch), table, force)
@@ -85,8 +86,8 @@ class CudaBackend(Backend):
     ) -> Activation:
         layer = layer if self._headroom is None else residence.fetched(layer)
         call = Gemm(x, layer, epilogue, row_statistics, paired=self._paired)
-        # Without its input's statistics, or where the vendor multiplies, the norm alone may still be ours.
-        if layer.norm and (row_statistics is None or self.planner.plan(call) is None):
+        # The norm is a pass of its own if it rounds to FP8, has no statistics, or comes before the vendor's.
+        if layer.norm and (layer.fp8 or row_statistics is None or self.planner.plan(call) is None):
             call = replace(
                 call, x=self.layer_norm(x, layer.norm), layer=replace(layer, norm=None), row_statistics=None
             )

@@ -11,7 +11,7 @@ from sdfast.backends.operands import Conv, Linear, Norm
 
 
 class Filters(NamedTuple):
-    """For nearly every layer these are views of its own tensors, not copies."""
+    """For nearly every layer these are views of its own tensors, not copies. An FP8 pair is one input."""
 
     weight: Tensor  # [phases, outputs to a multiple of 32, taps y, taps x, inputs to a multiple of 8]
     bias: Tensor
@@ -19,7 +19,7 @@ class Filters(NamedTuple):
 
     @classmethod
     def of(cls, conv: Conv) -> "Filters":
-        weight = pad(pad(conv.weight, 0, 32), -1, 8)
+        weight = pad(pad(conv.weight.view(conv.dtype), 0, 32), -1, 8)
         bias = weight.new_zeros(len(weight)) if conv.bias is None else pad(conv.bias, 0, 32)
         phases = fold_upsampling(weight) if conv.upsample and is_same_size_3x3(conv) else weight[None]
         return cls(

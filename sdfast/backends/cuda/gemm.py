@@ -33,6 +33,7 @@ class Gemm(Call):
         layout = Layout("conv2d" if isinstance(self.layer, Conv) else "linear", self.x)
         layout.packed(self.layer)
         layout.dense("the input", self.x)
+        layout.require(not self.layer.fp8 or self.x.shape[-1] % 16 == 0, "the input", "is ragged, in FP8")
         layout.dense("the row statistics", self.row_statistics)
         for part in epilogue.bypass:
             layout.dense("the bypass", part)
@@ -70,6 +71,8 @@ class Gemm(Call):
             normalise=normalise,
             row_statistics=statistics == "rows" and isinstance(layer, Linear),
             group_statistics=statistics == "groups" and banded,
+            fp8=layer.fp8,
+            half_sums=layer.half_sums,
         )
 
     @cached_property
@@ -93,12 +96,15 @@ class Gemm(Call):
             "residual": epilogue.residual is not None,
             "group-statistics": problem.group_statistics,
             "row-statistics": problem.row_statistics,
+            "fp8": problem.fp8,
+            "half-sums": problem.half_sums,
         }
         return " ".join(words + [name for name, present in features.items() if present])
 
     @property
     def flops(self) -> int:
-        return self._output_rows * self.weight_bytes  # two for each weight, as there are bytes
+        bypass = 0 if self.layer.bypass is None else self.layer.bypass.numel()
+        return 2 * self._output_rows * (self.layer.weight.numel() + bypass)
 
     @property
     def weight_bytes(self) -> int:
@@ -106,9 +112,8 @@ class Gemm(Call):
 
     @property
     def bytes_moved(self) -> int:
-        written = (
-            2 * math.prod(self.layer.output_shape(self.x.shape)) * (1 + (self.epilogue.residual is not None))
-        )
+        outputs = math.prod(self.layer.output_shape(self.x.shape))
+        written = outputs * self.layer.output_dtype.itemsize * (1 + (self.epilogue.residual is not None))
         return self.x.nbytes + self.weight_bytes + written + sum(part.nbytes for part in self.epilogue.bypass)
 
     @property
@@ -129,9 +134,10 @@ class Gemm(Call):
         problem, epilogue, layer = self.problem, self.epilogue, self.layer
         bypass, shifted = bool(epilogue.bypass), epilogue.shift is not None
         if (
-            (isinstance(layer, Conv) and layer.upsample and (bypass or problem.phases == 1))
+            (isinstance(layer, Conv) and layer.upsample and (bypass or problem.fp8 or problem.phases == 1))
             or (problem.geglu and (len(layer.weight) % 32 or bypass or problem.addend or problem.activated))
-            or (problem.normalise and (bypass or self.row_statistics is None))
+            or (problem.normalise and (bypass or problem.fp8 or self.row_statistics is None))
+            or (problem.fp8 and not arch.fp8)
             or (shifted and (epilogue.residual is not None or epilogue.silu or epilogue.scale is not None))
             or any(channels % 8 for channels in problem.channels)
         ):

@@ -24,15 +24,15 @@ def run(
     row_statistics: Tensor | None,
 ) -> Activation:
     *leading, outputs = layer.output_shape(x.shape)
-    result = _empty(x.new_empty(*leading, 8 * ceil_div(outputs, 8)), problem, plan)
+    result = _empty(x.new_empty(*leading, 8 * ceil_div(outputs, 8), dtype=layer.output_dtype), problem, plan)
     arguments: dict[str, Any] = {}
     maps = b""
     if device.launches:  # precompiling needs no arguments, and they are most of a call's time
         filters = layer.packed
-        inputs = [pad(x, -1, 8).view(*problem.image, -1), *epilogue.bypass]
+        inputs = [pad(x.view(layer.dtype), -1, 8).view(*problem.image, -1), *epilogue.bypass]
         weights = [filters.weight.flatten(0, 1).flatten(1), *[filters.bypass] * bool(epilogue.bypass)]
         arguments, maps = plan.extras(problem, device, inputs, weights)
-        arguments |= {"inputs": inputs, "weights": weights, "bias": filters.bias}
+        arguments |= {"inputs": inputs, "weights": weights, "bias": filters.bias, "unit": layer.unit}
         arguments |= _geometry(problem, plan) | _epilogue(epilogue, result)
         if isinstance(layer, Linear) and layer.norm and row_statistics is not None:
             strips = len(row_statistics)

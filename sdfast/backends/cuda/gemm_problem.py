@@ -26,6 +26,8 @@ class Problem(NamedTuple):
     normalise: bool
     row_statistics: bool  # whether it leaves them
     group_statistics: bool
+    fp8: bool = False  # then the input's channels are counted in pairs
+    half_sums: bool = False
 
     @property
     def rows(self) -> int:
@@ -41,14 +43,21 @@ class Problem(NamedTuple):
         return self.same_size_3x3 and all(side % 8 == 0 for side in self.windows)
 
     @property
-    def epilogue_constants(self) -> dict[str, Any]:
-        return {
+    def constants(self) -> dict[str, Any]:
+        return self._precision_constants | {
             "FINISH": "GEGLU" if self.geglu else "ACTIVATE_OR_SCALE" if self.activated else "PLAIN",
             "ADDEND": int(self.addend),
             "NORMALISE": int(self.normalise),
             "ROW_STATISTICS": int(self.row_statistics),
             "GROUP_STATISTICS": int(self.group_statistics),
         }
+
+    @property
+    def _precision_constants(self) -> dict[str, Any]:
+        if not self.fp8:
+            return {"PRODUCTS": "HALF_SUMS"} if self.half_sums else {}
+        products = "FP8_BUT_BYPASS" if len(self.channels) > 1 else "ALL_FP8"
+        return {"PRODUCTS": products, "FP8_OUTPUT": int(self.geglu)}
 
     def tap_steps(self, depth: int) -> int:
         """Steps of `depth` channels through the input's taps."""

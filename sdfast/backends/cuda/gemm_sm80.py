@@ -34,6 +34,7 @@ TILES = (
 SPLITS = (1, 2, 3, 4, 6, 8, 12)
 MOST_STAGES = 6
 MOST_HALO_STAGES = 4
+MOST_HALF_SUMS = 96  # of a thread, which holds each in float32 too
 
 
 class MmaPlan(NamedTuple):
@@ -70,7 +71,7 @@ class MmaPlan(NamedTuple):
     def launch(self, problem: Problem, arch: Arch) -> Launch:
         constants = {"TILE_M": self.rows, "TILE_N": self.columns, "TILE_K": self.depth, "STAGES": self.stages}
         constants |= {"WARPS_M": self.warps_down, "WARPS_N": self.warps_across, "BLOCKS_PER_SM": self.blocks}
-        kernel = Kernel.of("gemm_sm80", HALOS=2 * self.halo, **constants, **problem.epilogue_constants)
+        kernel = Kernel.of("gemm_sm80", HALOS=2 * self.halo, **constants, **problem.constants)
         grid = problem.tiles(self.rows, self.columns), self.split
         return Launch(kernel, grid, self.threads, self.shared_bytes(self.stages))
 
@@ -93,7 +94,8 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[MmaPlan]:
         blocks = problem.tiles(plan.rows, plan.columns) * plan.split
         splits_well = problem.steps(plan.depth) >= 4 * plan.split and blocks <= 4 * multiprocessors
         narrow_enough = plan.columns < 2 * max(problem.columns, 40)
-        return plan.stages >= 2 and narrow_enough and (plan.split == 1 or splits_well)
+        has_registers = not problem.half_sums or plan.rows * plan.columns <= MOST_HALF_SUMS * plan.threads
+        return plan.stages >= 2 and narrow_enough and has_registers and (plan.split == 1 or splits_well)
 
     plans = (
         MmaPlan(*tile, split, halo)

@@ -57,7 +57,7 @@ class WgmmaPlan(NamedTuple):
         constants |= {"REGISTERS": self.registers, "PING_PONG": self.ping_pong}
         grid = self.split, ceil_div(problem.tiles(self.rows, self.columns), self.run_length(problem, arch))
         shared_bytes = self.stages(problem, arch) * self._stage_bytes + self._other_bytes(problem)
-        kernel = Kernel.of("gemm_sm90", **constants, **problem.epilogue_constants)
+        kernel = Kernel.of("gemm_sm90", **constants, **problem.constants)
         return Launch(kernel, grid, self.threads, shared_bytes, cluster=self.split)
 
     def extras(

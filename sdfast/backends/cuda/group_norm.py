@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sdfast.backends.contracts import check_group_norm
 from sdfast.backends.cuda.arch import Arch
-from sdfast.backends.cuda.call import VENDOR, Call, Layout, ceil_div
+from sdfast.backends.cuda.call import VENDOR, Call, Layout, ceil_div, output_constants
 from sdfast.backends.cuda.device import Device, Launch
 from sdfast.backends.cuda.sources import Kernel
 from sdfast.backends.operands import Activation, Norm
@@ -49,11 +49,13 @@ class GroupNorm(Call):
     @property
     def shape(self) -> str:
         shape = f"{self.images}x{self.pixels} {self.channels}/{self.norm.groups}"
-        return f"group_norm {shape}" + " silu" * self.silu + " measured" * self.measured
+        return (
+            f"group_norm {shape}" + " silu" * self.silu + " measured" * self.measured + " fp8" * self.norm.fp8
+        )
 
     @property
     def bytes_moved(self) -> int:
-        return 2 * sum(part.tensor.nbytes for part in self.parts)
+        return (2 + self.norm.output_dtype.itemsize) * self.images * self.pixels * self.channels
 
     def run_vendor(self) -> Tensor:
         return VENDOR.group_norm(self.parts, self.norm, silu=self.silu)
@@ -61,6 +63,8 @@ class GroupNorm(Call):
     def plans(self, arch: Arch) -> list[GroupNormPlan]:
         narrowest = math.lcm(self.group, 8)
         if narrowest > 1024 or any(part.tensor.shape[-1] % 8 for part in self.parts):
+            return []
+        if self.norm.fp8 and not arch.fp8:
             return []
         slabs = [narrowest << i for i in range(5) if self.channels % (narrowest << i) == 0]
         slabs = [slab for slab in slabs if slab >= 32][:2] or slabs[-1:]  # rows of at least two sectors
@@ -92,13 +96,14 @@ class GroupNorm(Call):
 
     def launch(self, arch: Arch, plan: GroupNormPlan) -> Launch:
         shape = {"GROUP": self.group, "SLAB": plan.slab, "UNIT": math.gcd(self.group, 8)}
+        shape |= output_constants(self.norm)
         kernel = Kernel.of("group_norm", KERNELS=plan.kernels, THREADS=plan.threads, HELD=plan.held, **shape)
         grid = plan.chunks, self.channels // plan.slab, self.images
         return Launch(kernel, grid, plan.threads, cluster=plan.chunks if plan.kernels == 1 else 1)
 
     def run(self, device: Device, plan: GroupNormPlan) -> Tensor:
         first, (weight, bias) = self.parts[0].tensor, self.norm.packed
-        output = first.new_empty(*first.shape[:3], self.channels)
+        output = first.new_empty(*first.shape[:3], self.channels, dtype=self.norm.output_dtype)
         arguments = {
             "inputs": [part.tensor for part in self.parts],
             "statistics": [part.group_statistics for part in self.parts],

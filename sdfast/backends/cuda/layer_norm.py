@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sdfast.backends.contracts import check_layer_norm
 from sdfast.backends.cuda.arch import Arch
-from sdfast.backends.cuda.call import VENDOR, Call, Layout, ceil_div
+from sdfast.backends.cuda.call import VENDOR, Call, Layout, ceil_div, output_constants
 from sdfast.backends.cuda.device import Device, Launch
 from sdfast.backends.cuda.sources import Kernel
 from sdfast.backends.operands import Norm
@@ -31,27 +31,31 @@ class LayerNorm(Call):
 
     @property
     def shape(self) -> str:
-        return f"layer_norm {self.x.shape[:-1].numel()} {self.x.shape[-1]}"
+        return f"layer_norm {self.x.shape[:-1].numel()} {self.x.shape[-1]}" + " fp8" * self.norm.fp8
 
     @property
     def bytes_moved(self) -> int:
-        return 2 * self.x.nbytes
+        return self.x.nbytes + self.x.numel() * self.norm.output_dtype.itemsize
 
     def run_vendor(self) -> Tensor:
         return VENDOR.layer_norm(self.x, self.norm)
 
     def plans(self, arch: Arch) -> list[LayerNormPlan]:
         channels = self.x.shape[-1]
-        if channels % 8 or channels > 2048:  # a row must fit a warp's registers
+        if channels % 8 or channels > 2048 or (self.norm.fp8 and not arch.fp8):  # a row must fit a warp
             return []
         return [LayerNormPlan(128, next((lanes for lanes in (4, 8, 16) if 5 * 8 * lanes >= channels), 32))]
 
     def launch(self, arch: Arch, plan: LayerNormPlan) -> Launch:
-        kernel = Kernel.of("layer_norm", CHANNELS=self.x.shape[-1], LANES=plan.lanes, THREADS=plan.threads)
+        shape = {"CHANNELS": self.x.shape[-1], "LANES": plan.lanes, "THREADS": plan.threads}
+        kernel = Kernel.of("layer_norm", **shape, **output_constants(self.norm))
         return Launch(kernel, [ceil_div(self.x.shape[:-1].numel(), plan.threads // plan.lanes)], plan.threads)
 
     def run(self, device: Device, plan: LayerNormPlan) -> Tensor:
-        (weight, bias), output = self.norm.packed, self.x.new_empty(self.x.shape)
+        (weight, bias), output = (
+            self.norm.packed,
+            self.x.new_empty(self.x.shape, dtype=self.norm.output_dtype),
+        )
         arguments = {"input": self.x, "weight": weight, "bias": bias, "output": output}
         arguments |= {"rows": self.x.shape[:-1].numel(), "eps": self.norm.eps}
         device.launch(self.launch(device.arch, plan), arguments)

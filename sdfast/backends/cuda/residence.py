@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from sdfast.backends.cuda.filters import Filters
 from sdfast.backends.cuda.host_memory import in_host_memory, is_in_host_memory
-from sdfast.backends.operands import Conv, Linear
-
-Product = TypeVar("Product", Linear, Conv)
+from sdfast.backends.operands import SomeProduct
 
 # Only a prompt's keys and values have larger weights. Those are read once a picture, from where they lie.
 LARGEST_VISITOR = 1 << 27
@@ -34,14 +31,14 @@ def _idle_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)  # engines borrow only those of ordinary priority
 
 
-def placed(layer: Product, headroom: int) -> Product:
+def placed(layer: SomeProduct, headroom: int) -> SomeProduct:
     """A packed layer, on the card if that leaves so many bytes free, or else in the computer's memory."""
     size = layer.packed.weight.nbytes
     stays = size <= LARGEST_VISITOR and free_bytes(layer.weight.device) - size >= headroom
     return _moved(layer, _on_card if stays else in_host_memory)
 
 
-def fetched(layer: Product) -> Product:
+def fetched(layer: SomeProduct) -> SomeProduct:
     """For one call, in which every tile of rows reads all the weights."""
     weight = layer.packed.weight
     return (
@@ -60,7 +57,7 @@ def _on_card(x: Tensor) -> Tensor:
     return x.clone() if is_in_host_memory(x) else x
 
 
-def _moved(layer: Product, move: Callable[[Tensor], Tensor]) -> Product:
+def _moved(layer: SomeProduct, move: Callable[[Tensor], Tensor]) -> SomeProduct:
     old: Filters = layer.packed
     new = Filters(move(old.weight), old.bias, None if old.bypass is None else move(old.bypass))
 
@@ -68,7 +65,7 @@ def _moved(layer: Product, move: Callable[[Tensor], Tensor]) -> Product:
         """The layer's own tensors are mostly the packed ones, and must not keep their old place alive."""
         if own is None or before is None or after is None or own.data_ptr() != before.data_ptr():
             return own
-        return after.view(own.shape)
+        return after.view(own.dtype).view(own.shape)
 
     weight, bypass = (
         follow(layer.weight, old.weight, new.weight),

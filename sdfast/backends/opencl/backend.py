@@ -19,7 +19,7 @@ _ON_HOST = "PyTorch (not covered)"
 
 class OpenCLBackend(Backend):
     name = "opencl"
-    capturable = False
+    capturable = fp8 = False
 
     def __init__(self, device: Device) -> None:
         self.device = device

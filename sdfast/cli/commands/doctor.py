@@ -8,6 +8,7 @@ import typer
 from sdfast.bench.jobs import fresh_requests
 from sdfast.cli.options import ModelFlags, RequestFlags, shared_flags
 from sdfast.errors import SdfastError
+from sdfast.inputs.request import Request
 from sdfast.resources import cache_folder
 
 if TYPE_CHECKING:
@@ -20,7 +21,10 @@ def register(app: typer.Typer) -> None:
 
 @shared_flags
 def doctor(*, settings: RequestFlags, model: ModelFlags) -> None:
-    """Show the device and the kernels in use, and check one step against stock diffusers."""
+    """Show the device and the kernels in use, and check one step against stock diffusers.
+
+    With --precision fast it also shows how far that strays on this model's weights.
+    """
     fresh_requests(1, settings, {})  # refuses bad flags before the slow imports
 
     from sdfast.bench.check import step_errors
@@ -37,9 +41,11 @@ def doctor(*, settings: RequestFlags, model: ModelFlags) -> None:
     _show("Model", f"{engine.model.name} in {dtype}", *engine.model.notices)
 
     (request,) = fresh_requests(1, settings, engine.model.defaults)
+    exact = request.replace(precision="exact")
     try:
-        result = engine.generate(request.replace(steps=1))
-        errors = step_errors(engine, request)
+        result = engine.generate(exact.replace(steps=1))
+        errors = step_errors(engine, exact)
+        fast = _fast_findings(engine, request) if request.precision == "fast" else []
     except Exception as error:  # a driver's or a compiler's fault is a finding here
         _show("Verdict", "FAILED: one step could not run.")
         raise SdfastError(one_line(error)) from None
@@ -50,10 +56,22 @@ def doctor(*, settings: RequestFlags, model: ModelFlags) -> None:
         f"relative error against float32: sdfast {errors.ours:.1e}, stock {errors.stock:.1e}, "
         f"limit {errors.limit:.1e}",
     )
+    if fast:
+        _show("Fast", *fast)
     if not errors.passed:
         _show("Verdict", "FAILED: sdfast strays from stock here. `--kernels off` runs stock diffusers.")
         raise typer.Exit(1)
     _show("Verdict", "OK: sdfast agrees with stock diffusers.")
+
+
+def _fast_findings(engine: "Engine", request: Request) -> list[str]:
+    from sdfast.backends.precision import granted
+    from sdfast.bench.check import step_errors
+
+    precision, remarks = granted("fast", engine.backend)
+    if precision == "exact":
+        return remarks
+    return [f"one step's relative error against float32: {step_errors(engine, request).ours:.1e}", *remarks]
 
 
 def _show_kernels(engine: "Engine") -> None:

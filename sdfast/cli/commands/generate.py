@@ -97,6 +97,7 @@ def generate(
     if save_control:
         save_png(result.control, save_control)
     code = f"the {engine.backend.name} backend" if kernels == "on" else "stock diffusers"
+    code += ", in fast precision" * (result.request.precision == "fast")
     print(f"Generated in {sum(result.timings.values()) / 1000:.2f} s on {code}.", file=sys.stderr)
 
 

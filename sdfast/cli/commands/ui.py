@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sdfast.cli.options import ModelFlags, shared_flags
+from sdfast.inputs.request import Precision
 from sdfast.web.access import Access
 
 if TYPE_CHECKING:
@@ -41,6 +42,10 @@ def ui(
         bool, typer.Option("--no-auth", help="Let in anyone who can reach the address, with no login.")
     ] = False,
     browse: Annotated[bool, typer.Option("--open", help="Open the page in your browser.")] = False,
+    precision: Annotated[
+        Precision | None,
+        typer.Option(case_sensitive=False, help="fast starts the page with its Fast precision switch on."),
+    ] = None,
     model: ModelFlags,
 ) -> None:
     """Draw in the browser, and compare stock with accelerated."""
@@ -48,7 +53,7 @@ def ui(
 
     from sdfast.web.server import serve
 
-    model_cache = model_cache_for(model)
+    model_cache = model_cache_for(model, precision)
     server = None
     with _stoppable(), ExitStack() as stack:
         server = stack.enter_context(serve(model_cache, access))
@@ -76,7 +81,7 @@ def _stoppable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def model_cache_for(flags: ModelFlags) -> "ModelCache":
+def model_cache_for(flags: ModelFlags, precision: Precision | None = None) -> "ModelCache":
     """The configured models and the folder's, and the flags' own, which alone gets their other parts."""
     from sdfast.models import ModelFolder, read_catalog
     from sdfast.models.family import FAMILIES
@@ -101,7 +106,7 @@ def model_cache_for(flags: ModelFlags) -> "ModelCache":
         return dataclasses.replace(flags, model=source, preset=preset, controlnet=None, vae=None, lora=None)
 
     def load(choice: ModelChoice) -> "Engine":
-        engine = flags_for(*choice).load(beside=model_cache.lender(choice))
+        engine = flags_for(*choice).load(model_cache.lender(choice), precision)
         model = engine.model  # those of --lora stay, whatever a visitor picks
         model.own_loras, model.loras = model.own_loras + model.loras, ()
         return engine

@@ -6,7 +6,7 @@ import { complain, resolved, tell } from "./messages.js";
 import { ProgressBar } from "./progress.js";
 import { ask } from "./server.js";
 
-const SIDES = ["Stock", "Accelerated"];
+const SIDES = ["Stock", "Accelerated", "Fast precision"];
 
 export function connectComparison(mostRuns, { desk, jobs, renderer }) {
   const progress = new ProgressBar($("compare-progress"));
@@ -40,15 +40,14 @@ export function connectComparison(mostRuns, { desk, jobs, renderer }) {
 function show({ report, pictures, gain, speed_up }) {
   const { environment, comparisons: [comparison] } = JSON.parse(report);
   const sides = comparison.measurements;
-  const ours = sides[1];
-  const likeness = ours.psnr_db === null ? "identical" : `PSNR ${ours.psnr_db.toFixed(1)} dB`;
-  const captions = [...SIDES, `Difference ×${gain}\n${likeness}`];
+  const likeness = ({ psnr_db }) => (psnr_db === null ? "identical" : `PSNR ${psnr_db.toFixed(1)} dB`);
+  const captions = sides.flatMap((side, i) => (i ? [SIDES[i], `Difference ×${gain}\n${likeness(side)}`] : SIDES[i]));
   const figures = pictures.map((src, i) => make("figure", {}, make("img", { src, alt: "" }), make("figcaption", {}, captions[i])));
 
   $("findings").replaceChildren(
     make("div", {}, verdict(speed_up, environment, comparison), bars(sides), make("div", { className: "figures" }, ...figures)),
     make("div", {}, table(sides)),
-    remarks(comparison, ours),
+    remarks(comparison, sides.at(-1)),
   );
   $("export").onclick = () => saveAs("sdfast-comparison.json", new Blob([report], { type: "application/json" }));
   $("findings").hidden = $("export").hidden = false;
@@ -83,6 +82,7 @@ function table(sides) {
   const rows = [
     [`Median of ${sides[0].rounds_ms.length}`, (side) => duration(side.median_ms), "median"],
     ...stages.map((stage) => [stage, (side) => duration(side.stages_ms[stage]), `stage-row ${stage}`]),
+    ["Times stock's speed", (side) => (sides[0].median_ms / side.median_ms).toFixed(2)],
     ["Spread, slowest less fastest", (side) => duration(side.spread_ms)],
     ["Warm-up, not counted", (side) => duration(side.first_image_ms)],
     ["Peak memory", (side) => memory(side.peak_memory_bytes)],
@@ -91,7 +91,7 @@ function table(sides) {
   return make(
     "table",
     {},
-    make("tr", {}, make("td"), ...SIDES.map((name) => make("th", { scope: "col" }, name))),
+    make("tr", {}, make("td"), ...sides.map((_, i) => make("th", { scope: "col" }, SIDES[i]))),
     ...rows.map(([label, read, className = ""]) =>
       make("tr", { className }, make("th", { scope: "row" }, label), ...sides.map((side) => make("td", {}, read(side)))),
     ),

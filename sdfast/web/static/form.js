@@ -73,7 +73,7 @@ export class Form extends EventTarget {
 export function addField(control, onChange) {
   const id = control.name.replaceAll("_", "-");
   const input = Object.assign(INPUTS[control.kind](control), { id });
-  const property = control.kind === "switch" ? "checked" : "value";
+  const [off, on] = control.choices ?? [false, true]; // of a switch
   const row = make("div", { className: `field ${control.kind}`, title: control.help });
   row.append(make("label", { htmlFor: id }, control.label), input);
   $(`${control.place}-controls`).append(row);
@@ -98,10 +98,14 @@ export function addField(control, onChange) {
 
   const field = {
     input,
-    get: () => (input.type !== "number" ? input[property] : input.value ? input.valueAsNumber : control.value),
+    get() {
+      if (control.kind === "switch") return input.checked ? on : off;
+      return input.type !== "number" ? input.value : input.value ? input.valueAsNumber : control.value;
+    },
     set(value) {
       if (control.choices && !control.choices.includes(value)) return; // it was stored by another version
-      input[property] = value;
+      if (control.kind === "switch") input.checked = value === on;
+      else input.value = value;
       if (slider) slider.value = value;
     },
   };

@@ -40,7 +40,7 @@ export class Viewer extends EventTarget {
     $("restore").hidden = !picture;
     setText($("reuse-seed"), picture && `Seed ${picture.seed}`);
     setText($("latency"), picture && duration(picture.milliseconds));
-    $("facts").textContent = picture && [picture.backend ?? "stock", picture.size.join("×"), `${picture.steps} steps`].join(" · ");
+    $("facts").textContent = picture && facts(picture).join(" · ");
     $("notices").replaceChildren(...(picture?.notices ?? []).map((notice) => make("li", {}, notice)));
     if (picture) this.#draw(picture);
     else $("control").removeAttribute("src");
@@ -71,4 +71,8 @@ export class Viewer extends EventTarget {
     if (this.showsControl) saveAs(`sdfast-${seed}-control.png`, await toBlob(control));
     else saveAs(`sdfast-${seed}.png`, png);
   }
+}
+
+function facts({ backend, precision, size, steps }) {
+  return [backend ?? "stock", ...(precision === "fast" ? ["fast precision"] : []), size.join("×"), `${steps} steps`];
 }

@@ -14,6 +14,7 @@ from sdfast.cli.options import ModelFlags, RequestFlags, shared_flags
 from sdfast.cli.tables import figure, print_heading, print_table
 from sdfast.errors import SdfastError
 from sdfast.inputs.files import check_writable, write_atomically
+from sdfast.inputs.request import checked_precision
 
 if TYPE_CHECKING:
     from sdfast.bench.report import Comparison, Measurement
@@ -36,7 +37,8 @@ def compare_jobs(
     sides: Annotated[
         str | None,
         typer.Option(
-            metavar="A,B", help=f"Some of {', '.join(SIDES)}. Default: those that apply, but compile."
+            metavar="A,B",
+            help=f"Some of {', '.join(SIDES)}. Default: those that apply, but fast and compile.",
         ),
     ] = None,
     compile: Annotated[
@@ -51,7 +53,10 @@ def compare_jobs(
     settings: RequestFlags,
     model: ModelFlags,
 ) -> None:
-    """Time whole jobs on stock diffusers, torch.compile and sdfast. A request's flags change every job."""
+    """Time whole jobs on stock diffusers, torch.compile and sdfast.
+
+    A request's flags change every job, but --precision fast only adds the side `fast`.
+    """
     if context.invoked_subcommand:
         if any(
             getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
@@ -62,6 +67,7 @@ def compare_jobs(
     names = _choose("job", jobs, JOBS, USUAL_JOBS)
     compiled = _choose("job", compile_jobs, names) if compile_jobs is not None else names if compile else []
     chosen = None if sides is None else _choose("side", sides, SIDES)
+    fast = ["fast"] * (checked_precision(settings.pop("precision", "exact")) == "fast")
     for name in names:  # loading takes long, so whatever can be refused is refused first
         fresh_requests(1, JOBS[name].settings | settings, {})
     if json:
@@ -77,10 +83,15 @@ def compare_jobs(
         engine = dataclasses.replace(model, preset=preset).load()
         report = report or Report(environment=Environment.of(engine.pipe._execution_device))
         for name in group:
-            requests = fresh_requests(rounds + 1, JOBS[name].settings | settings, engine.model.defaults)
+            fields = JOBS[name].settings | settings | {"precision": "exact"}
+            requests = fresh_requests(rounds + 1, fields, engine.model.defaults)
             comparison = describe(f"{name} (changed)" if settings else name, engine.model, requests[0])
             report.comparisons.append(comparison)
-            wanted = {*(chosen or default_sides(engine, requests[0])), *["compile"] * (name in compiled)}
+            wanted = {
+                *(chosen or default_sides(engine, requests[0])),
+                *fast,
+                *["compile"] * (name in compiled),
+            }
             for measurement in measure_sides(
                 comparison,
                 engine.model,

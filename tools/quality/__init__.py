@@ -1,0 +1,1 @@
+"""What fast precision costs in quality."""
