@@ -265,7 +265,15 @@ def test_a_second_run_makes_only_what_is_missing_or_changed(idle):
     assert idle.stamps()[records[0]["file"]][1] == kept[records[0]["file"]][1]
 
 
-def test_other_weights_are_another_job_but_another_precision_is_not(idle, make_pipe, monkeypatch):
+def test_a_fast_row_has_its_own_id_and_batch_and_an_exact_one_keeps_its_id(idle):
+    idle.write("0.png,a,1")
+    idle.run()
+    idle.write("0.png,a,1,Fast", "0.png,a,1,exact", "1.png,b,2,", header="scribble,prompt,seed,Precision")
+    assert "2 to make, 1 already there" in idle.run() and idle.batches == [1, 1]
+    assert sorted(record["settings"]["precision"] for record in idle.records()) == ["exact", "exact", "fast"]
+
+
+def test_other_weights_are_another_job_but_another_dtype_is_not(idle, make_pipe, monkeypatch):
     pipe = make_pipe()
     before = fingerprint(Model(pipe))
     assert fingerprint(Model(make_pipe(dtype=torch.float16), name="renamed")) == before

@@ -82,6 +82,13 @@ def test_the_compiled_peer_is_a_fused_copy_with_marked_steps(bench, tmp_path, mo
     assert all(any("to_qkv" in name for name in network.state_dict()) for network in networks)
 
 
+def test_fast_precision_adds_a_side_and_changes_no_other(bench, tmp_path):
+    run = bench("--precision=Fast", "--sides=stock,vendor", "--device=cpu", "--json", tmp_path / "out.json")
+    assert run.exit_code == 0 and "sdfast, fast precision" in run.stdout, run.output
+    _, exact, fast = Report.read(tmp_path / "out.json").comparisons[0].measurements
+    assert fast.side == "fast" and exact.largest_difference <= 1 < fast.largest_difference
+
+
 def test_a_failing_side_costs_only_its_own_row(bench, tmp_path):
     run = bench("--sides", "sm80,stock,pipe", "--device", "cpu", "--json", tmp_path / "out.json")
     assert run.exit_code == 1 and "failed: sm80" in run.stderr

@@ -47,6 +47,13 @@ def test_both_sides_draw_the_same_picture_from_an_unset_seed(engine, small):
     assert saved["comparisons"][0]["measurements"][1]["median_ms"] == ours.median_ms
 
 
+def test_fast_precision_is_a_third_side_and_leaves_the_others_exact(engine, small):
+    report = compare_engine(engine, small.replace(size=64, precision="fast"), rounds=1)
+    stock, ours, fast = report.comparisons[0].measurements
+    assert (stock.fallbacks, ours.fallbacks) == ([], []) and "only emulated" in fast.fallbacks[0]
+    assert fast.side == "fast" and ours.largest_difference <= 1 < fast.largest_difference
+
+
 def test_both_sides_have_one_clock_which_leaves_out_only_the_switch(engine, small, monkeypatch):
     def taking(seconds, function):
         def slow(*arguments):

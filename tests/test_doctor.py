@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -10,8 +12,8 @@ from sdfast.cli.main import app
 
 @pytest.fixture
 def doctor(tiny_model):
-    return lambda: CliRunner().invoke(
-        app, ["doctor", "--model", str(tiny_model), "--size=64", "--device=cpu"]
+    return lambda *flags: CliRunner().invoke(
+        app, ["doctor", "--model", str(tiny_model), "--size=64", "--device=cpu", *flags]
     )
 
 
@@ -21,6 +23,12 @@ def test_a_healthy_model_passes(doctor):
     topics = [line.split("  ")[0] for line in run.stdout.splitlines()]
     assert {"Device", "Versions", "Cache", "Model", "Backend", "One step"} <= set(topics)
     assert "PyTorch serves every operation (the model is on cpu" in run.stdout and "OK:" in run.stdout
+
+
+def test_fast_precision_is_measured_beside_the_verdict_on_exact(doctor):
+    run = doctor("--precision=fast")
+    assert run.exit_code == 0 and "OK:" in run.stdout, run.output
+    assert 1e-3 < float(re.search(r"^Fast .*: (\S+)$", run.stdout, re.MULTILINE)[1]) < 0.5
 
 
 def test_a_slightly_wrong_operation_fails(doctor, monkeypatch):

@@ -16,6 +16,7 @@ from sdfast.cli.main import app
 from tools.mini.marks import mark
 from tools.mini.subjects import COLOURS, MATERIALS
 from tools.mini.trials import make_trial
+from tools.quality.measures import ssim
 
 ASSETS = Path(__file__).parents[1] / "assets"
 PLAIN = "a red shape on a blue background"
@@ -174,3 +175,9 @@ def test_commands_name_mini_and_never_substitute_it(run, line):
     assert result.exit_code == 1
     assert error.startswith("error: cannot download") and "status 403" in error and "--model mini" in error
     assert list(Path().rglob("*.png")) == [Path("sketches/left.png")]
+
+
+def test_fast_precision_keeps_the_picture(engine):
+    request = Request(scribble=LARGE[0], prompt="a yellow striped shape on a green background", seed=1)
+    exact, fast = (engine.generate(request.replace(precision=name)).images[0] for name in ("exact", "fast"))
+    assert 0.95 < ssim(exact, fast) < 1

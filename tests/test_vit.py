@@ -72,6 +72,12 @@ def test_trained_weights_give_stocks_top_five(trained, backend, monkeypatch):
     assert model.config.id2label[ours[0].argmax().item()] == "teapot"
 
 
+def test_fast_precision_keeps_the_top_class(trained):
+    model, pixels, stock = trained
+    ours = sdfast.accelerate(model, backend="torch", precision="fast")(pixels[:1]).logits[0]
+    assert ours.argmax() == stock[0].argmax() and 1e-3 < (ours - stock[0]).norm() / stock[0].norm() < 0.15
+
+
 @pytest.mark.gpu
 def test_the_cuda_kernels_are_as_accurate_as_stock(monkeypatch):
     torch.manual_seed(0)

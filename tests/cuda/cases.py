@@ -11,7 +11,7 @@ from sdfast.backends.cuda.gemm_problem import BAND
 from sdfast.backends.cuda.group_norm import GroupNorm
 from sdfast.backends.cuda.layer_norm import LayerNorm
 from sdfast.backends.cuda.sampler import SamplerStep
-from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Norm
+from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Norm, to_fp8
 
 
 class Maker:
@@ -136,6 +136,28 @@ def sampler_step(images, halves, terms, size, masked=False):
     )
 
 
+def in_fp8(case, unit=2**-8):
+    """The float64 twin has the same rounded operands, so only the sums and the output's rounding differ."""
+
+    def make(new):
+        call = case(new)
+        if not isinstance(call, Gemm):
+            return replace(call, norm=replace(call.norm, fp8=True))
+        bypass = None if call.layer.bypass is None else call.layer.bypass / unit
+        layer = replace(call.layer, weight=to_fp8(call.layer.weight / unit), bypass=bypass, unit=unit)
+        return replace(call, x=to_fp8(call.x), layer=pack_layer(layer))
+
+    return make
+
+
+def with_half_sums(case):
+    def make(new):
+        call = case(new)
+        return replace(call, layer=replace(call.layer, half_sums=True))
+
+    return make
+
+
 POINTWISE = (1, 1), (1, 1), (0, 0)
 CASES = {
     "linear-64": linear(8192, 320, 320, residual=True, sums=True),
@@ -203,4 +225,22 @@ CASES = {
     "sampler_step-guided": sampler_step(3, 2, 21, (65, 97)),
     "sampler_step-masked": sampler_step(2, 2, 7, (9, 13), masked=True),
     "sampler_step-unguided": sampler_step(1, 1, 2, (1, 3)),
+}
+FP8_CASES = {
+    "linear-qkv": in_fp8(linear(2048, 640, 1920)),
+    "linear-bypass": in_fp8(CASES["linear-bypass"]),
+    "linear-geglu": in_fp8(CASES["linear-geglu"]),
+    "linear-geglu-saturating": in_fp8(linear(77, 80, 48, geglu=True, spread=16)),
+    "linear-sums-ragged": in_fp8(linear(333, 144, 200, residual=True, sums=True)),
+    "conv-64": in_fp8(CASES["conv-64"]),
+    "conv-8": in_fp8(CASES["conv-8"]),
+    "conv-skip": in_fp8(CASES["conv-skip"]),
+    "conv-skip-ragged": in_fp8(conv((3, 9, 13, 48), 72, bypass=[24, 104], extras="shift")),
+    "group_norm-measured": in_fp8(CASES["group_norm-measured"]),
+    "group_norm-ragged": in_fp8(CASES["group_norm-ragged"]),
+    "layer_norm-320": in_fp8(CASES["layer_norm-320"]),
+}
+HALF_SUM_CASES = {
+    name: with_half_sums(CASES[name])
+    for name in ("linear-64", "linear-ragged", "linear-normalised-geglu", "conv-32", "conv-skip", "conv-up")
 }

@@ -4,14 +4,23 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import CASES, Maker, exact_group_statistics, exact_row_statistics, linear
+from cases import (
+    CASES,
+    FP8_CASES,
+    HALF_SUM_CASES,
+    Maker,
+    exact_group_statistics,
+    exact_row_statistics,
+    linear,
+)
 
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.device import Device
 from sdfast.backends.cuda.driver import current
+from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.planner import candidates
 from sdfast.backends.cuda.tables import standard_kernels
-from sdfast.backends.operands import Activation
+from sdfast.backends.operands import FP8, Activation
 
 pytestmark = pytest.mark.gpu
 
@@ -58,7 +67,22 @@ def allowed_error(call, expected, dtype):
     return torch.finfo(dtype).eps * (expected.abs() + (4 if rounds_terms else 0.1) * typical)
 
 
+def allowed_in_fast_precision(call, expected, dtype):
+    """Tensor cores keep about 14 bits of a sum of FP8 products, and fp16 sums keep 11, at every step."""
+    typical = expected.square().mean().sqrt() * (2 if "geglu" in call.key else 1)
+    depth = call.layer.weight[0].numel() if isinstance(call, Gemm) else 1
+    depth = min(depth, 256) if "half-sums" in call.key else depth
+    return (torch.finfo(dtype).eps + 2**-11 * depth**0.5) * expected.abs() + 2**-11 * (
+        depth**0.5 + 8
+    ) * typical
+
+
 def has_right_statistics(call, output, expected):
+    if "fp8" in call.key or "half-sums" in call.key:  # they are those of the kernel's own sums
+        expected = output.tensor.double()
+        found = [each for each in (output.group_statistics, output.row_statistics) if each is not None]
+        squares = [each[..., 1].double().sum() / expected.square().sum() for each in found]
+        return all(abs(ratio - 1) < 1e-3 for ratio in squares)
     if "group-statistics" in call.key:
         found, exact = output.group_statistics.sum(1), exact_group_statistics(expected).sum(1)
         return torch.allclose(found.double(), exact, rtol=2e-3, atol=0.5)
@@ -68,25 +92,44 @@ def has_right_statistics(call, output, expected):
     return True
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_kernel_matches_float64_and_repeats_its_bits(device, case):
-    """In each plan that the planner could choose. bf16 differs only in its conversions, so two will do."""
-    call, twin = make(CASES[case], device)
-    expected = as_activation(twin.run_vendor()).tensor
+def check_plans(device, case, allowance):
+    """Each plan that the planner could choose. bf16 differs only in its conversions, so two will do."""
+    call, twin = make(case, device)
+    exact = as_activation(twin.run_vendor()).tensor
+    expected, dtype = exact.double(), FP8 if exact.dtype == FP8 else device.dtype
     plans = candidates(call, device.arch, standard_kernels(device.arch))
     plans = plans[: None if device.dtype == torch.float16 else 2]
     assert plans
     device.order(call.launch(device.arch, plan).kernel for plan in plans)
-    allowed, faults = allowed_error(call, expected, device.dtype), {}
+    allowed, faults = allowance(call, expected, dtype), {}
     for plan in plans:
         output, again = (as_activation(call.run(device, plan)) for _ in range(2))
-        assert output.tensor.shape == expected.shape
-        excess = ((output.tensor - expected).abs() / allowed).max().item()
-        if not (excess <= 1 and torch.equal(output.tensor, again.tensor)):
+        assert (output.tensor.shape, output.tensor.dtype) == (expected.shape, dtype)
+        excess = ((output.tensor.double() - expected).abs() / allowed).max().item()
+        if not (excess <= 1 and torch.equal(output.tensor.float(), again.tensor.float())):
             faults[tuple(plan)] = round(excess, 2)
         elif not has_right_statistics(call, output, expected):
             faults[tuple(plan)] = "statistics"
     assert not faults, f"{len(faults)} of {len(plans)} plans, with error over allowed: {faults}"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernel_matches_float64_and_repeats_its_bits(device, case):
+    check_plans(device, CASES[case], allowed_error)
+
+
+@pytest.mark.parametrize("case", FP8_CASES)
+def test_fp8_kernel_matches_float64_on_the_same_rounded_operands(device, case):
+    if not device.arch.fp8:
+        pytest.skip("needs a card with FP8")
+    check_plans(device, FP8_CASES[case], allowed_in_fast_precision)
+
+
+@pytest.mark.parametrize("case", HALF_SUM_CASES)
+def test_sums_in_fp16_stay_near_float64(device, case):
+    if device.arch.wgmma or device.dtype != torch.float16:
+        pytest.skip("only mma.sync has them, in fp16")
+    check_plans(device, HALF_SUM_CASES[case], allowed_in_fast_precision)
 
 
 def test_the_row_statistics_that_one_kernel_leaves_serve_the_next_with_a_large_mean(device):

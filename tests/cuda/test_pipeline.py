@@ -142,3 +142,14 @@ def test_an_accelerated_pipe_gives_the_stock_picture_and_restores_its_bits(model
     assert loops == ["ours"] + ["theirs"] * 4
     sdfast.restore(model.pipe)
     assert picture() == stock
+
+
+def test_fast_precision_strays_as_far_as_its_emulation_and_leaves_exact_as_it_was(engine, base):
+    if not engine.backend.fp8:
+        pytest.skip("needs a card with FP8")
+    before, fast = engine.generate(base).images, base.replace(precision="fast")
+    ours = step_errors(engine, fast).ours
+    assert any(key.endswith("fp8") for key in engine.backend.routes())
+    emulated = step_errors(Engine(copy.deepcopy(engine.pipe), backend="torch"), fast).ours
+    assert ours == pytest.approx(emulated, rel=0.25)
+    assert engine.generate(base).images == before

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cards import CARDS
 from cases import Maker
 
 from sdfast import Engine, Request, SdfastError
@@ -9,6 +10,7 @@ from sdfast.adapter import accelerator
 from sdfast.backends.cuda import CudaBackend, tables
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.operands import Epilogue, Linear
+from sdfast.backends.precision import gains_from_fast_precision
 from sdfast.backends.reference import Backend
 from sdfast.blocks.packing import Packer
 from sdfast.blocks.unet import UNet
@@ -77,6 +79,26 @@ def test_the_real_run_needs_no_kernel_that_precompiling_did_not_order(make_pipe,
     unet.forward(ops, *inputs)
     assert mock.driver.cuModuleLoadData.call_count == loaded == len(set(mock.ordered))
     assert mock.driver.cuLaunchKernelEx.call_count >= len(ops.routes()) > 10
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "kinds"),
+    [
+        ("A100", torch.float16, set()),
+        ("RTX 3070", torch.float16, {"half-sums"}),
+        ("RTX 3070", torch.bfloat16, set()),
+        ("RTX 4090", torch.float16, {"fp8", "half-sums"}),
+        ("H100", torch.float16, {"fp8"}),
+    ],
+)
+def test_fast_precision_takes_the_products_that_a_card_is_faster_at(make_pipe, mock, card, dtype, kinds):
+    mock.properties, cpu = CARDS[card], Maker("cpu", dtype, dtype)
+    ops = CudaBackend(torch.device("cpu"), dtype, force=True)
+    unet = UNet(make_pipe("cpu", dtype).unet, Packer(ops, fast=True))
+    unet.forward(ops, cpu(2, 32, 32, 4), cpu(1, 128), cpu(2, 77, 32), [])
+    fast = {key: route for key, route in ops.routes().items() if key.endswith(("fp8", "half-sums"))}
+    assert {key.split()[-1] for key in fast} == kinds and gains_from_fast_precision(ops) == bool(kinds)
+    assert not any(route.startswith("vendor") for route in fast.values())
 
 
 class Broken(Backend):

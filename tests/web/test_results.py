@@ -136,6 +136,23 @@ def test_compare_shows_what_it_exports(page, spy, tmp_path):
     expect(page.locator("#outdated")).to_be_visible()
 
 
+def test_fast_precision_is_a_switch_a_label_and_a_third_side(page, spy):
+    quick(page)
+    draw(page, ACROSS)
+    page.click("summary:has-text('Advanced')")
+    expect(page.get_by_label("Fast precision")).not_to_be_checked()
+    page.get_by_label("Fast precision").check()
+    page.click("#generate")
+    expect(page.locator("#facts")).to_contain_text("fast precision")
+    page.fill("#runs", "1")
+    page.click("#compare")
+    expect(page.locator("#findings th[scope=col]")).to_have_text(["Stock", "Accelerated", "Fast precision"])
+    expect(page.locator("#findings img")).to_have_count(5)
+    assert [result.request.precision for result in spy.finished[-6:]] == ["exact"] * 4 + ["fast"] * 2
+    page.reload()
+    expect(page.get_by_label("Fast precision")).to_be_checked()
+
+
 def test_compare_can_be_cancelled_and_names_a_fallback(page, spy):
     quick(page)
     page.fill("#runs", "1")
