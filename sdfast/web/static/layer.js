@@ -8,6 +8,7 @@ import { blankCanvas, loadImage } from "./dom.js";
 export const UNIT = 512;
 
 const PAPER = { lines: "#fff" }; // other layers are clear where nothing is painted
+const DRAFT_QUALITY = 0.9; // a quarter of the best JPEG's bytes, in half its time
 const images = new Map(); // by their steps' ids
 
 /** Makes steps ready to be painted at once. */
@@ -24,6 +25,7 @@ export class Layer {
   #sheet; // at the canvas's own size, in main memory
   #shown = {}; // the `steps` and `size` that are painted
   #encoded = null;
+  #opaque = false; // once the sheet is found to be, only an eraser or other steps can change that
 
   /** With no `canvas`, it has only its sheet. */
   constructor(name, canvas) {
@@ -40,10 +42,12 @@ export class Layer {
   }
 
   /** A kept picture takes a live frame's time to encode as a PNG. The best JPEG is within a few levels, and quick. */
-  toDataURL() {
+  toDataURL({ draft } = {}) {
+    if (this.#encoded) return this.#encoded;
     const { canvas } = this.#sheet;
-    const isPhoto = () => this.#shown.steps.some((step) => step.kept) && isOpaque(this.#sheet);
-    return (this.#encoded ??= isPhoto() ? canvas.toDataURL("image/jpeg", 1) : canvas.toDataURL("image/png"));
+    const isPhoto = this.#shown.steps.some((step) => step.kept) && (this.#opaque ||= isOpaque(this.#sheet));
+    if (isPhoto && draft) return canvas.toDataURL("image/jpeg", DRAFT_QUALITY);
+    return (this.#encoded = isPhoto ? canvas.toDataURL("image/jpeg", 1) : canvas.toDataURL("image/png"));
   }
 
   pixels(width, height) {
@@ -57,7 +61,7 @@ export class Layer {
     steps = steps.filter((step) => step.layer === this.name);
     const key = String([size, steps.map((step) => step.id)]);
     if (key === this.#shown.key) return;
-    [this.#shown, this.#encoded] = [{ key, steps }, null];
+    [this.#shown, this.#encoded, this.#opaque] = [{ key, steps }, null, false];
     const sharpness = (Math.min(2, 1.25 * devicePixelRatio) * UNIT) / Math.min(...size);
     if (this.#screen) this.#paint(this.#screen, size, Math.min(sharpness, 4096 / Math.max(...size)));
     this.#paint(this.#sheet, size, detailOf(steps, size));
@@ -65,6 +69,7 @@ export class Layer {
 
   extend(stroke, from) {
     [this.#shown.key, this.#encoded] = [null, null];
+    this.#opaque &&= !stroke.erases;
     for (const context of [this.#screen, this.#sheet]) paintStroke(context, stroke, from, PAPER[this.name]);
   }
 

@@ -3,6 +3,8 @@
 import { UNIT } from "./layer.js";
 
 const STYLUS_ERASER = 32; // in `buttons`
+// A `pointermove` is held back until the next display frame, by when a live frame could be on its way.
+const MOVE = "onpointerrawupdate" in window ? "onpointerrawupdate" : "onpointermove";
 
 /** `brushFor(event, turned)` gives a new stroke's `width` and the rest of its step, or nothing if the press is no stroke. */
 export function connectPointer(sketch, canvas, brushFor) {
@@ -28,7 +30,7 @@ export function connectPointer(sketch, canvas, brushFor) {
     held = { id: event.pointerId, width };
     sketch.beginStroke(brush, point(event));
   };
-  canvas.onpointermove = (event) => {
+  canvas[MOVE] = (event) => {
     if (!holds(event)) return;
     const between = event.getCoalescedEvents?.() ?? [];
     sketch.extendStroke((between.length ? between : [event]).map(point));

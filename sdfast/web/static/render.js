@@ -53,8 +53,8 @@ export class Renderer {
   }
 
   /** What the server needs to render the canvas as it is now. */
-  order(recipe = this.#recipe) {
-    return orderFor(recipe, { layers: this.sketch.layers });
+  order(recipe = this.#recipe, draft = false) {
+    return orderFor(recipe, { layers: this.sketch.layers, draft });
   }
 
   drawSeed() {
@@ -91,7 +91,7 @@ export class Renderer {
       tell("Cancelled. Switch Live off to draw without pictures");
     });
     // The server sends no control map with a draft.
-    const order = { ...this.order(recipe), draft: draft && !this.viewer.showsControl };
+    const order = { ...this.order(recipe, draft), draft: draft && !this.viewer.showsControl };
     const rendered = await this.#render(order, { recipe, live: true, allSteps: steps }, { draft, signal, onStatus });
     this.#seedIsSpent = rendered && !draft && count === 1 && steps === recipe.settings.steps;
   }
