@@ -91,6 +91,32 @@ def test_colour_is_live_under_the_lines_and_is_remembered(page, spy):
     assert spy.finished[-1].images[0] == shown
 
 
+def test_only_a_draft_has_a_coarser_kept_picture_and_an_eraser_clears_it_at_once(page, spy):
+    def sent():
+        return spy.finished[-1].request.image
+
+    def distance_from_red():
+        return np.abs(np.subtract(pixel(sent(), RIGHT)[:3], RED[:3])).max()
+
+    quick(page)
+    draw(page, square_around(LEFT))
+    generate(page)
+    page.click("#keep")
+    expect(page.locator("#paint")).to_have_attribute("aria-pressed", "true")
+    dip(page, "red")
+    fill(page, brush=40)
+    page.check("#live")
+    draw(page, [RIGHT], lift=False)
+    until(page, lambda: sent() and distance_from_red() < 60)
+    draft = sent()
+    page.mouse.up()
+    until(page, lambda: distance_from_red() <= 3 and not np.array_equal(sent(), draft))
+
+    page.click("#eraser")
+    draw(page, [RIGHT], lift=False)
+    until(page, lambda: pixel(sent(), RIGHT) == CLEAR)
+
+
 def test_an_upload_becomes_the_paint_as_it_was_turned(page, spy, tmp_path):
     quick(page)
     photo = Image.new("RGBA", (300, 200), RED)
