@@ -49,7 +49,7 @@ class Tracker:
         require(not hasattr(self.owner, "_hf_hook"), "its weights are offloaded")
         if (
             self._watch is None
-            or self._recipe != (lora_scale, self._fast, *self.accelerator.recipe)
+            or self._recipe != self._recipe_for(lora_scale)
             or (not trusting and self._watch.changed())
         ):
             self._pack(lora_scale)
@@ -99,6 +99,9 @@ class Tracker:
     def _fast(self) -> bool:
         return self.accelerator.precision == "fast" and not self._always_exact
 
+    def _recipe_for(self, lora_scale: float) -> tuple[object, ...]:
+        return lora_scale, self._fast, *self.accelerator.recipe
+
     def _drop(self) -> None:
         self.accelerator.forget(self._packed)
         self._watch, self._packed = None, ""
@@ -116,7 +119,7 @@ class Tracker:
                 self._packed = str(reason)
                 self._originals.restore()
             self._watch = Watch(self.module, self.accelerator.graphs_for(weight.device, Watch))
-        self._recipe = lora_scale, self._fast, *self.accelerator.recipe
+        self._recipe = self._recipe_for(lora_scale)
         for fallback in packer.fallbacks:
             self.accelerator.report(f"layers of {type(self.module).__name__} run on stock code: {fallback}")
 

@@ -52,6 +52,10 @@ class Product:
     def output_dtype(self) -> torch.dtype:
         return self.dtype
 
+    @property
+    def bias_or_zeros(self) -> Tensor:
+        return self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
+
     def widened(self) -> Self:
         """The same values with no FP8."""
         if not self.fp8:

@@ -33,7 +33,7 @@ def feed_forward(expand: Linear, contract: Linear) -> tuple[Linear, Linear]:
     """A GEGLU from `Linear.after`, and the layer that reads it. Each channel between them fills the range."""
     if expand.weight.shape[1] % _VECTOR or contract.weight.shape[1] % _VECTOR:
         return expand, contract
-    weight, bias = expand.weight.float(), _bias(expand)
+    weight, bias = expand.weight.float(), expand.bias_or_zeros
     bounds = _geglu_bounds(weight, bias.float())
     gains = FP8_MAX / bounds.clamp(bounds.median().clamp(1))  # a dead channel's would crowd out the others
     rows = torch.cat([gains, torch.ones_like(gains)])
@@ -64,8 +64,4 @@ def _rounded(layer: SomeProduct, weight: Tensor) -> SomeProduct:
         largest = largest.maximum(layer.bypass.abs().max().float() / 2**15)
     unit = 1.0 if largest.is_meta else math.ldexp(1, math.frexp(largest)[1])
     bypass = None if layer.bypass is None else (layer.bypass.float() / unit).to(layer.dtype)
-    return replace(layer, weight=to_fp8(weight / unit), bias=_bias(layer), bypass=bypass, unit=unit)
-
-
-def _bias(layer: Linear | Conv) -> Tensor:
-    return layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+    return replace(layer, weight=to_fp8(weight / unit), bias=layer.bias_or_zeros, bypass=bypass, unit=unit)

@@ -41,8 +41,7 @@ def stack(layers: Sequence[Linear]) -> Linear:
     weight = torch.cat([layer.weight for layer in layers])
     if all(layer.bias is None for layer in layers):
         return Linear(weight)
-    biases = [weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers]
-    return Linear(weight, torch.cat(biases))
+    return Linear(weight, torch.cat([layer.bias_or_zeros for layer in layers]))
 
 
 class Projections:

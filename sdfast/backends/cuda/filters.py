@@ -20,7 +20,7 @@ class Filters(NamedTuple):
     @classmethod
     def of(cls, conv: Conv) -> "Filters":
         weight = pad(pad(conv.weight.view(conv.dtype), 0, 32), -1, 8)
-        bias = weight.new_zeros(len(weight)) if conv.bias is None else pad(conv.bias, 0, 32)
+        bias = pad(conv.bias_or_zeros, 0, 32)
         phases = fold_upsampling(weight) if conv.upsample and is_same_size_3x3(conv) else weight[None]
         return cls(
             aligned(phases), aligned(bias), None if conv.bypass is None else aligned(pad(conv.bypass, 0, 32))

@@ -42,7 +42,9 @@ class LayerNorm(Call):
 
     def plans(self, arch: Arch) -> list[LayerNormPlan]:
         channels = self.x.shape[-1]
-        if channels % 8 or channels > 2048 or (self.norm.fp8 and not arch.fp8):  # a row must fit a warp
+        if channels % 8 or channels > 2048:  # a row must fit a warp's registers
+            return []
+        if self.norm.fp8 and not arch.fp8:
             return []
         return [LayerNormPlan(128, next((lanes for lanes in (4, 8, 16) if 5 * 8 * lanes >= channels), 32))]
 
@@ -52,10 +54,8 @@ class LayerNorm(Call):
         return Launch(kernel, [ceil_div(self.x.shape[:-1].numel(), plan.threads // plan.lanes)], plan.threads)
 
     def run(self, device: Device, plan: LayerNormPlan) -> Tensor:
-        (weight, bias), output = (
-            self.norm.packed,
-            self.x.new_empty(self.x.shape, dtype=self.norm.output_dtype),
-        )
+        weight, bias = self.norm.packed
+        output = self.x.new_empty(self.x.shape, dtype=self.norm.output_dtype)
         arguments = {"input": self.x, "weight": weight, "bias": bias, "output": output}
         arguments |= {"rows": self.x.shape[:-1].numel(), "eps": self.norm.eps}
         device.launch(self.launch(device.arch, plan), arguments)
