@@ -82,7 +82,7 @@ def has_right_statistics(call, output, expected):
         expected = output.tensor.double()
         found = [each for each in (output.group_statistics, output.row_statistics) if each is not None]
         squares = [each[..., 1].double().sum() / expected.square().sum() for each in found]
-        return all(abs(ratio - 1) < 1e-3 for ratio in squares)
+        return len(found) == ("statistics" in call.key) and all(abs(ratio - 1) < 1e-3 for ratio in squares)
     if "group-statistics" in call.key:
         found, exact = output.group_statistics.sum(1), exact_group_statistics(expected).sum(1)
         return torch.allclose(found.double(), exact, rtol=2e-3, atol=0.5)
