@@ -158,7 +158,7 @@ __device__ inline u32 tap_corner(const Arguments& p, const Tile& tile, u32 step)
   return halo_offset(p, step) + PIXEL_BYTES * (10 * (tap / p.taps_x + tile.phase / 2) + tap % p.taps_x + tile.phase % 2);
 }
 
-// For HALF_SUMS: the sums since the last flush. Over so few steps, fp16 loses about as much as rounding the output does.
+// For HALF_SUMS: the sums since the last flush. Short runs bound what fp16 can lose.
 struct HalfSums {
   static constexpr int STEPS = 256 / TILE_K;
   u32 pairs[STRIPS][WARP_N / 4] = {};

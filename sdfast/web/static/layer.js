@@ -8,7 +8,7 @@ import { blankCanvas, loadImage } from "./dom.js";
 export const UNIT = 512;
 
 const PAPER = { lines: "#fff" }; // other layers are clear where nothing is painted
-const DRAFT_QUALITY = 0.9; // a quarter of the best JPEG's bytes, in half its time
+const DRAFT_QUALITY = 0.9; // quicker to encode and to send than the best
 const images = new Map(); // by their steps' ids
 
 /** Makes steps ready to be painted at once. */
