@@ -1,13 +1,15 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+from recording import TapeRecorder
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from sdfast import Engine, Request, SdfastError
-from sdfast.bench import sides
+from sdfast.bench import peer, sides
 from sdfast.bench.compare import distance
 from sdfast.bench.jobs import JOBS, MAX_ROUNDS, fresh_requests
 from sdfast.bench.report import Report
@@ -62,17 +64,18 @@ def test_the_side_pipe_draws_stocks_sdxl_picture(make_sdxl_pipe, scribble, loops
     assert "pipe" not in sides.default_sides(Engine(model), request.replace(image=scribble))
 
 
-def test_the_compiled_peer_is_a_fused_copy_with_marked_steps(bench, tmp_path, monkeypatch):
-    compiled, marks = [], []
+def test_the_compiled_peer_is_a_fused_copy_that_replays_graphs(bench, tmp_path, monkeypatch):
+    compiled, graphs, tapes = [], TapeRecorder(), []
+    monkeypatch.setattr(graphs, "tapes", SimpleNamespace(add=tapes.append))
+    monkeypatch.setattr(peer, "recorder", SimpleNamespace(recorder_for=lambda streams: graphs))
     monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(function) or function)
-    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: marks.append(1))
     # PyTorch's channels-last GroupNorm is less exact on a CPU, which would hide a fault of the peer's own.
     group_norm = torch.group_norm
     monkeypatch.setattr(torch, "group_norm", lambda x, *others: group_norm(x.contiguous(), *others))
     run = bench("--sides", "stock", "--compile", "--device", "cpu", "--json", tmp_path / "out.json")
     assert run.exit_code == 0, run.output
     assert Report.read(tmp_path / "out.json").comparisons[0].get("compile").largest_difference <= 1
-    assert len(marks) == (3 + 2) * 2  # each step of each warm-up and round
+    assert len(tapes) == 3  # each network once, for all steps and rounds
     networks = [function.__self__ for function in compiled]
     assert {type(n).__name__ for n in networks} == {
         "ControlNetModel",

@@ -36,7 +36,6 @@ class Side:
     model: Model
     generate: Callable[..., Result]  # takes a request, and `progress` by keyword
     backend: Backend | None = None
-    warm_ups: int = 1  # untimed pictures, of which the first is reported apart
     inherits_memory: bool = False  # what is on the GPU already is this side's own
     steady: Callable[[], AbstractContextManager[object]] = nullcontext  # a set-up that the rounds share
     precision: Precision = "exact"
@@ -127,12 +126,11 @@ def _already_open(side: Side) -> AbstractContextManager[Side]:
 
 def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | None) -> Measurement:
     meter = MemoryMeter(side.model.pipe, side.inherits_memory)
-    first, *timed = (request.replace(precision=side.precision) for request in requests)
-    schedule = [first] * side.warm_ups + timed
+    schedule = [request.replace(precision=side.precision) for request in requests]
     times, stages = [], []
     with ExitStack() as rounds:
         for done, request in enumerate(schedule):
-            if done == side.warm_ups:
+            if done == 1:  # the first picture has warmed it up
                 if side.backend:
                     side.backend.settle()
                 rounds.enter_context(side.steady())
@@ -146,8 +144,8 @@ def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | N
     routes = side.backend.routes() if side.backend else {}
     return Measurement(
         side=side.name,
-        rounds_ms=times[side.warm_ups :],
-        stages_ms={name: statistics.median(s[name] for s in stages[side.warm_ups :]) for name in stages[-1]},
+        rounds_ms=times[1:],
+        stages_ms={name: statistics.median(s[name] for s in stages[1:]) for name in stages[-1]},
         first_image_ms=times[0],
         peak_memory_bytes=peak,
         backend=side.backend.name if side.backend else None,

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from diffusers import ControlNetUnionModel
-from diffusers.models.attention_processor import Attention, FusedAttnProcessor2_0
 
 from sdfast.adapter.accelerator import Accelerator
 from sdfast.adapter.swap import install, restore
 from sdfast.bench.compare import Side
+from sdfast.bench.peer import compile_pipeline
 from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.engine import Engine, Result
 from sdfast.errors import SdfastError
@@ -144,7 +144,7 @@ def _is_plain(request: Request) -> bool:
 def _compiled(name: str, model: Model) -> Iterator[Side]:
     from torch._dynamo.utils import counters
 
-    peer = dataclasses.replace(model, pipe=_compile(copy.deepcopy(model.pipe)))
+    peer = dataclasses.replace(model, pipe=compile_pipeline(copy.deepcopy(model.pipe)))
     stock = stock_generate(peer)
     counters.clear()
 
@@ -152,35 +152,9 @@ def _compiled(name: str, model: Model) -> Iterator[Side]:
         result = stock(request, progress=progress)
         if breaks := sum(counters["graph_break"].values()):
             result.notices.append(f"torch.compile broke its graphs {breaks} times")
-        if skips := counters["inductor"]["cudagraph_skips"]:
-            result.notices.append(f"torch.compile left {skips} graphs out of CUDA graphs")
         return result
 
     try:
-        # The decoder runs once a picture: the first compiles it, the second records it, the third replays it.
-        yield Side(name, peer, generate, warm_ups=3)
+        yield Side(name, peer, generate)
     finally:
         torch.compiler.reset()
-
-
-def _compile(pipe: Any) -> Any:
-    """torch.compile at its best: CUDA graphs, channels-last weights, fused QKV and no LoRA layers."""
-    if pipe.get_list_adapters():
-        pipe.fuse_lora()
-        pipe.unload_lora_weights()
-    for network in (pipe.unet, pipe.controlnet, pipe.vae):
-        network.to(memory_format=torch.channels_last)
-        for attention in [module for module in network.modules() if isinstance(module, Attention)]:
-            attention.fuse_projections()
-            attention.set_processor(FusedAttnProcessor2_0())
-    compiled = partial(torch.compile, mode="reduce-overhead", dynamic=False)
-    controlnet = compiled(pipe.controlnet.forward)
-
-    def start_step(*args: Any, **kwargs: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()  # or the UNet's graph may overwrite the residuals
-        return controlnet(*args, **kwargs)
-
-    pipe.controlnet.forward = start_step
-    pipe.unet.forward = compiled(pipe.unet.forward)
-    pipe.vae.decode = compiled(pipe.vae.decode)
-    return pipe

@@ -83,7 +83,8 @@ def _filled(value: Any) -> Any:
     """With random values on the GPU in place of each tensor: zeros would run faster."""
     if isinstance(value, torch.Tensor):
         empty = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=GPU)
-        return empty.uniform_(0, 1) if value.dtype == torch.float32 else empty.normal_(0, 0.5)
+        draw = torch.rand if value.dtype == torch.float32 else torch.randn
+        return empty.copy_(draw(value.shape, device=GPU) / 2)
     if isinstance(value, Activation):
         return Activation(*map(_filled, value))
     if isinstance(value, list | tuple):
