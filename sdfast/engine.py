@@ -179,7 +179,7 @@ class Engine:
         stopwatch.finish("prompt")
         latents = stages.denoise(batch, progress)
         stopwatch.finish("denoise")
-        works = decode_images(self.pipe, stages.decode, latents, notices)
+        works = decode_images(stages, latents, notices)
         images = [job.finish(work) for job, work in zip(jobs, works, strict=True)]
         stopwatch.finish("decode")
         return images

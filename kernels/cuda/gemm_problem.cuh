@@ -19,7 +19,9 @@ constexpr bool FP8 = PRODUCTS == ALL_FP8 || PRODUCTS == FP8_BUT_BYPASS;
 
 // What the first load needs comes first, to lie in few lines of the constant cache.
 struct Arguments {
-  int run_length;  // wgmma: the tiles that a block computes in turn
+  int run_spacing;  // wgmma: a block computes a run of tiles in turn. So far apart do runs start,
+  int run_stride;   // so far apart are a run's tiles,
+  int run_span;     // and so far does it reach
   int tiles;
   Divisor band_tiles;    // tiles with the same rows: column_tiles for each phase
   Divisor column_tiles;
@@ -63,6 +65,8 @@ struct Arguments {
   float* partials;  // each block's sums,
   int* arrivals;    // and a counter for each tile, zero between launches
   float unit;       // FP8: what a 1 in the sums stands for
+  int keys;         // for gemm_attend.cuh
+  float logit_scale;  // to base 2
 };
 
 // Neighbouring tiles share their rows, so that blocks which run together read the same input.

@@ -18,6 +18,9 @@
 
 #include "hopper.cuh"
 #include "gemm_epilogue.cuh"
+#ifdef HEAD
+#include "gemm_attend.cuh"
+#endif
 
 constexpr int WARPS = TILE_M / 16, GROUPS = WARPS / 4;
 constexpr int STRIPS = 1 + PING_PONG;         // of 16 rows, that a warp has in a tile
@@ -37,7 +40,7 @@ static_assert(TILE_K == 64 && (!PING_PONG || (GROUPS == 2 && SPLIT == 1)));
 enum NamedBarrier { READY = 1, TURN, MEASURED = TURN + 2 };
 
 struct Maps {
-  TensorMap inputs[3], weights[2];
+  TensorMap inputs[3], weights[2];  // keys and values take the bypass inputs' places
 };
 
 // The host's WgmmaPlan mirrors this.
@@ -58,8 +61,8 @@ struct Run {
   int first, end, rank = SPLIT > 1 ? blockIdx.x : 0;
 
   __device__ explicit Run(const Arguments& p) {
-    first = blockIdx.y * p.run_length;
-    end = SPLIT > 1 ? first + 1 : min(first + p.run_length, p.tiles);
+    first = blockIdx.y * p.run_spacing;
+    end = SPLIT > 1 ? first + 1 : min(first + p.run_span, p.tiles);
   }
 };
 
@@ -129,7 +132,15 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
       }
     }
     loaded = 0;
-  } while (++index < run.end);
+#ifdef HEAD
+    _Pragma("unroll 1") for (int channel = tile.column; channel < tile.column + TILE_N; channel += PANEL, ring.advance()) {
+      ring.wait_until_empty();
+      ring.full().arrive_expecting(2 * PANEL_BYTES);
+      UNROLL for (int i = 0; i < 2; ++i)
+        maps.inputs[1 + i].load_pixels(shared.stage(ring.stage) + i * PANEL_BYTES, ring.full(), channel, 0, 0, tile.row / p.image_rows);
+    }
+#endif
+  } while ((index += p.run_stride) < run.end);
 
   start_successor();  // all loads are on their way, so the next kernel may set itself up
 }
@@ -172,14 +183,14 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
   const bool owns = SPLIT == 1 || run.rank == owner;
   const u64 first_stage = tile_descriptor(shared.stage(0));
   RowSpreads spreads[STRIPS];
-  int index = run.first + PING_PONG * group;
+  int index = run.first + PING_PONG * group * p.run_stride;
   if (PING_PONG && index >= run.end) return;
   wait_for_predecessor();
 
   _Pragma("unroll 1") do {
     const Tile tile(p, index);
     const auto place = [&](int s) { return Place{tile.row + 64 * (first_cell + s) + 16 * (warp % 4), tile.column, tile.phase}; };
-    if (NORMALISE && owns && (index < run.first + STRIPS || tile.column < STRIPS * TILE_N)) {  // new rows
+    if (NORMALISE && owns && (index < run.first + STRIPS || p.run_stride > 1 || tile.column < STRIPS * TILE_N)) {  // new rows
       UNROLL for (int s = 0; s < STRIPS; ++s) spreads[s].load(p, place(s));
     }
     if (PING_PONG && index > run.first) {  // past the other's tile
@@ -189,8 +200,14 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
 #endif
       meet(TURN + group, 256);
     }
+#ifdef HEAD
+    Strip<TILE_N> strips[1] = {};  // sums without a first value would keep their registers through the attention
+    AttendingStrip addends;
+    pin(strips[0].sums);
+#else
     Strip<TILE_N> strips[STRIPS];
     Addends<TILE_N> addends;
+#endif
     Taps taps;
 
     // A stage is released one step late, so that the tensor cores always have a product queued.
@@ -222,7 +239,7 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
     } while (++step < share.steps);
 
     // The epilogue. With PING_PONG the other warpgroup takes the tensor cores now.
-    if (PING_PONG && index + 1 < run.end) pass(TURN + 1 - group, 256);
+    if (PING_PONG && index + p.run_stride < run.end) pass(TURN + 1 - group, 256);
     wgmma_wait<0>();
     UNROLL for (auto& strip : strips) pin(strip.sums);
     if (SPLIT == 1) previous.release();
@@ -230,8 +247,13 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
 
     if (SPLIT > 1) gather_split(shared, run.rank, warp, owner, strips[0]);
     if (!owns) return;
+#ifdef HEAD
+    addends.take_queries(strips[0], spreads[0]);
+    addends.finish(p, place(0), ring, first_stage, STAGE_BYTES >> 4);
+#else
     strips[0].finish<EARLY_ADDENDS>(p, place(0), addends, spreads[0]);
     if (PING_PONG) strips[PING_PONG].finish<false>(p, place(1), addends, spreads[PING_PONG]);
+#endif
     // A band of 64 rows is four warps' strips, which meet in shared memory.
     UNROLL for (int s = 0; GROUP_STATISTICS && s < STRIPS; ++s) {
       if (index + s > run.first) meet(MEASURED + group, 128);
@@ -239,7 +261,7 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
       meet(MEASURED + group, 128);
       store_group_statistics(p, tile, tile.row + 64 * (first_cell + s), shared.statistics() + 4 * group);
     }
-  } while ((index += STRIPS) < run.end);
+  } while ((index += STRIPS * p.run_stride) < run.end);
 }
 
 extern "C" __global__ void __maxnreg__(REGISTERS)

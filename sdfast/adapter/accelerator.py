@@ -115,7 +115,10 @@ class Accelerator:
         """Raises Edited if a trusted model is out of date."""
         text = (getattr(pipe, name) for name in family_of(pipe).text_encoders)
         trackers = map(tracker_of, (pipe.unet, *controlnets(pipe), *text, pipe.vae.encoder, pipe.vae.decoder))
-        if [tracker for tracker in trackers if tracker and tracker.notice_edits()]:
+        answers = {tracker: tracker.look_for_edits() for tracker in trackers if tracker}  # before any wait
+        if edited := [tracker for tracker, answer in answers.items() if answer]:
+            for tracker in edited:
+                tracker.drop()
             raise Edited
 
     def make_room(self, pipe: Any = None) -> None:

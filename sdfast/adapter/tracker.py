@@ -50,7 +50,7 @@ class Tracker:
         if (
             self._watch is None
             or self._recipe != self._recipe_for(lora_scale)
-            or (not trusting and self._watch.changed())
+            or (not trusting and self._watch.look())
         ):
             self._pack(lora_scale)
         if isinstance(self._packed, str):
@@ -62,20 +62,22 @@ class Tracker:
     def last_packed(self) -> Network | None:
         return self._packed if isinstance(self._packed, Network) else None
 
-    def notice_edits(self) -> bool:
-        """Whether what was packed is out of date, in which case it is dropped."""
-        if edited := self._watch is not None and self._watch.changed():
-            self._drop()
-        return edited
+    def look_for_edits(self) -> bool | Tensor:
+        """Whether what was packed is out of date. Reading the answer may wait for the device."""
+        return self._watch is not None and self._watch.look()
+
+    def drop(self) -> None:
+        self.accelerator.forget(self._packed)
+        self._watch, self._packed = None, ""
 
     def park(self) -> None:
         """For a module that keeps its stock layers: all its matrices leave the device."""
-        self._drop()
+        self.drop()
         self._originals.park_all(self.accelerator.backend_for(next(self.module.parameters())))
 
     def release(self) -> None:
         """Frees what was packed, and leaves the weights as stock has them."""
-        self._drop()
+        self.drop()
         self._originals.restore()
 
     def keep_originals(self) -> None:
@@ -102,12 +104,8 @@ class Tracker:
     def _recipe_for(self, lora_scale: float) -> tuple[object, ...]:
         return lora_scale, self._fast, *self.accelerator.recipe
 
-    def _drop(self) -> None:
-        self.accelerator.forget(self._packed)
-        self._watch, self._packed = None, ""
-
     def _pack(self, lora_scale: float) -> None:
-        self._drop()  # first, so that the old and the new weights are never on the card together
+        self.drop()  # first, so that the old and the new weights are never on the card together
         weight = next(self.module.parameters())
         originals = self._originals if self._parks else None
         packer = Packer(self.accelerator.backend_for(weight), lora_scale, originals, self._fast)

@@ -41,9 +41,10 @@ class Watch(Recordable):
         self._samples = list(map(_sample, self._parameters))
         self._structure, self._values = _copy(self._read_structure()), torch.cat(self._samples)
 
-    def changed(self) -> bool:
-        differ = self._graphs.run(self.values_differ)  # queued first, to be ready when it is read
-        return self._read_structure() != self._structure or bool(differ)
+    def look(self) -> bool | Tensor:
+        """Whether the model has changed. The device may still be at work on the answer."""
+        differ = self._graphs.run(self.values_differ)
+        return self._read_structure() != self._structure or differ
 
     def values_differ(self, ops: Backend) -> Tensor:
         return (torch.cat(self._samples) != self._values).any()

@@ -84,6 +84,19 @@ class Backend:
         query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2).contiguous()
 
+    def prompt_attention(
+        self,
+        x: Tensor,
+        layer: Linear,
+        key: Tensor,
+        value: Tensor,
+        heads: int,
+        row_statistics: Tensor | None = None,
+    ) -> Tensor:
+        """Attention of the queries that `layer` makes of an image's pixels. The output is an image too."""
+        query = self.linear(x, layer, row_statistics=row_statistics).tensor
+        return self.attention(query.flatten(1, 2), key, value, heads).unflatten(1, query.shape[1:3])
+
     def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
         """Normalises one image, or two joined along their channels."""
         contracts.check_group_norm(parts, norm)

@@ -74,12 +74,11 @@ class CrossAttention:
             self.adapter = [packer.keep(packer.linear(layer)).weight for layer in layers]
 
     def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation) -> Activation:
-        query = ops.linear(x.tensor, self.query, row_statistics=x.row_statistics).tensor
         epilogue = replace(FOR_LAYER_NORM, residual=x.tensor)
 
         def attend(keys_values: Tensor) -> Tensor:
             key, value = keys_values[..., self.keys_values].chunk(2, dim=-1)
-            return ops.attention(query.flatten(1, 2), key, value, self.heads).unflatten(1, query.shape[1:3])
+            return ops.prompt_attention(x.tensor, self.query, key, value, self.heads, x.row_statistics)
 
         attended = attend(conditioning.keys_values)
         if conditioning.reference is None:

@@ -13,16 +13,16 @@ from sdfast.backends.reference import channels_last
 from sdfast.errors import SdfastError
 from sdfast.models.family import SDXL, family_of
 from sdfast.models.upcast import needs_upcast
+from sdfast.sampling.stock import StockStages
 
-Decode = Callable[[Tensor], Tensor]  # unscaled latents to pixels from -1 to 1, both channels-first
 
-
-def decode_images(pipe: Any, decode: Decode, latents: Tensor, notices: list[str]) -> list[Image.Image]:
+def decode_images(stages: StockStages, latents: Tensor, notices: list[str]) -> list[Image.Image]:
+    pipe = stages.pipe
     unscaled = unscale_latents(pipe, latents.contiguous())
-    pixels = decode(unscaled)
-    finite = pixels.isfinite().all()  # queued while the decoder still runs
-    images = to_images(pixels)
-    if not finite:
+    pixels = stages.decode(unscaled)
+    total = _download(pixels.sum(dtype=torch.float32))
+    images = to_images(pixels, meanwhile=stages.verify)  # which a short loop has had no time for
+    if not total.isfinite():
         if not latents.isfinite().all():
             raise SdfastError("denoising overflowed: lower the guidance or LoRA weights, or use bfloat16")
         notices.append("The VAE overflowed, so the picture was decoded again in float32.")
@@ -49,16 +49,23 @@ def latent_moments(pipe: Any, like: Tensor) -> list[Tensor]:
     return [torch.tensor(values).view(1, -1, 1, 1).to(like) for values in moments]
 
 
-def to_images(pixels: Tensor) -> list[Image.Image]:
+def to_images(pixels: Tensor, meanwhile: Callable[[], None] = lambda: None) -> list[Image.Image]:
     """Rounds as diffusers does, but on the device, and in Pillow's own layout of four bytes to a pixel."""
     levels = (pixels * 0.5 + 0.5).clamp(0, 1).float().mul(255).round().to(torch.uint8)
-    padded = F.pad(channels_last(levels), (0, 1))
+    arriving = _download(F.pad(channels_last(levels), (0, 1)))
+    meanwhile()
     # Fresh memory is slow to touch, so that happens before the wait for the device.
     images = [Image.new("RGB", (pixels.shape[3], pixels.shape[2])) for _ in range(len(pixels))]
-    arrived = torch.empty(padded.shape, dtype=torch.uint8, pin_memory=padded.is_cuda).copy_(padded)
-    for image, values in zip(images, arrived.numpy(), strict=True):
+    if pixels.is_cuda:
+        torch.cuda.current_stream(pixels.device).synchronize()
+    for image, values in zip(images, arriving.numpy(), strict=True):
         image.frombytes(values.data, "raw", "RGBX")
     return images
+
+
+def _download(x: Tensor) -> Tensor:
+    """From a CUDA device, it has arrived only once the stream has been waited for."""
+    return x.to("cpu", non_blocking=x.is_cuda)
 
 
 def _in_float32(vae: Any) -> Any:

@@ -62,19 +62,19 @@ class PackedStages(StockStages):
         inputs = {"ids": upload(ids, network.device), "layer": layer, "normalised": normalised}
         # An old graph would fail on a new token, and a new one is recorded from the stock modules.
         if ids.numpy().max() >= network.vocabulary_size or not self.graphs.holds(network.forward, **inputs):
-            self.owner.verify()
+            self.verify()
         return self.graphs.run(network.forward, **inputs)
 
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
         if self.model.denoiser is None or (batch.adapter and self.model.denoiser.unet.fallbacks):
-            self.owner.verify()
+            self.verify()
             return super().denoise(batch, progress)
         image = self._encode(batch) if batch.sampling.reads_image else None  # first, to keep the GPU busy
         width, height = (side // self.pipe.vae_scale_factor for side in batch.size)
         schedule = make_schedule(self.pipe.scheduler.config, batch.sampling)
         head = self.model.denoiser.unet.head.conv.weight
         terms = Terms(batch, schedule, (len(head), height, width), head, image)
-        return self.model.denoiser(batch, terms, progress, self.owner.verify)
+        return self.model.denoiser(batch, terms, progress, self.verify)
 
     def _encode(self, batch: Batch) -> Encoded:
         """Each distinct image once."""
@@ -101,12 +101,10 @@ class PackedStages(StockStages):
         output = code_images(self.graphs, encoder, pixels, self.owner)
         return output if getattr(vae, "quant_conv", None) is None else vae.quant_conv(output)
 
-    def decode(self, latents: Tensor) -> Tensor:
-        pixels = self._run_decoder(latents)
-        self.owner.verify()  # if a short loop has not, now that the GPU has all of the picture queued
-        return pixels
+    def verify(self) -> None:
+        self.owner.verify()
 
-    def _run_decoder(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor) -> Tensor:
         vae, decoder = self.pipe.vae, self.model.decoder
         if decoder is None:
             return super().decode(latents)

@@ -81,6 +81,9 @@ class StockStages:
                 **_reference_arguments(batch),
             ).images
 
+    def verify(self) -> None:
+        """Raises if the pipeline is no longer what the stages work on. These work on the pipeline itself."""
+
     def decode(self, latents: Tensor) -> Tensor:
         """Unscaled latents to pixels from -1 to 1, both channels-first."""
         with in_float32(self.pipe.vae) if needs_upcast(self.pipe) else nullcontext():

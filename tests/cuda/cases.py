@@ -10,6 +10,7 @@ from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.gemm_problem import BAND
 from sdfast.backends.cuda.group_norm import GroupNorm
 from sdfast.backends.cuda.layer_norm import LayerNorm
+from sdfast.backends.cuda.prompt_attention import PromptAttention
 from sdfast.backends.cuda.sampler import SamplerStep
 from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Norm, to_fp8
 
@@ -109,6 +110,16 @@ def attention(batch, heads, queries, keys, head, spread=1.5, rising=False, query
         if rising:  # each doubling is exact, and makes later keys overtake the running maximum
             key = key * 2 ** (4 * torch.arange(key.shape[1], device=key.device) // keys)[:, None]
         return Attention(query[:query_batch, :queries], key[:, :keys], value[:, :keys], heads)
+
+    return make
+
+
+def prompt_attention(image, heads, head, keys=77, spread=1.5):
+    def make(new):
+        (batch, *size), width = image, heads * head
+        projection = normalised_linear(batch * size[0] * size[1], width, width, strips=2)(new)
+        _, key, value = new(batch, keys, 3 * width, spread=spread).chunk(3, dim=-1)
+        return PromptAttention(replace(projection, x=projection.x.view(*image, width)), key, value, heads)
 
     return make
 
@@ -225,6 +236,14 @@ CASES = {
     "sampler_step-guided": sampler_step(3, 2, 21, (65, 97)),
     "sampler_step-masked": sampler_step(2, 2, 7, (9, 13), masked=True),
     "sampler_step-unguided": sampler_step(1, 1, 2, (1, 3)),
+}
+WGMMA_CASES = {
+    "prompt-40": prompt_attention((5, 64, 64), 8, 40),
+    "prompt-80": prompt_attention((2, 32, 32), 8, 80),
+    "prompt-160": prompt_attention((30, 8, 24), 8, 160),
+    "prompt-64": prompt_attention((2, 64, 64), 10, 64),
+    "prompt-fewest-keys": prompt_attention((3, 8, 8), 4, 40, keys=65),
+    "prompt-most-keys": prompt_attention((1, 8, 16), 2, 64, keys=80),
 }
 FP8_CASES = {
     "linear-qkv": in_fp8(linear(2048, 640, 1920)),

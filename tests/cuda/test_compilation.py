@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from cards import CARDS
-from cases import CASES, FP8_CASES, HALF_SUM_CASES, Maker
+from cases import CASES, FP8_CASES, HALF_SUM_CASES, WGMMA_CASES, Maker
 
 from sdfast import SdfastError
 from sdfast.backends.cuda import compiler
@@ -33,7 +33,7 @@ SAMPLER = Build(Kernel.of("sampler_step", THREADS=128), Arch("sm_86", 46))
 
 def launches(arch):
     fast = FP8_CASES if arch.fp8 else HALF_SUM_CASES if arch.half_sums else {}
-    for make in (*CASES.values(), *fast.values()):
+    for make in (*CASES.values(), *WGMMA_CASES.values(), *fast.values()):
         call = make(Maker("meta", torch.float16, torch.float16))
         for plan in candidates(call, arch, standard_kernels(arch))[:1]:
             yield call.launch(arch, plan)

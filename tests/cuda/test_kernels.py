@@ -8,6 +8,7 @@ from cases import (
     CASES,
     FP8_CASES,
     HALF_SUM_CASES,
+    WGMMA_CASES,
     Maker,
     exact_group_statistics,
     exact_row_statistics,
@@ -67,6 +68,11 @@ def allowed_error(call, expected, dtype):
     return torch.finfo(dtype).eps * (expected.abs() + (4 if rounds_terms else 0.1) * typical)
 
 
+def allowed_with_rounded_queries(call, expected, dtype):
+    """Their rounding, and that of the folded weights, goes through the exponential."""
+    return torch.finfo(dtype).eps * (expected.abs() + 16 * expected.square().mean().sqrt())
+
+
 def allowed_in_fast_precision(call, expected, dtype):
     """Tensor cores keep about 14 bits of a sum of FP8 products, and fp16 sums keep 11, at every step."""
     typical = expected.square().mean().sqrt() * (2 if "geglu" in call.key else 1)
@@ -116,6 +122,13 @@ def check_plans(device, case, allowance):
 @pytest.mark.parametrize("case", CASES)
 def test_kernel_matches_float64_and_repeats_its_bits(device, case):
     check_plans(device, CASES[case], allowed_error)
+
+
+@pytest.mark.parametrize("case", WGMMA_CASES)
+def test_attention_in_the_projections_epilogue_matches_float64(device, case):
+    if not device.arch.wgmma:
+        pytest.skip("only wgmma has it")
+    check_plans(device, WGMMA_CASES[case], allowed_with_rounded_queries)
 
 
 @pytest.mark.parametrize("case", FP8_CASES)

@@ -40,17 +40,25 @@ class _Nowhere:
 
     arch, launches = Arch("sm_89", 46, fp8=True), False
 
+    def __init__(self, calls: list[Call]) -> None:
+        self._calls = calls
+
     def launch(self, *arguments: Any) -> None:
         pass
 
     def plan(self, call: Call) -> Any:
         return _plan(call) if isinstance(call, Gemm) else None
 
+    def takes(self, call: Call) -> bool:
+        """A fused call counts, and so do its parts, which some cards run instead."""
+        self._calls.append(call)
+        return False
+
 
 class _Counting(CudaBackend):
     def __init__(self) -> None:
-        self.device = self.planner = _Nowhere()  # type: ignore[assignment]
         self._paired, self._headroom, self.calls = False, None, list[Call]()
+        self.device = self.planner = _Nowhere(self.calls)  # type: ignore[assignment]
 
     def pack(self, layer: Any) -> Any:
         return pack_layer(layer)

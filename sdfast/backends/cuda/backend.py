@@ -20,6 +20,7 @@ from sdfast.backends.cuda.group_norm import GroupNorm
 from sdfast.backends.cuda.host_memory import in_host_memory, is_in_host_memory
 from sdfast.backends.cuda.layer_norm import LayerNorm
 from sdfast.backends.cuda.planner import Planner
+from sdfast.backends.cuda.prompt_attention import PromptAttention
 from sdfast.backends.cuda.sampler import SamplerStep
 from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Norm, Weights
 from sdfast.backends.reference import Backend
@@ -98,6 +99,21 @@ class CudaBackend(Backend):
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         return self._serve(Attention(query, key, value, heads))
+
+    def prompt_attention(
+        self,
+        x: Tensor,
+        layer: Linear,
+        key: Tensor,
+        value: Tensor,
+        heads: int,
+        row_statistics: Tensor | None = None,
+    ) -> Tensor:
+        layer = layer if self._headroom is None else residence.fetched(layer)
+        call = PromptAttention(Gemm(x, layer, PLAIN, row_statistics), key, value, heads, paired=self._paired)
+        if self.planner.takes(call):
+            return self._serve(call)
+        return super().prompt_attention(x, layer, key, value, heads, row_statistics)
 
     def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
         return self._serve(GroupNorm(parts, norm, silu))

@@ -1,6 +1,7 @@
 """Fills the GEMM kernels' `struct Arguments` from a planned call's tensors, and launches."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,14 +23,16 @@ def run(
     layer: Linear | Conv,
     epilogue: Epilogue,
     row_statistics: Tensor | None,
+    prompt: Sequence[Tensor] = (),
 ) -> Activation:
+    """`prompt` is the keys and values of a problem that has heads."""
     *leading, outputs = layer.output_shape(x.shape)
     result = _empty(x.new_empty(*leading, 8 * ceil_div(outputs, 8), dtype=layer.output_dtype), problem, plan)
     arguments: dict[str, Any] = {}
     maps = b""
     if device.launches:  # precompiling needs no arguments, and they are most of a call's time
         filters = layer.packed
-        inputs = [pad(x.view(layer.dtype), -1, 8).view(*problem.image, -1), *epilogue.bypass]
+        inputs = [pad(x.view(layer.dtype), -1, 8).view(*problem.image, -1), *epilogue.bypass, *prompt]
         weights = [filters.weight.flatten(0, 1).flatten(1), *[filters.bypass] * bool(epilogue.bypass)]
         arguments, maps = plan.extras(problem, device, inputs, weights)
         arguments |= {"inputs": inputs, "weights": weights, "bias": filters.bias, "unit": layer.unit}

@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     group_statistics: bool
     fp8: bool = False  # then the input's channels are counted in pairs
     half_sums: bool = False
+    head: int = 0  # the size of each, if the outputs are queries that go on to attend to a prompt
 
     @property
     def rows(self) -> int:

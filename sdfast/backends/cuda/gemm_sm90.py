@@ -1,5 +1,6 @@
 """The wgmma GEMM's tiles, a rule that ranks them for a shape, and its own arguments."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from sdfast.backends.cuda import tensor_maps
 from sdfast.backends.cuda.arch import Arch
+from sdfast.backends.cuda.attention_plans import PROMPT_TILE
 from sdfast.backends.cuda.call import ceil_div
 from sdfast.backends.cuda.device import Device, Launch
 from sdfast.backends.cuda.filters import reordered
@@ -28,6 +30,8 @@ DEPTH = 64  # channels in one step of the reduction
 HALO_BYTES = 13 << 10
 MOST_STAGES = 12
 MOST_REGISTERS = 232
+PANELS = {40: 40, 64: 64, 80: 40, 160: 40}
+TILE_OF_HEADS = {40: 160, 64: 128}
 
 
 class WgmmaPlan(NamedTuple):
@@ -55,7 +59,10 @@ class WgmmaPlan(NamedTuple):
         }
         constants |= {"STAGES": self.stages(problem, arch), "SPLIT": self.split, "HALOS": self.halos(problem)}
         constants |= {"REGISTERS": self.registers, "PING_PONG": self.ping_pong}
-        grid = self.split, ceil_div(problem.tiles(self.rows, self.columns), self.run_length(problem, arch))
+        if problem.head:
+            constants |= {"HEAD": problem.head, "WGMMA_WIDTH_KEYS": PROMPT_TILE}
+            constants |= {"WGMMA_WIDTH_PANEL": PANELS[problem.head]}
+        grid = self.split, self.runs(problem, arch)
         shared_bytes = self.stages(problem, arch) * self._stage_bytes + self._other_bytes(problem)
         kernel = Kernel.of("gemm_sm90", **constants, **problem.constants)
         return Launch(kernel, grid, self.threads, shared_bytes, cluster=self.split)
@@ -64,21 +71,31 @@ class WgmmaPlan(NamedTuple):
         self, problem: Problem, device: Device, inputs: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> tuple[dict[str, Any], bytes]:
         """Its own arguments, and the kernel's `struct Maps`."""
+        arguments: dict[str, Any] = self._run_order(problem, device.arch)
         if self.halo:
             input_maps = [
                 tensor_maps.tiles(x, 1, side, side) for x, side in zip(inputs, (10, 8, 8), strict=False)
             ]
         else:
-            input_maps = [tensor_maps.tiles(x.view(-1, x.shape[-1]), self.rows) for x in inputs]
+            rows = inputs[: len(problem.channels)]
+            input_maps = [tensor_maps.tiles(x.view(-1, x.shape[-1]), self.rows) for x in rows]
         if not (self.halo or problem.pointwise):
             taps = (3, 3) if problem.phases > 1 else problem.taps  # each phase reads 2x2 of the same windows
             input_maps[0] = tensor_maps.windows(inputs[0], self.rows, taps, problem.stride, problem.padding)
-        weight_maps = [
-            tensor_maps.tiles(reordered(w, problem.geglu), self.columns // 32, 4, 4, 2) for w in weights
-        ]
+        if problem.head:
+            input_maps += [tensor_maps.tiles(x[:, None], 1, 1, PROMPT_TILE) for x in inputs[1:]]
+            arguments |= {"keys": inputs[1].shape[1], "logit_scale": math.log2(math.e) / problem.head**0.5}
+            blocks = [w.unflatten(0, (-1, 4, 4, 2)) for w in weights]
+        else:
+            blocks = [reordered(w, problem.geglu) for w in weights]
+        weight_maps = [tensor_maps.tiles(w, self.columns // 32, 4, 4, 2) for w in blocks]
         unused = [tensor_maps.UNUSED] * 2
-        maps = b"".join((input_maps + unused)[:3] + (weight_maps + unused)[:2])
-        return {"run_length": self.run_length(problem, device.arch)}, maps
+        return arguments, b"".join((input_maps + unused)[:3] + (weight_maps + unused)[:2])
+
+    def _run_order(self, problem: Problem, arch: Arch) -> dict[str, int]:
+        length = self.run_length(problem, arch)
+        stride = self.runs(problem, arch) if interleaves(problem, self) else 1
+        return {"run_spacing": length if stride == 1 else 1, "run_stride": stride, "run_span": length * stride}
 
     @property
     def wide(self) -> bool:
@@ -99,6 +116,9 @@ class WgmmaPlan(NamedTuple):
         tiles = problem.tiles(self.rows, self.columns)
         return 1 if self.split > 1 else ceil_div(tiles, self.blocks * arch.multiprocessors)
 
+    def runs(self, problem: Problem, arch: Arch) -> int:
+        return ceil_div(problem.tiles(self.rows, self.columns), self.run_length(problem, arch))
+
     def halos(self, problem: Problem) -> int:
         """In flight. One for fewer than nine taps is used up too soon to hide the next one's load."""
         brief = len(problem.channels) > 1 or problem.phases > 1
@@ -116,6 +136,10 @@ class WgmmaPlan(NamedTuple):
         rows_of_sums = 16 * ceil_div(warps, self.split) * (self.split - 1) + warps * problem.group_statistics
         halos = self.halos(problem) * (self.rows // 64 * HALO_BYTES + 16)
         return halos + 8 * warps + 4 * self.columns * rows_of_sums
+
+
+def interleaves(problem: Problem, plan: WgmmaPlan) -> bool:
+    return False
 
 
 def serves(problem: Problem, arch: Arch) -> bool:
@@ -158,6 +182,11 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[WgmmaPlan]:
 
 def _fits(plan: WgmmaPlan, problem: Problem, arch: Arch) -> bool:
     """Whether the kernel has the registers and the shared memory for it."""
+    if problem.head:
+        panel = PANELS.get(problem.head)
+        whole = panel and plan.columns == TILE_OF_HEADS[panel] and problem.columns % plan.columns == 0
+        plain = plan.rows <= 128 and plan.split == 1 and not plan.ping_pong
+        return bool(whole and plain and plan.stages(problem, arch) >= max(3, problem.head // panel))
     by_rows = problem.normalise or problem.row_statistics
     if plan[:2] == (256, 128) and (problem.activated or problem.geglu or by_rows or plan.split > 1):
         return False

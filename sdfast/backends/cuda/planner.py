@@ -25,15 +25,23 @@ class Planner:
     ) -> None:
         """With `force`, our kernels serve even the shapes on which the table has the vendor's faster."""
         self.arch, self.kernels, self._table, self.force = arch, kernels, table, force
-        self._plans: dict[str, Plan | None] = {}
+        self._choices: dict[str, tuple[Plan | None, str]] = {}
         self.routes: dict[str, str] = {}
 
     def plan(self, call: Call) -> Plan | None:
         """None for the vendor."""
+        plan, self.routes[call.key] = self._choice(call)
+        return plan
+
+    def takes(self, call: Call) -> bool:
+        """Whether our kernel would serve a call that can also be made in parts. Asking leaves no route."""
+        return self._choice(call)[0] is not None
+
+    def _choice(self, call: Call) -> tuple[Plan | None, str]:
         key = call.key
-        if key not in self._plans:
-            self._plans[key], self.routes[key] = self._choose(call)
-        return self._plans[key]
+        if key not in self._choices:
+            self._choices[key] = self._choose(call)
+        return self._choices[key]
 
     def _choose(self, call: Call) -> tuple[Plan | None, str]:
         plans, timing = call.plans(self.arch), self._table.get(call.key)
