@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from sdfast.web.controls import SETTINGS
 from sdfast.web.jobs import Job
 from sdfast.web.loader import Loader
 from sdfast.web.messages import error_event
-from sdfast.web.pictures import Pictures
+from sdfast.web.pictures import Generation, Pictures
 
 _POLL_SECONDS = 0.1
 
@@ -31,8 +30,9 @@ def add_api(blocks: gr.Blocks, loader: Loader, cache: Cache) -> None:
         paths = {name: _read_upload(name, given[name]) for name in PICTURES if name in given}
         request, kernels = Request(**given | paths), _read_switch(kernels)
         loaded = await loader.open_for(request, loader.models.choose(model, preset), job := Job())
+        generation = Generation(loaded.engine, request, kernels)
         try:
-            return await loader.run(loaded, job, partial(Pictures.generate, loaded.engine, request, kernels))
+            return await loader.run(loaded, job, generation.run, generation.prepare)
         except SdfastError as error:
             message = str(error)
             for name, path in paths.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from sdfast.web.worker import Task, Worker
+from sdfast.web.worker import Preparation, Task, Worker
 
 Outcome = TypeVar("Outcome")
 
@@ -18,9 +18,11 @@ class Job:
         self.status = status
         return await asyncio.wrap_future(task.outcome)
 
-    async def run(self, worker: Worker, work: Callable[[Task], Outcome]) -> Outcome:
+    async def run(
+        self, worker: Worker, work: Callable[[Task], Outcome], prepare: Preparation | None = None
+    ) -> Outcome:
         """Cancelling this coroutine cancels the work."""
-        task = worker.submit(work)
+        task = worker.submit(work, prepare=prepare)
         try:
             return await self.follow(task, partial(worker.status, task))
         finally:

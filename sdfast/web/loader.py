@@ -20,7 +20,7 @@ from sdfast.web import limits
 from sdfast.web.jobs import Job
 from sdfast.web.messages import why_not_loaded
 from sdfast.web.model_cache import BUILT_IN, Loaded, ModelCache, ModelChoice
-from sdfast.web.worker import STOPPED, Task, Worker
+from sdfast.web.worker import STOPPED, Preparation, Task, Worker
 
 _GRACE_SECONDS = 1.0  # for which a load outlives its last visitor, whose next live frame may want it too
 _QUICK_SECONDS = 1.0
@@ -109,9 +109,11 @@ class Loader:
                 await job.follow(load, lambda: load.status)
         return loaded
 
-    async def run(self, loaded: Loaded, job: Job, work: Callable[[Task], Outcome]) -> Outcome:
+    async def run(
+        self, loaded: Loaded, job: Job, work: Callable[[Task], Outcome], prepare: Preparation | None = None
+    ) -> Outcome:
         """Work on a model, for which the others make room if they must."""
-        return await job.run(self._worker, partial(self.models.within_memory, loaded.choice, work))
+        return await job.run(self._worker, partial(self.models.within_memory, loaded.choice, work), prepare)
 
     def close(self) -> None:
         with self._lock:

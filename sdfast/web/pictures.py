@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from PIL import Image
 
@@ -15,6 +15,7 @@ from sdfast.inputs.images import open_image
 from sdfast.inputs.parameters import png_info
 from sdfast.inputs.request import MAX_SIDE, PICTURES, Request
 from sdfast.inputs.scribble import output_size
+from sdfast.sampling.prepared import PreparedRequest
 from sdfast.web import limits
 from sdfast.web.messages import SettingsError, without_paths
 from sdfast.web.worker import Task
@@ -27,15 +28,6 @@ class Pictures:
     result: Result
     labels: dict[str, str]
     backend: str | None  # None for the stock pipeline
-
-    @classmethod
-    def generate(
-        cls, engine: Engine, request: Request, kernels: bool, task: Task, loras: tuple[str, ...] = ()
-    ) -> Self:
-        use_loras(engine, loras, task)
-        task.report("Generating")
-        result = engine.generate(within_limits(request, engine), kernels, partial(task.report, "Generating"))
-        return cls(result, engine.model.labels, engine.backend.name if kernels else None)
 
     def details(self) -> dict[str, Any]:
         result = self.result
@@ -63,6 +55,34 @@ class Pictures:
         yield {"preview": data_url(preview, "jpeg"), "details": self.details()}
         if not draft:
             yield {"pngs": [data_url(png) for png in self.pngs()], "control": png_url(self.result.control)}
+
+
+@dataclass
+class Generation:
+    """The making of a request's pictures, in two halves: the CPU's, and the worker's."""
+
+    engine: Engine
+    request: Request
+    kernels: bool
+    loras: tuple[str, ...] = ()
+    _prepared: PreparedRequest | None = None
+
+    def prepare(self) -> None:
+        """A prompt is read with its LoRAs in place, and only the worker may change those or load extras."""
+        model = self.engine.model
+        self.request = within_limits(self.request, self.engine)
+        if self.loras == model.loras and not model.extras.lack(model, self.request):
+            self._prepared = self.engine.prepare(self.request)
+
+    def run(self, task: Task) -> Pictures:
+        engine = self.engine
+        if self.loras != engine.model.loras:  # the job before may have changed them during `prepare`
+            self._prepared = None
+        use_loras(engine, self.loras, task)
+        task.report("Generating")
+        prepared = self._prepared or engine.prepare(self.request)
+        (result,) = engine.run([prepared], self.kernels, partial(task.report, "Generating"))
+        return Pictures(result, engine.model.labels, engine.backend.name if self.kernels else None)
 
 
 def use_loras(engine: Engine, loras: tuple[str, ...], task: Task) -> None:

@@ -8,7 +8,6 @@ import asyncio
 import json
 import tomllib
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from functools import partial
 from typing import Annotated, Any
 
 import fastapi
@@ -27,7 +26,7 @@ from sdfast.web.loader import Loader
 from sdfast.web.menu import Lora
 from sdfast.web.messages import error_event
 from sdfast.web.model_cache import BUILT_IN, Loaded
-from sdfast.web.pictures import Pictures, canvas_request, use_loras
+from sdfast.web.pictures import Generation, canvas_request, use_loras
 from sdfast.web.uploads import read_reference_upload, read_upload
 from sdfast.web.worker import Task, Worker
 
@@ -97,26 +96,34 @@ def page_routes(loader: Loader, reader: Worker, guards: list[Any]) -> fastapi.AP
 
     @router.post("/render")
     async def render(order: Order) -> StreamingResponse:
-        def work(model: Loaded, request: Request, loras: tuple[str, ...], task: Task) -> Iterable[Event]:
-            return Pictures.generate(model.engine, request, order.kernels, task, loras).events(order.draft)
+        async def work(job: Job) -> Iterable[Event]:
+            model, request, loras = await open_order(order, job)
+            generation = Generation(model.engine, request, order.kernels, loras)
+            pictures = await loader.run(model, job, generation.run, generation.prepare)
+            return pictures.events(order.draft)
 
-        return _stream(partial(carry_out, order, work))
+        return _stream(work)
 
     @router.post("/compare")
     async def compare(order: Order) -> StreamingResponse:
-        def work(model: Loaded, request: Request, loras: tuple[str, ...], task: Task) -> Iterable[Event]:
-            use_loras(model.engine, loras, task)
-            if model.engine.pipe.device.type == "cuda":
-                model_cache.keep_only(model.choice)  # others' weights would count towards the peak of memory
-            return comparison_events(measure(model.engine, request, order.runs, task))
+        async def work(job: Job) -> Iterable[Event]:
+            model, request, loras = await open_order(order, job)
 
-        return _stream(partial(carry_out, order, work))
+            def time_sides(task: Task) -> Iterable[Event]:
+                use_loras(model.engine, loras, task)
+                if model.engine.pipe.device.type == "cuda":
+                    model_cache.keep_only(model.choice)  # others' weights would count towards peak memory
+                return comparison_events(measure(model.engine, request, order.runs, task))
 
-    async def carry_out(order: Order, work: Callable[..., Iterable[Event]], job: Job) -> Iterable[Event]:
+            return await loader.run(model, job, time_sides)
+
+        return _stream(work)
+
+    async def open_order(order: Order, job: Job) -> tuple[Loaded, Request, tuple[str, ...]]:
         request = await run_in_threadpool(canvas_request, dict(order), order.settings)
         loras = menu.lora_files(order.loras)
         model = await loader.open_for(request, model_cache.choose(order.model, order.preset), job)
-        return await loader.run(model, job, partial(work, model, request, loras))
+        return model, request, loras
 
     @router.post("/upload")
     async def upload(request: fastapi.Request, ink: str = "auto") -> StreamingResponse:

@@ -75,7 +75,9 @@ def serve(model_cache: ModelCache, access: Access) -> Iterator[Server]:
             with variable("no_proxy", "*"):
                 url = _launch(blocks, access, app_options)
             loader.start()
-            yield Server(url, loader.opening.outcome, lambda: [worker.thread, reader.thread, *loader.threads])
+            yield Server(
+                url, loader.opening.outcome, lambda: [*worker.threads, *reader.threads, *loader.threads]
+            )
         finally:
             for each in (loader, worker, reader):
                 each.close()  # first, or the server would wait for the replies that wait for it

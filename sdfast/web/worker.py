@@ -1,4 +1,9 @@
-"""One thread that does jobs in turn. CUDA graphs and fair timings both need the device to themselves."""
+"""One thread that does jobs in turn. CUDA graphs and fair timings both need the device to themselves.
+
+A job may come with a preparation, which a second thread does while the job before it has the device. Nothing
+is prepared beside a job that has none, such as a comparison or a load. A preparation must leave the device
+alone: the job beside it may be recording a graph.
+"""
 
 import threading
 from collections import deque
@@ -12,12 +17,17 @@ from sdfast.web.messages import in_plain_words
 
 STOPPED = "the server stopped before this was done"
 
+Preparation = Callable[[], None]
+
 
 class Task:
     """A job's outcome, and what it is doing meanwhile."""
 
-    def __init__(self, work: Callable[["Task"], Any], urgent: bool = False) -> None:
-        self.work, self.urgent = work, urgent
+    def __init__(
+        self, work: Callable[["Task"], Any], urgent: bool = False, prepare: Preparation | None = None
+    ) -> None:
+        self.work, self.urgent, self.prepare = work, urgent, prepare
+        self.ready = prepare is None
         self.outcome: Future[Any] = Future()  # fails with SdfastError alone
         self.outcome.set_running_or_notify_cancel()  # so that one who stops waiting for it cannot cancel it
         self.status: dict[str, Any] = {"doing": "Starting"}
@@ -51,13 +61,17 @@ class Worker:
         self._room = room
         self._waiting: deque[Task] = deque()
         self._current: Task | None = None
+        self._preparing = False
         self._closed = False
         self._changed = threading.Condition()
-        # A daemon, so that Ctrl+C need not wait for a slow step.
-        self.thread = threading.Thread(target=self._run, name="sdfast-worker", daemon=True)
-        self.thread.start()
+        self.threads = [
+            _repeat(self._do_next, "sdfast-worker"),
+            _repeat(self._prepare_next, "sdfast-preparer"),
+        ]
 
-    def submit(self, work: Callable[[Task], Any], urgent: bool = False) -> Task:
+    def submit(
+        self, work: Callable[[Task], Any], urgent: bool = False, prepare: Preparation | None = None
+    ) -> Task:
         """An urgent task goes before the ordinary ones, and is never refused as one too many."""
         with self._changed:
             if self._closed:
@@ -67,8 +81,9 @@ class Worker:
                 raise SdfastError(
                     f"the server is busy, with {self._room} jobs waiting: try again in a moment"
                 )
-            self._waiting.insert(urgent_ones if urgent else len(self._waiting), task := Task(work, urgent))
-            self._changed.notify()
+            task = Task(work, urgent, prepare)
+            self._waiting.insert(urgent_ones if urgent else len(self._waiting), task)
+            self._changed.notify_all()
         return task
 
     @contextmanager
@@ -108,24 +123,58 @@ class Worker:
             task.stop(reason or Cancelled("cancelled"))
             if task in self._waiting:
                 self._waiting.remove(task)
+                self._changed.notify_all()
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             for task in filter(None, [*self._waiting, self._current]):
                 self.cancel(task, SdfastError(STOPPED))
-            self._changed.notify()
+            self._changed.notify_all()
 
-    def _run(self) -> None:
-        while self._do_next():
-            pass
+    def _can_start(self) -> bool:
+        return bool(self._waiting) and self._waiting[0].ready and not self._preparing
+
+    def _can_prepare(self) -> bool:
+        """Only the next in line, so that the others hold no decoded pictures while they wait."""
+        alone = self._current and not self._current.prepare
+        return bool(self._waiting) and not self._waiting[0].ready and not alone
 
     def _do_next(self) -> bool:
         with self._changed:
             self._current = None
-            self._changed.wait_for(lambda: self._waiting or self._closed)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._closed or self._can_start())
             if self._closed:
                 return False
             task = self._current = self._waiting.popleft()
+            self._changed.notify_all()
         task.run()
         return True
+
+    def _prepare_next(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._can_prepare())
+            if self._closed:
+                return False
+            task, self._preparing = self._waiting[0], True
+        assert task.prepare
+        try:
+            task.prepare()
+        except Exception as error:
+            self.cancel(task, in_plain_words(error))
+        with self._changed:
+            task.ready, self._preparing = True, False
+            self._changed.notify_all()
+        return True
+
+
+def _repeat(step: Callable[[], bool], name: str) -> threading.Thread:
+    def run() -> None:
+        while step():
+            pass
+
+    # A daemon, so that Ctrl+C need not wait for a slow step.
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread

@@ -29,6 +29,7 @@ class Spy:
 
     def reset(self):
         self.started, self.finished, self.cancelled = [], [], []
+        self.prepared = []  # for each request: the thread that prepared it, and the LoRAs in place by then
         self.timings = None  # to report in place of the real ones
         self.patient = False  # whether a held picture waits for the gate even to be cancelled
         self.gate.set()
@@ -36,26 +37,32 @@ class Spy:
     def watch(self, engine):
         from sdfast import Cancelled
 
-        generate = engine.generate
+        prepare, run = engine.prepare, engine.run
 
-        def watched(request, kernels=True, progress=None):
+        def noted(request):
+            self.prepared.append((threading.current_thread().name, engine.model.loras))
+            return prepare(request)
+
+        def watched(jobs, kernels=True, progress=None):
             def held(done, total):
                 progress(done, total)
                 while not self.gate.wait(0.01):
                     if not self.patient:
                         progress(done, total)
 
-            self.engine = engine
+            self.engine, request = engine, jobs[0].request
             self.started.append((request, kernels))
             try:
-                result = generate(request, kernels, progress and held)
+                (result,) = run(jobs, kernels, progress and held)
             except Cancelled:
                 self.cancelled.append(request)
                 raise
-            self.finished.append(dataclasses.replace(result, timings=self.timings or result.timings))
-            return self.finished[-1]
+            # Too slow for two frames in flight on any machine, so that the last to finish is the last sent.
+            timings = self.timings or result.timings | {"inputs": 51.0}
+            self.finished.append(dataclasses.replace(result, timings=timings))
+            return self.finished[-1:]
 
-        engine.generate = watched
+        engine.prepare, engine.run = noted, watched
         return engine
 
 

@@ -1,6 +1,9 @@
 """Live frames and Generate, in Chromium."""
 
+import json
+
 import numpy as np
+import pytest
 from PIL import Image
 from visitor import (
     ACROSS,
@@ -20,6 +23,8 @@ from visitor import (
     square_around,
     until,
 )
+
+from sdfast.web.pictures import png_url
 
 
 def test_the_object_appears_where_it_is_drawn_before_the_pen_lifts(page, spy):
@@ -72,6 +77,68 @@ def test_the_picture_follows_the_pen_and_the_newest_drawing_wins(page, spy, tmp_
     assert len({result.request.seed for result in spy.finished}) == 1
     saved = Image.open(download(page, tmp_path / "live.png"))
     assert np.array_equal(saved, spy.finished[-1].images[0])
+
+
+@pytest.fixture
+def frames(page):
+    """The requests for pictures, which wait for the test to answer them."""
+    quick(page, live=True)
+    held = []
+    page.route("**/studio/render", lambda route: held.append(route))
+    yield held
+    page.uncheck("#live")  # or those without an answer would go on to the server, and into the next test
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def answer(frames, index, milliseconds=1, statuses=0):
+    """With a picture whose seed is the frame's number."""
+    picture = png_url(Image.new("L", (8, 8), index))
+    details = {"seed": index, "size": [8, 8], "steps": 2, "milliseconds": milliseconds}
+    events = [{"status": {"doing": "Next in line"}}] * statuses
+    events.append({"preview": picture, "details": details | {"timings": {}, "notices": []}})
+    if not frames[index].request.post_data_json["draft"]:
+        events.append({"pngs": [picture], "control": picture})
+    frames[index].fulfill(body="".join(json.dumps(event) + "\n" for event in events))
+
+
+def move_until_sent(page, frames, count):
+    """Moves the pen, and gives the page a chance to send a frame too many."""
+    page.mouse.move(*at(page, (0.1 * len(frames), 0.5)))
+    until(page, lambda: len(frames) >= count)
+    page.wait_for_timeout(100)
+    assert len(frames) == count
+
+
+def test_a_quick_device_gets_two_frames_at_once_and_they_are_shown_in_order(page, frames):
+    page.evaluate("""() => {
+        const seed = document.getElementById("reuse-seed");
+        window.seeds = [];
+        new MutationObserver(() => seeds.push(seed.textContent)).observe(seed, { childList: true });
+    }""")
+    draw(page, DOWN[:1], lift=False)
+    move_until_sent(page, frames, 1)  # nothing is known of the device yet
+    answer(frames, 0)
+    until(page, lambda: len(frames) == 2)
+    move_until_sent(page, frames, 3)
+    move_until_sent(page, frames, 3)
+    page.mouse.up()
+    answer(frames, 1)
+    until(page, lambda: len(frames) == 4)
+    answer(frames, 3)  # the lifted pen's, which overtakes a draft
+    page.wait_for_timeout(100)
+    answer(frames, 2)
+    expect(page.locator("#download")).to_be_enabled()
+    assert page.evaluate("seeds") == [f"Seed {seed}" for seed in (0, 1, 2, 3, 3)]  # a preview, then its PNG
+
+
+@pytest.mark.parametrize("reply", [{"milliseconds": 51}, {"statuses": 1}])
+def test_a_slow_device_or_a_busy_server_gets_one_frame_at_a_time(page, frames, reply):
+    draw(page, DOWN[:1], lift=False)
+    move_until_sent(page, frames, 1)
+    answer(frames, 0, **reply)
+    until(page, lambda: len(frames) == 2)
+    move_until_sent(page, frames, 2)
+    page.mouse.up()
 
 
 def test_the_control_map_follows_the_pen_and_is_what_download_saves(page, spy, tmp_path):

@@ -5,9 +5,12 @@ import io
 import json
 import os
 import socket
+import threading
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
 
 import httpx
@@ -22,14 +25,14 @@ from typer.testing import CliRunner
 from sdfast import SdfastError
 from sdfast.cli.main import app
 from sdfast.inputs.parameters import read_parameters
-from sdfast.inputs.request import PICTURES
+from sdfast.inputs.request import PICTURES, Request
 from sdfast.resources import resource
 from sdfast.web import limits
 from sdfast.web.access import Access
 from sdfast.web.menu import Lora
-from sdfast.web.pictures import encode, png_url
+from sdfast.web.pictures import Generation, encode, png_url
 from sdfast.web.server import serve
-from sdfast.web.worker import Worker
+from sdfast.web.worker import Task, Worker
 
 TEAPOT = resource("assets", "examples", "teapot.png")
 
@@ -138,6 +141,63 @@ def test_waiting_work_is_bounded_and_hanging_up_frees_it(url, spy):
     spy.gate.set()
     assert "pngs" in render(url, model=None, settings={"size": 64, "steps": 1})
     assert len([result for result in spy.finished if result.request.seed != 0]) == 1
+
+
+@pytest.mark.parametrize(("route", "ahead"), [("render", 1), ("compare", 0)])
+def test_the_next_picture_is_prepared_beside_a_picture_but_not_beside_a_comparison(url, spy, route, ahead):
+    order = {"sketch": sketch(), "model": "other", "runs": 1}
+    render(url)
+    spy.reset()
+    spy.gate.clear()
+    with httpx.Client(base_url=f"{url}studio/", timeout=60) as client, ExitStack() as visitors:
+        running = visitors.enter_context(client.stream("POST", route, json=order))
+        until(lambda: spy.started)
+        waiting = []
+        for place in ("Next in line", "Waiting for 2"):
+            waiting.append(visitors.enter_context(client.stream("POST", "render", json=order)).iter_lines())
+            assert any(place in line for line in islice(waiting[-1], 300))  # 30 s
+        until(lambda: len(spy.prepared) > ahead)
+        assert (len(spy.started), len(spy.prepared)) == (1, 1 + ahead)
+        running.close()
+        until(lambda: spy.cancelled)
+        spy.gate.set()
+        assert all("pngs" in list(lines)[-1] for lines in waiting)
+    assert [thread for thread, _ in spy.prepared[1:]] == ["sdfast-preparer"] * 2
+
+
+def test_a_prompt_is_read_with_its_own_loras_in_place(url, spy):
+    render(url, loras=[{"name": "paper"}])
+    assert len(spy.prepared[-1][1]) == 1
+    render(url)
+    assert spy.prepared[-1][1] == ()
+
+
+def test_a_prompt_is_read_again_if_the_job_before_changes_the_loras(url, spy, model_folder):
+    render(url)
+    generation = Generation(spy.engine, Request(scribble=TEAPOT), kernels=True)
+    spy.reset()
+    generation.prepare()
+    spy.engine.set_loras([str(model_folder / "loras/paper.safetensors")])
+    assert "LoRAs" not in generation.run(Task(generation.run)).labels
+    assert [loras for _, loras in spy.prepared] == [(), ()]
+
+
+def test_a_job_that_runs_alone_waits_for_a_preparation_whose_visitor_has_left():
+    def prepare():
+        begun.set()
+        may_end.wait(30)
+        events.append("prepared")
+
+    begun, may_end, events = threading.Event(), threading.Event(), []
+    with closing(Worker(room=2)) as worker:
+        left = worker.submit(lambda task: events.append("run"), prepare=prepare)
+        assert begun.wait(30)
+        worker.cancel(left)
+        alone = worker.submit(lambda task: events.append("alone"), urgent=True).outcome
+        wait([alone], 0.05)  # its chance to start too early
+        may_end.set()
+        alone.result(30)
+    assert events == ["prepared", "alone"]
 
 
 def next_status(client, request):

@@ -30,7 +30,7 @@ export async function start() {
   connectLoras(setup.loras, setup.limits, form);
   connectReference(form);
   const progress = new ProgressBar($("progress"));
-  const jobs = new Jobs((...frame) => renderer.frame(...frame));
+  const jobs = new Jobs((frame) => renderer.frame(frame));
   const models = new Models(setup, { sketch, form, jobs, progress });
   const desk = new Desk({ sketch, form, models });
   const viewer = new Viewer(desk);

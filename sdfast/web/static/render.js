@@ -7,6 +7,7 @@ import { orderFor } from "./order.js";
 import { call, connection } from "./server.js";
 
 const DRAFT_MS = 200; // a picture that comes later than this does not seem to follow the pen
+const QUICK_MS = 50; // past this, a second frame in flight gains little, and goes stale if the first is late
 
 export const LIVE_STEPS = {
   name: "live_steps",
@@ -29,6 +30,7 @@ export class Renderer {
   #seedIsSpent = false;
   #switched = false; // to the other pipeline, whose first picture is for comparing and so keeps the seed
   #stepMs = 0; // of the last picture
+  #quickMs = null; // the engine's time for the last picture, if the device was quick and the server not busy
 
   constructor({ desk, jobs, viewer, history, progress }) {
     Object.assign(this, { desk, sketch: desk.sketch, form: desk.form, jobs, viewer, history, progress });
@@ -78,13 +80,13 @@ export class Renderer {
     if (this.sketch.blank && this.viewer.shown?.live) this.viewer.show(null);
   }
 
-  async frame(signal, onStatus) {
+  async frame({ signal, onStatus, earlier, makeWay }) {
     if (!this.desk.models.current.model) return; // its loading was cancelled
     const whole = this.#recipe;
     const draft = this.sketch.penIsDown;
     const { count, steps } = whole.settings;
     const recipe = withSettings(whole, { count: 1, steps: this.#frameSteps(steps, draft) });
-    const shown = this.viewer.shown?.recipe;
+    const shown = !earlier && this.viewer.shown?.recipe; // an earlier frame is about to replace it
     if (shown && [whole, recipe].some((wanted) => alike(shown, wanted, "count"))) return; // never replace a picture by its draft
     this.progress.startQuietly(() => {
       this.jobs.cancelFrames();
@@ -92,7 +94,10 @@ export class Renderer {
     });
     // The server sends no control map with a draft.
     const order = { ...this.order(recipe, draft), draft: draft && !this.viewer.showsControl };
-    const rendered = await this.#render(order, { recipe, live: true, allSteps: steps }, { draft, signal, onStatus });
+    // The next frame takes as long to get there as this one, so it arrives as the device comes free.
+    if (draft && this.#quickMs !== null) setTimeout(makeWay, this.#quickMs);
+    const about = { recipe, live: true, allSteps: steps };
+    const rendered = await this.#render(order, about, { draft, signal, onStatus, earlier });
     this.#seedIsSpent = rendered && !draft && count === 1 && steps === recipe.settings.steps;
   }
 
@@ -133,25 +138,31 @@ export class Renderer {
     if (!$("live").checked || this.sketch.blank) $("generate").click();
   }
 
-  /** `about` is what the history keeps with the pictures. */
-  async #render(order, about, { draft = false, signal, onStatus: notify }) {
+  /** `about` is what the history keeps with the pictures. They, or an error, wait for `earlier` to end. */
+  async #render(order, about, { draft = false, signal, onStatus: notify, earlier }) {
+    let slow = false; // the server sends a status only for a job that lasts, its time in line included
     const onStatus = (status) => {
+      slow = true;
       this.progress.update(status);
       notify?.(status);
     };
     try {
       let details;
       for await (const { preview, pngs, control, ...event } of call("render", order, { signal, onStatus })) {
+        await earlier;
+        signal.throwIfAborted();
         details ??= { ...event.details, live: Boolean(about.live) };
         if (preview) await this.viewer.preview(preview, details);
         else if (draft) await this.viewer.previewControl(control);
         else await this.history.add(pngs, { ...details, ...about, control }, signal);
       }
       if (!about.edit) this.#stepMs = details.milliseconds / details.steps / order.settings.count;
+      this.#quickMs = slow || details.milliseconds > QUICK_MS ? null : details.milliseconds;
       resolved("picture");
       resolved("server");
       return true;
     } catch (error) {
+      await earlier;
       complain(this.form.explain(error), "picture");
       return false;
     } finally {
