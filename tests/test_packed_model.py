@@ -137,8 +137,8 @@ def test_an_outside_edit_shows_in_the_next_picture(engine, base, edit):
 @pytest.mark.parametrize(("steps", "unchecked"), [(2, 2), (7, 4)])
 def test_edits_are_looked_for_once_and_with_work_queued(engine, base, monkeypatch, steps, unchecked):
     engine.generate(base)
-    events, changed = [], Watch.changed
-    monkeypatch.setattr(Watch, "changed", lambda watch: events.append("look") or changed(watch))
+    events, look = [], Watch.look
+    monkeypatch.setattr(Watch, "look", lambda watch: events.append("look") or look(watch))
     engine.generate(base.replace(steps=steps), progress=lambda *_: events.append("step"))
     assert events == ["step"] * unchecked + ["look"] * 5 + ["step"] * (steps - unchecked)
 

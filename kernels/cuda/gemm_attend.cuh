@@ -1,20 +1,21 @@
 // Cross-attention as the epilogue of the queries' projection, so that the queries never leave the registers.
 //
 // A tile is whole heads of one image's tokens. After its last step, the ring brings that image's keys and values, in
-// panels: a stage has PANEL channels of both. The weights are not reordered here, since accumulators in their natural
-// order are a left operand already. So the output has to be, by shuffles.
+// panels: a stage has PANEL channels of both. Unlike other layers' weights, these are not reordered, since accumulators
+// in their natural order are the next product's left operand as they are. Shuffles reorder the output instead.
 //
-// Defined by the host: HEAD (its size), and PANEL, which divides it.
+// Defined by the host: HEAD (its size), WGMMA_WIDTH_PANEL (which divides it) and WGMMA_WIDTH_KEYS (at least a prompt's).
 
 #include "hopper.cuh"
 #include "gemm_epilogue.cuh"
 
-constexpr int PANEL = WGMMA_WIDTH_PANEL, KEYS = WGMMA_WIDTH_KEYS, PANEL_BYTES = KEYS * 128;  // room for a prompt's 77
+constexpr int PANEL = WGMMA_WIDTH_PANEL, KEYS = WGMMA_WIDTH_KEYS, PANEL_BYTES = KEYS * 128;
 constexpr int HEAD_PANELS = HEAD / PANEL, PANEL_OCTETS = PANEL / 8, PANEL_DEPTH = ceil_div(PANEL, 16);
 static_assert(TILE_N % HEAD == 0 && HEAD_PANELS <= STAGES && NORMALISE);
 
 // Turns a warp's logits into weights, and returns the inverse of each row's total.
 __device__ inline float2 softmax(const Arguments& p, float (&logits)[KEYS / 2], u32 (&weights)[KEYS / 16][4]) {
+  // The first 64 keys are always there.
   UNROLL for (int i = 32; i < KEYS / 2; ++i) logits[i] = i / 4 * 8 + 2 * (threadIdx.x % 4) + i % 2 < p.keys ? logits[i] : -INFINITY;
   float inverse[2];
   UNROLL for (int h = 0; h < 2; ++h) {

@@ -15,6 +15,7 @@
 //   SPLIT       the blocks of a cluster, which share a tile's reduction
 //   REGISTERS   the most that a thread may use
 //   PING_PONG   1 if two warpgroups take whole tiles in turn, so that one multiplies during the other's epilogue
+//   HEAD        only for the epilogue of gemm_attend.cuh
 
 #include "hopper.cuh"
 #include "gemm_epilogue.cuh"
@@ -40,7 +41,7 @@ static_assert(TILE_K == 64 && (!PING_PONG || (GROUPS == 2 && SPLIT == 1)));
 enum NamedBarrier { READY = 1, TURN, MEASURED = TURN + 2 };
 
 struct Maps {
-  TensorMap inputs[3], weights[2];  // keys and values take the bypass inputs' places
+  TensorMap inputs[3], weights[2];  // with HEAD, keys and values take the bypass inputs' places
 };
 
 // The host's WgmmaPlan mirrors this.
@@ -248,6 +249,7 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
     if (SPLIT > 1) gather_split(shared, run.rank, warp, owner, strips[0]);
     if (!owns) return;
 #ifdef HEAD
+    static_assert(EARLY_ADDENDS && !PING_PONG && SPLIT == 1);
     addends.take_queries(strips[0], spreads[0]);
     addends.finish(p, place(0), ring, first_stage, STAGE_BYTES >> 4);
 #else

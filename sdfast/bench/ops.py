@@ -211,4 +211,4 @@ def _cudnn_benchmark() -> Iterator[None]:
 
 
 def _group(key: str) -> str:
-    return GROUPS.get(key.split()[0], "other")
+    return "prompt attention" if " attend " in key else GROUPS.get(key.split()[0], "other")

@@ -74,18 +74,21 @@ class CrossAttention:
             self.adapter = [packer.keep(packer.linear(layer)).weight for layer in layers]
 
     def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation) -> Activation:
-        epilogue = replace(FOR_LAYER_NORM, residual=x.tensor)
-
-        def attend(keys_values: Tensor) -> Tensor:
-            key, value = keys_values[..., self.keys_values].chunk(2, dim=-1)
-            return ops.prompt_attention(x.tensor, self.query, key, value, self.heads, x.row_statistics)
-
-        attended = attend(conditioning.keys_values)
+        epilogue, prompt = replace(FOR_LAYER_NORM, residual=x.tensor), self._own(conditioning.keys_values)
         if conditioning.reference is None:
+            attended = ops.prompt_attention(x.tensor, self.query, *prompt, self.heads, x.row_statistics)
             return ops.linear(attended, self.out, epilogue)
-        return ops.linear(
-            attended, self.out_of_two, replace(epilogue, bypass=(attend(conditioning.reference),))
+        query = ops.linear(x.tensor, self.query, row_statistics=x.row_statistics).tensor
+        attended, referred = (
+            ops.attention(query.flatten(1, 2), key, value, self.heads).unflatten(1, query.shape[1:3])
+            for key, value in (prompt, self._own(conditioning.reference))
         )
+        return ops.linear(attended, self.out_of_two, replace(epilogue, bypass=(referred,)))
+
+    def _own(self, keys_values: Tensor) -> tuple[Tensor, Tensor]:
+        """This layer's keys and values, among those of all layers."""
+        key, value = keys_values[..., self.keys_values].chunk(2, dim=-1)
+        return key, value
 
 
 class TransformerBlock:

@@ -172,6 +172,7 @@ def with_half_sums(case):
 POINTWISE = (1, 1), (1, 1), (0, 0)
 CASES = {
     "linear-64": linear(8192, 320, 320, residual=True, sums=True),
+    "linear-interleaved-runs": linear(40_001, 192, 328, residual=True, sums=True),
     "linear-qkv": linear(2048, 640, 1920, bias=False),
     "linear-16": linear(512, 1280, 1280, residual=True, sums=True),
     "linear-sums-ragged": linear(333, 136, 200, sums=True, spread=500),
@@ -241,9 +242,8 @@ WGMMA_CASES = {
     "prompt-40": prompt_attention((5, 64, 64), 8, 40),
     "prompt-80": prompt_attention((2, 32, 32), 8, 80),
     "prompt-160": prompt_attention((30, 8, 24), 8, 160),
-    "prompt-64": prompt_attention((2, 64, 64), 10, 64),
     "prompt-fewest-keys": prompt_attention((3, 8, 8), 4, 40, keys=65),
-    "prompt-most-keys": prompt_attention((1, 8, 16), 2, 64, keys=80),
+    "prompt-most-keys": prompt_attention((1, 8, 16), 2, 80, keys=80),
 }
 FP8_CASES = {
     "linear-qkv": in_fp8(linear(2048, 640, 1920)),

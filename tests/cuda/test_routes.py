@@ -101,6 +101,30 @@ def test_fast_precision_takes_the_products_that_a_card_is_faster_at(make_pipe, m
     assert not any(route.startswith("vendor") for route in fast.values())
 
 
+@pytest.mark.parametrize(
+    ("card", "side", "prompts", "keys", "fused"),
+    [
+        ("H100", 16, 2, 77, True),
+        ("H100", 15, 2, 77, False),  # a tile would span two images
+        ("H100", 16, 4, 77, False),  # two prompts share each image's queries
+        ("H100", 16, 2, 154, False),
+        ("RTX 4090", 16, 2, 77, False),
+    ],
+)
+def test_attention_to_a_prompt_is_one_kernel_or_two_of_ours(mock, card, side, prompts, keys, fused):
+    mock.properties = CARDS[card]
+    ops = backend()
+    layer, x, key = (
+        Linear(new(320, 320)).after(new.norm(320)),
+        new(2, side, side, 320),
+        new(prompts, keys, 320),
+    )
+    attended = ops.prompt_attention(x, ops.pack(layer), key, key, 8, new.floats(1, 2 * side**2, 2))
+    assert attended.shape == (prompts, side, side, 320)
+    kernels = [route.partition("_")[0] for route in ops.routes().values()]
+    assert kernels == (["gemm"] if fused else ["gemm", "attention"])
+
+
 class Broken(Backend):
     name = "cuda"
 

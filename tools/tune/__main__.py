@@ -12,7 +12,7 @@ from sdfast.backends.cuda.arch import Arch
 from tools.tune import selection
 from tools.tune import sweep as sweeping
 from tools.tune.census import census
-from tools.tune.pictures import MEASURED, OTHERS
+from tools.tune.pictures import FAST, MEASURED, OTHERS
 
 OTHERS_WEIGHT = 3 / len(OTHERS)
 # The share of all the pictures' time that a kernel must save to be worth compiling. Desktops have few cores.
@@ -24,6 +24,7 @@ HOPPER = SimpleNamespace(
     shared_memory_per_multiprocessor=228 << 10,
     max_threads_per_multi_processor=2048,
 )
+SWEPT = {name: picture for name, (picture, _) in MEASURED.items()} | FAST
 
 app = typer.Typer(add_completion=False)
 Wgmma = Annotated[bool, typer.Option(help="Otherwise the mma.sync path, held to an RTX card's limits.")]
@@ -32,13 +33,13 @@ Wgmma = Annotated[bool, typer.Option(help="Otherwise the mma.sync path, held to 
 @app.command()
 def sweep(
     log: Path,
-    pictures: Annotated[list[str], typer.Argument()] = list(MEASURED),  # noqa: B006
+    pictures: Annotated[list[str], typer.Argument()] = list(SWEPT),  # noqa: B006
     plans: Annotated[int, typer.Option(help="How many to time for a shape, in the rule's order.")] = 12,
     wgmma: Wgmma = True,
 ) -> None:
     """Adds the times of many plans for each shape to LOG."""
     arch = Arch.of(torch.cuda.get_device_properties(0), wgmma)
-    calls = {key: call for name in pictures for key, (call, _) in census(MEASURED[name][0]).items()}
+    calls = {key: call for name in pictures for key, (call, _) in census(SWEPT[name]).items()}
     sweeping.sweep([(call, sweeping.likeliest(call, arch, plans)) for call in calls.values()], wgmma, log)
 
 
@@ -50,7 +51,8 @@ def select(log: Path, wgmma: Wgmma = True) -> None:
     kernels = selection.choose_kernels(shapes, SMALLEST_GAINS[arch.path])
     tables.kernel_list(arch).write_text(tables.format_kernels(kernels))
     if wgmma:
-        table = selection.make_table(shapes, arch, sweeps, kernels)
+        calls = [call for picture in SWEPT.values() for call, _ in census(picture).values()]
+        table = selection.make_table(calls, arch, sweeps, kernels)
         tables.shipped_table(arch).write_text(tables.format_table(table))
     print(f"{len(kernels)} kernels for {len(shapes)} shapes")
 

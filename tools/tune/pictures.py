@@ -15,6 +15,9 @@ MEASURED = {
     "520x776": (Picture("sd15", (520, 776)), 0.5),
 }
 
+# These only add lines to the table. Their kernels are compiled when someone asks for fast precision.
+FAST = {f"{name}-fast": MEASURED[name][0]._replace(fast=True) for name in ("headline", "sdxl", "8-images")}
+
 # Between them, these meet every kind of call that any size or count makes.
 OTHERS = [
     Picture(architecture, size, count, tiny_vae=tiny_vae, painted=True, tokens=77 * count)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sdfast.backends.cuda.arch import Arch
 from sdfast.backends.cuda.call import Call
+from sdfast.backends.cuda.planner import candidates
 from sdfast.backends.cuda.sources import Kernel
 from sdfast.backends.cuda.tables import Timing
 from tools.tune.census import Picture, census
@@ -64,17 +65,15 @@ def choose_kernels(shapes: list[Shape], smallest_gain: float) -> list[Kernel]:
 
 
 def make_table(
-    shapes: list[Shape], arch: Arch, log: Mapping[str, Sweep], kernels: list[Kernel]
+    calls: Iterable[Call], arch: Arch, log: Mapping[str, Sweep], kernels: list[Kernel]
 ) -> dict[str, Timing]:
     table, standard = {}, set(kernels)
-    for call, *_ in shapes:
-        plans, sweep = {tuple(plan): plan for plan in call.plans(arch)}, log.get(call.key)
-        timed = (
-            [(time, plans[tuple(plan)]) for plan, time in sweep.ours if tuple(plan) in plans] if sweep else []
-        )
-        if sweep and (usable := [each for each in timed if call.launch(arch, each[1]).kernel in standard]):
-            time, plan = min(usable)
-            table[call.key] = Timing(call.key, list(plan), time, sweep.vendor)
+    for call in calls:
+        if sweep := log.get(call.key):
+            usable = candidates(call, arch, standard)
+            if timed := [(time, plan) for plan, time in sweep.ours if tuple(plan) in usable]:
+                time, plan = min(timed)
+                table[call.key] = Timing(call.key, list(plan), time, sweep.vendor)
     return table
 
 

@@ -25,13 +25,14 @@ TILES = (
     *((64, columns, 2) for columns in (160, 128, 96, 64)),
 )
 PING_PONG_TILES = ((128, 160, 1), (128, 128, 1))
+# These hold whole heads of SD 1.5. Those of 64 channels need a narrower tile, which loses what fusing gains.
+ATTENDING_TILES = ((128, 160, 1), (64, 160, 1))
 SPLITS = (1, 2, 3, 4, 6, 8)
 DEPTH = 64  # channels in one step of the reduction
 HALO_BYTES = 13 << 10
 MOST_STAGES = 12
 MOST_REGISTERS = 232
-PANELS = {40: 40, 64: 64, 80: 40, 160: 40}
-TILE_OF_HEADS = {40: 160, 64: 128}
+PANEL = 40  # channels of a prompt's keys and values in one stage
 
 
 class WgmmaPlan(NamedTuple):
@@ -60,8 +61,7 @@ class WgmmaPlan(NamedTuple):
         constants |= {"STAGES": self.stages(problem, arch), "SPLIT": self.split, "HALOS": self.halos(problem)}
         constants |= {"REGISTERS": self.registers, "PING_PONG": self.ping_pong}
         if problem.head:
-            constants |= {"HEAD": problem.head, "WGMMA_WIDTH_KEYS": PROMPT_TILE}
-            constants |= {"WGMMA_WIDTH_PANEL": PANELS[problem.head]}
+            constants |= {"HEAD": problem.head, "WGMMA_WIDTH_KEYS": PROMPT_TILE, "WGMMA_WIDTH_PANEL": PANEL}
         grid = self.split, self.runs(problem, arch)
         shared_bytes = self.stages(problem, arch) * self._stage_bytes + self._other_bytes(problem)
         kernel = Kernel.of("gemm_sm90", **constants, **problem.constants)
@@ -85,7 +85,7 @@ class WgmmaPlan(NamedTuple):
         if problem.head:
             input_maps += [tensor_maps.tiles(x[:, None], 1, 1, PROMPT_TILE) for x in inputs[1:]]
             arguments |= {"keys": inputs[1].shape[1], "logit_scale": math.log2(math.e) / problem.head**0.5}
-            blocks = [w.unflatten(0, (-1, 4, 4, 2)) for w in weights]
+            blocks = [w.unflatten(0, (-1, 4, 4, 2)) for w in weights]  # in their natural order
         else:
             blocks = [reordered(w, problem.geglu) for w in weights]
         weight_maps = [tensor_maps.tiles(w, self.columns // 32, 4, 4, 2) for w in blocks]
@@ -93,9 +93,9 @@ class WgmmaPlan(NamedTuple):
         return arguments, b"".join((input_maps + unused)[:3] + (weight_maps + unused)[:2])
 
     def _run_order(self, problem: Problem, arch: Arch) -> dict[str, int]:
-        length = self.run_length(problem, arch)
-        stride = self.runs(problem, arch) if interleaves(problem, self) else 1
-        return {"run_spacing": length if stride == 1 else 1, "run_stride": stride, "run_span": length * stride}
+        length, runs = self.run_length(problem, arch), self.runs(problem, arch)
+        spacing, stride = (1, runs) if interleaves(problem) else (length, 1)
+        return {"run_spacing": spacing, "run_stride": stride, "run_span": length * stride}
 
     @property
     def wide(self) -> bool:
@@ -138,14 +138,19 @@ class WgmmaPlan(NamedTuple):
         return halos + 8 * warps + 4 * self.columns * rows_of_sums
 
 
-def interleaves(problem: Problem, plan: WgmmaPlan) -> bool:
-    return False
-
-
 def serves(problem: Problem, arch: Arch) -> bool:
     """TMA is slow on rows that fill half of its 64 channels or less."""
     covered = tensor_maps.covers_windows(problem.taps, problem.stride, problem.padding)
     return arch.wgmma and problem.channels[0] > 32 and covered
+
+
+def interleaves(problem: Problem) -> bool:
+    """Whether blocks take tiles in turn. They then read a large input together, while the L2 cache has it.
+
+    Otherwise a block takes neighbouring tiles, which share the statistics of their rows.
+    """
+    weights = problem.phases * problem.columns * problem.steps(DEPTH) * DEPTH
+    return not problem.normalise and problem.rows * sum(problem.channels) > weights
 
 
 def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[WgmmaPlan]:
@@ -183,10 +188,8 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[WgmmaPlan]:
 def _fits(plan: WgmmaPlan, problem: Problem, arch: Arch) -> bool:
     """Whether the kernel has the registers and the shared memory for it."""
     if problem.head:
-        panel = PANELS.get(problem.head)
-        whole = panel and plan.columns == TILE_OF_HEADS[panel] and problem.columns % plan.columns == 0
-        plain = plan.rows <= 128 and plan.split == 1 and not plan.ping_pong
-        return bool(whole and plain and plan.stages(problem, arch) >= max(3, problem.head // panel))
+        whole = problem.head % PANEL == plan.columns % problem.head == problem.columns % plan.columns == 0
+        return whole and plan[:3] in ATTENDING_TILES and plan.split == 1 and not plan.ping_pong
     by_rows = problem.normalise or problem.row_statistics
     if plan[:2] == (256, 128) and (problem.activated or problem.geglu or by_rows or plan.split > 1):
         return False
