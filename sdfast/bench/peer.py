@@ -1,6 +1,9 @@
 """The side `compile`: torch.compile at its best."""
 
-from collections.abc import Callable, Hashable
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +13,28 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from sdfast.backends import recorder
 from sdfast.backends.streams import Streams
+from sdfast.engine import Engine
+from sdfast.models import Model
+from sdfast.models.upcast import needs_upcast
+from sdfast.sampling.schedule import Sampling
+from sdfast.sampling.stock import StockStages
+from sdfast.stopwatch import Stopwatch
 
 
-def compile_pipeline(pipe: Any) -> Any:
-    """With CUDA graphs, channels-last weights, fused QKV and no LoRA layers."""
+class Peer(Engine):
+    """Runs a compiled copy of the pipeline, on diffusers' own loop."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(dataclasses.replace(model, pipe=_fused(copy.deepcopy(model.pipe))), backend="torch")
+        self._compiled = _CompiledStages(self.pipe, self._device)
+
+    @contextmanager
+    def _stages(self, *_: Any) -> Iterator[tuple[StockStages, Stopwatch]]:
+        yield self._compiled, Stopwatch(self._device)
+
+
+def _fused(pipe: Any) -> Any:
+    """With channels-last weights, fused QKV and no LoRA layers."""
     if pipe.get_list_adapters():
         pipe.fuse_lora()
         pipe.unload_lora_weights()
@@ -22,11 +43,35 @@ def compile_pipeline(pipe: Any) -> Any:
         for attention in [module for module in network.modules() if isinstance(module, Attention)]:
             attention.fuse_projections()
             attention.set_processor(FusedAttnProcessor2_0())
-    graphs = recorder.recorder_for(Streams(pipe.unet.device))
-    for network, method in ((pipe.controlnet, "forward"), (pipe.unet, "forward"), (pipe.vae, "decode")):
-        compiled = torch.compile(getattr(network, method), dynamic=False)
-        setattr(network, method, Replayed(compiled, graphs) if graphs else compiled)
     return pipe
+
+
+class _CompiledStages(StockStages):
+    def __init__(self, pipe: Any, device: torch.device) -> None:
+        super().__init__(pipe)
+        graphs = recorder.recorder_for(Streams(device))
+
+        def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
+            return _Replayed(function, graphs, device) if graphs else function
+
+        self._encode_text = replayed(super().encode_text)
+        for network in (pipe.controlnet, pipe.unet):
+            network.forward = replayed(torch.compile(network.forward, dynamic=False))
+        vae = copy.deepcopy(pipe.vae).float() if needs_upcast(pipe) else pipe.vae  # once, for its graph
+        self._decode = replayed(torch.compile(vae.decode, dynamic=False))
+
+    def encode_text(self, encoder: str, ids: Tensor, layer: int, normalised: bool) -> list[Tensor]:
+        return [x.clone() for x in self._encode_text(encoder, ids, layer, normalised)]
+
+    def scheduler(self, sampling: Sampling) -> Any:
+        """Its timesteps stay on the host. Otherwise a step looks one up, and so waits for the device."""
+        scheduler = super().scheduler(sampling)
+        set_timesteps = scheduler.set_timesteps
+        scheduler.set_timesteps = lambda steps, device: set_timesteps(steps)
+        return scheduler
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self._decode(latents, return_dict=False)[0]
 
 
 class _Recording(NamedTuple):
@@ -35,18 +80,18 @@ class _Recording(NamedTuple):
     outputs: Any
 
 
-class Replayed:
+class _Replayed:
     """A function as one graph for each kind of call. Unlike `reduce-overhead`, a replay checks no guards."""
 
-    def __init__(self, function: Callable[..., Any], graphs: recorder.Recorder) -> None:
-        self._function, self._graphs = function, graphs
+    def __init__(self, function: Callable[..., Any], graphs: recorder.Recorder, device: torch.device) -> None:
+        self._function, self._graphs, self._device = function, graphs, device
         self._recordings: dict[Hashable, _Recording] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values, layout = tree_flatten((args, kwargs))
         kind = len(args), *kwargs, *(x.shape if isinstance(x, Tensor) else x for x in values)
         if kind not in self._recordings:
-            inputs = [x.clone() if isinstance(x, Tensor) else x for x in values]
+            inputs = [x.to(self._device, copy=True) if isinstance(x, Tensor) else x for x in values]
             args, kwargs = tree_unflatten(inputs, layout)
             self._function(*args, **kwargs)  # it compiles
             recorded = self._graphs.record(lambda: self._function(*args, **kwargs))
@@ -54,6 +99,6 @@ class Replayed:
         inputs, replay, outputs = self._recordings[kind]
         for buffer, value in zip(inputs, values, strict=True):
             if isinstance(value, Tensor):
-                buffer.copy_(value)
+                buffer.copy_(value, non_blocking=True)
         replay()
         return outputs

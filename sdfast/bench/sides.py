@@ -1,7 +1,5 @@
 """The sides of `sdfast bench`. Each starts from the stock pipeline and leaves nothing behind."""
 
-import copy
-import dataclasses
 import gc
 import itertools
 from collections.abc import Callable, Iterator
@@ -16,7 +14,7 @@ from diffusers import ControlNetUnionModel
 from sdfast.adapter.accelerator import Accelerator
 from sdfast.adapter.swap import install, restore
 from sdfast.bench.compare import Side
-from sdfast.bench.peer import compile_pipeline
+from sdfast.bench.peer import Peer
 from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.engine import Engine, Result
 from sdfast.errors import SdfastError
@@ -144,17 +142,16 @@ def _is_plain(request: Request) -> bool:
 def _compiled(name: str, model: Model) -> Iterator[Side]:
     from torch._dynamo.utils import counters
 
-    peer = dataclasses.replace(model, pipe=compile_pipeline(copy.deepcopy(model.pipe)))
-    stock = stock_generate(peer)
+    peer = Peer(model)
     counters.clear()
 
     def generate(request: Request, progress: Progress | None) -> Result:
-        result = stock(request, progress=progress)
+        result = peer.generate(request, kernels=False, progress=progress)
         if breaks := sum(counters["graph_break"].values()):
             result.notices.append(f"torch.compile broke its graphs {breaks} times")
         return result
 
     try:
-        yield Side(name, peer, generate)
+        yield Side(name, peer.model, generate)
     finally:
         torch.compiler.reset()

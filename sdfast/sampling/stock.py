@@ -18,7 +18,7 @@ from sdfast.models.pipeline import configured, controlnets
 from sdfast.models.upcast import in_float32, needs_upcast
 from sdfast.sampling.noise import seeded_generator
 from sdfast.sampling.pipelines import Task, pipeline_for
-from sdfast.sampling.schedule import make_scheduler
+from sdfast.sampling.schedule import Sampling, make_scheduler
 from sdfast.sampling.spec import Batch, Progress
 
 
@@ -43,6 +43,9 @@ class StockStages:
             for parts in zip(*(encode_text(model, row, layer, normalised) for row in rows), strict=True)
         ]
 
+    def scheduler(self, sampling: Sampling) -> Any:
+        return make_scheduler(self.pipe.scheduler.config, sampling)
+
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
         sampling, first = batch.sampling, batch.specs[0]
 
@@ -57,7 +60,7 @@ class StockStages:
         pipe = pipeline_for(self.pipe, task, [controlnets(self.pipe)[place] for place in first.controls])
         with ExitStack() as undo:
             undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
-            pipe.scheduler = make_scheduler(pipe.scheduler.config, sampling)
+            pipe.scheduler = self.scheduler(sampling)
             if sampling.holds:  # diffusers tells a UNet that takes no mask by SD's count of channels
                 undo.enter_context(configured(pipe.unet, in_channels=4))
             for network in controlnets(pipe):
