@@ -55,6 +55,10 @@ WRONG = [
     ),
     (lambda ops: ops.attention(TOKENS, new(2, 7, 64), new(2, 7, 64), 4), "attention: the key has the shape"),
     (lambda ops: ops.attention(TOKENS, TOKENS, new(2, 7, 32), 4), "the value has the shape"),
+    (
+        lambda ops: ops.prompt_attention(IMAGE, ops.pack(LINEAR), new(2, 77, 48), new(2, 77, 48), 4),
+        "attention: the key has the shape",
+    ),
     (lambda ops: ops.attention(TOKENS, TOKENS, TOKENS, 5), "the query does not split into 5 heads"),
     (
         lambda ops: ops.group_norm([Activation(IMAGE)] * 2, NORM),
