@@ -44,6 +44,12 @@ def test_the_chart_leads_with_the_ratio_and_names_card_and_weights():
     assert [float(bar.get("width")) for bar in svg.findall("{*}rect")[1:]] == [40, 100, 400]
 
 
+def test_fast_precision_is_labelled_and_stays_out_of_the_title():
+    fast = RECORDED.replace('"stock", "rounds_ms": [1000.0, 1200.0, 900.0]', '"fast", "rounds_ms": [50.0]')
+    svg = draw_chart(Report.model_validate_json(fast), ["headline"])
+    assert "changes the picture" in svg and "<title>sdfast is 2.50" in svg
+
+
 def test_a_recording_without_the_peer_is_refused():
     with pytest.raises(SdfastError, match="record it with --compile"):
         draw_chart(Report.model_validate_json(RECORDED.replace('"compile"', '"pipe"')), ["headline"])

@@ -10,7 +10,7 @@ import typer
 from pydantic import ValidationError
 
 from sdfast.bench.jobs import SIDES
-from sdfast.bench.report import KERNELS, Comparison, Report
+from sdfast.bench.report import FAST, KERNELS, Comparison, Report
 from sdfast.errors import SdfastError
 from sdfast.inputs.files import write_atomically
 
@@ -87,6 +87,8 @@ def _footnotes(report: Report, comparisons: Sequence[Comparison]) -> list[str]:
     notes = [f"{environment.device}, {comparisons[0].dtype}, torch {environment.versions['torch']}. {method}"]
     if any(each.get("sm80") for each in comparisons):
         notes.append("The mma.sync path is what RTX cards run: here held to their shared memory.")
+    if any(each.get(FAST) for each in comparisons):
+        notes.append("Fast precision is opt-in, and changes the picture.")
     notes += [notice for each in comparisons for notice in each.notices]
     return [line for note in notes for line in textwrap.wrap(note, 106)]
 

@@ -65,12 +65,7 @@ def counting(backend: Any = None) -> Iterator[WorkCounter]:
 
 
 def job_work(generate: Callable[..., Any], request: Request, backend: Any = None) -> Work:
-    """A whole job's work, from a run of two steps: the second one stands for all the others."""
-    totals: list[Work] = []
+    """Counted over the whole job, since a painting skips steps and a ControlNet may act in only some."""
     with counting(backend) as counter:
-        generate(request.replace(steps=2), progress=lambda *_: totals.append(counter.total))
-    runs = len(totals) // 2  # more than one if the images did not fit one batch
-    steps = [[b - a for a, b in zip(*totals[2 * run : 2 * run + 2], strict=True)] for run in range(runs)]
-    return Work(
-        *(total + (request.steps - 2) * sum(step) for total, *step in zip(counter.total, *steps, strict=True))
-    )
+        generate(request, progress=None)
+    return counter.total
