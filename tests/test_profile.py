@@ -72,6 +72,25 @@ def test_work_on_the_vendors_kernels_is_counted_once_and_not_as_ours():
     assert counter.total == Work(flops=1048, our_flops=1000, bytes_moved=114)
 
 
+def test_a_job_from_a_painting_still_has_a_step_to_time(tiny_model):
+    ops = pytest.importorskip("sdfast.bench.ops")
+    engine = Engine.load(tiny_model, device="cpu", backend="torch")
+    conv2d = engine.backend.conv2d
+
+    @contextmanager
+    def observed(observer):
+        def shown(*args, **kwargs):
+            observer(SimpleNamespace(shape="conv2d"))
+            return conv2d(*args, **kwargs)
+
+        engine.backend.conv2d = shown
+        yield
+
+    engine.backend.observed = observed
+    _, counts = ops._record(engine, Request(image=Image.new("RGB", (64, 64), "red"), size=64, denoise=0.5))
+    assert counts["step", "conv2d"] and counts["decoder", "conv2d"]
+
+
 def test_the_bare_product_leaves_out_bias_and_epilogue():
     ops = pytest.importorskip("sdfast.bench.ops")
     x, layer = torch.randn(2, 3), Linear(torch.randn(4, 3), torch.randn(4))

@@ -93,7 +93,7 @@ class OpsReport(BaseModel):
 
 def measure_shapes(engine: Engine, request: Request, match: str = "") -> Iterator[Shape]:
     """Yields the shapes whose key contains `match`, as they are measured."""
-    calls, counts = _record(engine, request.replace(steps=2))
+    calls, counts = _record(engine, request)
     weight, routes = next(engine.pipe.unet.parameters()), engine.backend.routes()
     forced = create_backend(engine.backend.name, weight.device, weight.dtype, force=True)
     # PyTorch keeps cuDNN's first choice for each shape and thread: only a new thread searches again.
@@ -133,7 +133,7 @@ def _record(engine: Engine, request: Request) -> tuple[dict[tuple[str, str], Cal
 
     backend: Any = engine.backend
     with backend.observed(keep):
-        engine.generate(request, progress=next_part)
+        engine.generate(request.replace(steps=2, denoise=1), progress=next_part)  # a painting skips none
     return calls, counts
 
 
