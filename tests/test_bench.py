@@ -136,10 +136,10 @@ def test_no_two_rounds_share_a_prompt_or_a_scribble():
     assert [r.seed for r in requests[:3]] == [0, 2, 4] and requests[0].scribble.size == (64, 48)
 
 
-@pytest.mark.parametrize("job", ["headline", "repaint"])
-def test_flops_match_pytorchs_count_of_the_whole_job(make_pipe, job):
+@pytest.mark.parametrize(("job", "steps"), [("headline", 1), ("headline", 3), ("repaint", 4)])
+def test_flops_match_pytorchs_count_of_the_whole_job(make_pipe, job, steps):
     generate = sides.stock_generate(Model(make_pipe()))
-    (request,) = fresh_requests(1, JOBS[job].settings | {"size": 32, "steps": 4}, {})
+    (request,) = fresh_requests(1, JOBS[job].settings | {"size": 32, "steps": steps}, {})
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         generate(request)
     assert job_work(generate, request).flops == counter.get_total_flops()
