@@ -21,7 +21,7 @@ from sdfast.backends.reference import Backend
 from sdfast.errors import KernelError, SdfastError
 from sdfast.inputs.request import Precision, Request, checked_precision
 from sdfast.models import Model, load_model
-from sdfast.models.devices import choose_device, choose_dtype
+from sdfast.models.devices.choice import choose_device, choose_dtype
 from sdfast.sampling.decode import decode_images
 from sdfast.sampling.packed import Owner, PackedStages
 from sdfast.sampling.prepared import PreparedRequest, Wanted, make_batch

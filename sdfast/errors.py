@@ -14,3 +14,7 @@ class KernelError(SdfastError):
 
     def __str__(self) -> str:
         return f"the CUDA kernels cannot run: {super().__str__()}"
+
+
+class OutOfMemory(SdfastError):
+    """The work does not fit the device's memory. Freeing some, such as another model's, may help."""

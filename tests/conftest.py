@@ -24,7 +24,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_pipe():
     """A factory of fresh tiny pipelines, all with the same weights on one device."""
-    from sdfast.models.random import random_pipeline
+    from sdfast.models.random.weights import random_pipeline
 
     return lambda device="cpu", dtype=torch.float32: random_pipeline("tiny", device, dtype)
 
@@ -32,7 +32,7 @@ def make_pipe():
 @pytest.fixture(scope="session")
 def make_sdxl_pipe():
     """The same for SDXL's build: two text encoders, pooled text and sizes, and heads of size 64."""
-    from sdfast.models.random import random_pipeline
+    from sdfast.models.random.weights import random_pipeline
 
     return lambda device="cpu", dtype=torch.float32: random_pipeline("tiny-sdxl", device, dtype)
 

@@ -17,7 +17,7 @@ from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from safetensors.torch import save_file
 from transformers import CLIPConfig
 
-from sdfast.models.random import random_taesd
+from sdfast.models.random.weights import random_taesd
 
 BASE = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 CONTROLNET = "lllyasviel/control_v11p_sd15_scribble"

@@ -25,7 +25,7 @@ from sdfast.cli.main import app
 from sdfast.cli.options import ModelFlags
 from sdfast.engine import Engine, Result
 from sdfast.errors import SdfastError
-from sdfast.inputs.parameters import read_parameters
+from sdfast.inputs.parameters.png import read_parameters
 from sdfast.inputs.request import Request
 from sdfast.models import Model
 

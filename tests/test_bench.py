@@ -17,7 +17,7 @@ from sdfast.bench.work import job_work
 from sdfast.cli.main import app
 from sdfast.models import Model
 from sdfast.models.pipeline import make_pipeline
-from sdfast.models.random import random_union
+from sdfast.models.random.weights import random_union
 
 NOTICE = "These are random weights."
 

@@ -13,9 +13,9 @@ from huggingface_hub import constants
 from mock_hub import COMMIT, Stall, write_json
 
 from sdfast import Cancelled, SdfastError
-from sdfast.models import downloads
-from sdfast.models.sources import locate
-from sdfast.models.waits import watched_by
+from sdfast.models.sources import downloads
+from sdfast.models.sources.locations import locate
+from sdfast.models.sources.waits import watched_by
 
 NAME = "someone/parts"
 NETWORKS = ("unet", "vae")
@@ -161,7 +161,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in ("sdfast", "sdfast.models"):
     sys.modules[name] = package = types.ModuleType(name)
     package.__path__ = [{json.dumps(str(Path(downloads.__file__).parents[2]))} + "/" + name.replace(".", "/")]
-from sdfast.models.sources import locate
+from sdfast.models.sources.locations import locate
 locate("{NAME}/unet").fetch_weights("", False)
 """
     settings = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HOME": str(folder.parent)}

@@ -11,9 +11,9 @@ from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 from sdfast import Engine, Request, SdfastError
 from sdfast.models import Model
 from sdfast.models.catalog import Recipe
-from sdfast.models.extras import Extras
+from sdfast.models.parts.extras import Extras
 from sdfast.models.pipeline import controlnets
-from sdfast.models.random import random_union
+from sdfast.models.random.weights import random_union
 
 PLAIN = BASE.replace(image=None, steps=2, guidance=3)
 REFERENCE = noise(9, 6).resize((90, 60), Image.Resampling.BICUBIC)

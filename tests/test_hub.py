@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from sdfast import Engine, Request, SdfastError
 from sdfast.models import load_model
-from sdfast.models.architectures import ARCHITECTURES
+from sdfast.models.random.architectures import ARCHITECTURES
 
 
 @pytest.fixture(scope="module")

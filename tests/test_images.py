@@ -9,7 +9,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from sdfast import SdfastError
-from sdfast.inputs.images import read_pixels
+from sdfast.inputs.pictures.images import read_pixels
 
 
 @pytest.fixture

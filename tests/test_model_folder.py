@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from sdfast import Engine, Request, SdfastError
 from sdfast.batch.fingerprint import fingerprint
 from sdfast.cli.options import ModelFlags
-from sdfast.inputs.prompt import tokenize
+from sdfast.inputs.prompts.tokens import tokenize
 from sdfast.models import Model, ModelFolder, load_model
-from sdfast.models.embeddings import add_embeddings
+from sdfast.models.parts.embeddings import add_embeddings
 
 KINDS = ("checkpoint", "LoRA", "VAE", "ControlNet", "embedding")
 LAYOUTS = {

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from sdfast import Engine, Request, SdfastError
 from sdfast.backends import create_backend
 from sdfast.models import load_model, read_catalog
-from sdfast.models.devices import choose_device, choose_dtype, device_notices, offload
+from sdfast.models.devices.choice import choose_device, choose_dtype, device_notices, offload
 
 pytestmark = pytest.mark.usefixtures("hub")
 

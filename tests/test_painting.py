@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from sdfast import Engine, Request, SdfastError
 from sdfast.inputs.request import SAMPLERS
-from sdfast.models.random import random_taesd
+from sdfast.models.random.weights import random_taesd
 
 RED, BLUE = (220, 30, 30), (30, 60, 220)
 

@@ -6,7 +6,7 @@ from photos import BALLPOINT, BLUE, GREY, LIGHT_PENCIL, PEN, PENCIL, RED, Sheet,
 from PIL import ImageOps
 
 from sdfast import Request
-from sdfast.inputs.scribble import control_map
+from sdfast.inputs.sketches.scribble import control_map
 
 SCANNER = {"tint": (262, 262, 262), "tilt": 1, "zoom": 1.05, "shadow": 0, "noise": 1}
 

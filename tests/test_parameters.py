@@ -4,8 +4,14 @@ import pytest
 from PIL import Image
 
 from sdfast import Request, SdfastError
-from sdfast.inputs.files import check_writable
-from sdfast.inputs.parameters import format_parameters, parse_parameters, png_info, read_parameters, save_png
+from sdfast.inputs.files.writing import check_writable
+from sdfast.inputs.parameters.png import (
+    format_parameters,
+    parse_parameters,
+    png_info,
+    read_parameters,
+    save_png,
+)
 from sdfast.inputs.request import FILE_FIELDS, SAMPLERS, SCHEDULES
 
 # As version 1 was first written. Later releases must read it unchanged.

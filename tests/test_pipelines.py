@@ -11,7 +11,7 @@ from loops import on_diffusers_loop
 from PIL import Image
 
 import sdfast
-from sdfast.models.random import fill
+from sdfast.models.random.weights import fill
 
 PICTURE = Image.effect_mandelbrot((32, 48), (-2, -1.5, 1, 1.5), 20).convert("RGB")
 MASK = Image.linear_gradient("L").resize(PICTURE.size)

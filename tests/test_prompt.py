@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from sdfast import Engine, Request, SdfastError
-from sdfast.inputs.prompt import tokenize
-from sdfast.inputs.weights import parse_weights
+from sdfast.inputs.prompts.tokens import tokenize
+from sdfast.inputs.prompts.weights import parse_weights
 
 
 @pytest.fixture(scope="module")

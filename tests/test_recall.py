@@ -9,7 +9,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from sdfast import Request, SdfastError
-from sdfast.inputs.parameters import png_info
+from sdfast.inputs.parameters.png import png_info
 from sdfast.web.menu import Menu
 from sdfast.web.uploads import read_upload
 

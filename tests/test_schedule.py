@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sdfast.inputs.request import SCHEDULES
-from sdfast.models.random import SCHEDULE
+from sdfast.models.random.weights import SCHEDULE
 from sdfast.sampling.noise import Noise, seeded_generator
 from sdfast.sampling.schedule import Sampling, make_schedule, make_scheduler
 

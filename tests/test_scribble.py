@@ -4,9 +4,9 @@ import pytest
 from PIL import ExifTags, Image, ImageChops, ImageDraw, ImageOps
 
 from sdfast import Request, SdfastError
-from sdfast.inputs import strokes
-from sdfast.inputs.parameters import png_info
-from sdfast.inputs.scribble import control_map, scribble_notices
+from sdfast.inputs.parameters.png import png_info
+from sdfast.inputs.sketches import strokes
+from sdfast.inputs.sketches.scribble import control_map, scribble_notices
 
 
 def control(image, **settings):

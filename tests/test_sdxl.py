@@ -13,7 +13,7 @@ from sdfast import Engine, Request, accelerate, restore
 from sdfast.adapter.tracker import tracker_of
 from sdfast.bench.check import step_errors
 from sdfast.models.pipeline import make_pipeline
-from sdfast.models.random import random_pipeline, random_union
+from sdfast.models.random.weights import random_pipeline, random_union
 from sdfast.sampling.stock import StockStages
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from sdfast import Engine, Request, SdfastError
 from sdfast.inputs.request import SAMPLERS
 from sdfast.models import load_model, read_catalog
-from sdfast.models.random import random_taesd, random_union
+from sdfast.models.random.weights import random_taesd, random_union
 from sdfast.sampling.schedule import Sampling, make_schedule
 
 pytestmark = pytest.mark.usefixtures("hub")

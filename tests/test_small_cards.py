@@ -12,7 +12,7 @@ from sdfast.backends import strips
 from sdfast.backends.reference import Backend
 from sdfast.blocks import vae
 from sdfast.blocks.packing import Packer
-from sdfast.models.random import random_taesd
+from sdfast.models.random.weights import random_taesd
 
 
 @pytest.mark.parametrize("kind", [vae.Encoder, vae.Decoder, vae.TinyEncoder, vae.TinyDecoder])

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from sdfast import Engine, Request, SdfastError
 from sdfast.cli.main import app
-from sdfast.models import devices
-from sdfast.models.devices import choose_device, device_notices
+from sdfast.models.devices import choice as devices
+from sdfast.models.devices.choice import choose_device, device_notices
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
 

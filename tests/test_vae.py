@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 import sdfast
 from sdfast import SdfastError
 from sdfast.models import load_model
-from sdfast.models.parts import NetworkSource
-from sdfast.models.sources import DownloadError, locate
+from sdfast.models.parts.networks import NetworkSource
+from sdfast.models.sources.locations import DownloadError, locate
 
 TRAINED = "stabilityai/sd-vae-ft-mse"
 

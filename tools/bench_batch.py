@@ -28,7 +28,7 @@ from sdfast.batch.runner import Runner
 from sdfast.batch.shard import Shard
 from sdfast.engine import Engine, Result
 from sdfast.inputs.request import Request
-from sdfast.models.random import random_pipeline
+from sdfast.models.random.weights import random_pipeline
 
 TARGET = 0.9
 ENGINE_JOBS = 64  # the engine alone has a steady rate, so it needs fewer

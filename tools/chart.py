@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from sdfast.bench.jobs import SIDES
 from sdfast.bench.report import FAST, KERNELS, Comparison, Report
 from sdfast.errors import SdfastError
-from sdfast.inputs.files import write_atomically
+from sdfast.inputs.files.writing import write_atomically
 
 WIDTH, MARGIN, BARS_LEFT, BARS_WIDTH, ROW = 760, 28, 244, 400, 34
 

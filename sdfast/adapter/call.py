@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sdfast.adapter.accelerator import Accelerator
 from sdfast.blocks.packing import has_hooks, require
-from sdfast.inputs.prompt import Prompts, Tokens
+from sdfast.inputs.prompts.tokens import Prompts, Tokens
 from sdfast.models.family import SDXL, Text, family_of
 from sdfast.models.pipeline import own_controlnets
 from sdfast.models.upcast import needs_upcast

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sdfast.adapter.swap import restore
 from sdfast.backends.reference import Backend
-from sdfast.models.devices import offload
+from sdfast.models.devices.choice import offload
 
 _SMALLEST_PARKED = 1 << 16  # bytes
 

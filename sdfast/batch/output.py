@@ -14,8 +14,8 @@ from sdfast.batch.manifest import Record
 from sdfast.batch.plan import Picture
 from sdfast.batch.spool import Spool
 from sdfast.errors import SdfastError
-from sdfast.inputs.files import DRAFTS, check_writable, write_atomically, writing
-from sdfast.inputs.images import open_image
+from sdfast.inputs.files.writing import DRAFTS, check_writable, write_atomically, writing
+from sdfast.inputs.pictures.images import open_image
 
 
 class Output:

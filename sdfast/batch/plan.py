@@ -17,7 +17,7 @@ from sdfast.batch.rows import Row
 from sdfast.batch.spool import Spool
 from sdfast.errors import SdfastError
 from sdfast.inputs.request import FILE_FIELDS, Request
-from sdfast.inputs.scribble import output_size
+from sdfast.inputs.sketches.scribble import output_size
 
 # A field that `Request` gains later counts only where it differs from its default, which keeps older names.
 _FIRST_FIELDS = {

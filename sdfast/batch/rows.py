@@ -12,12 +12,12 @@ from typing import Any, Literal, NamedTuple
 from sdfast.batch.spool import Spool
 from sdfast.batch.tables import read_csv, read_json_lines
 from sdfast.errors import SdfastError
-from sdfast.inputs.images import IMAGE_SUFFIXES, open_image
-from sdfast.inputs.origins import file_digest
+from sdfast.inputs.files.text import read_text
+from sdfast.inputs.parameters.origins import file_digest
+from sdfast.inputs.pictures.images import IMAGE_SUFFIXES, open_image
+from sdfast.inputs.prompts.weights import parse_weights
 from sdfast.inputs.request import PICTURES, Request, overlay
-from sdfast.inputs.scribble import output_size
-from sdfast.inputs.text import read_text
-from sdfast.inputs.weights import parse_weights
+from sdfast.inputs.sketches.scribble import output_size
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")

@@ -18,7 +18,7 @@ from sdfast.batch.output import Output
 from sdfast.batch.plan import Picture
 from sdfast.engine import Engine, PreparedRequest, Result
 from sdfast.errors import SdfastError
-from sdfast.inputs.parameters import png_info, save_png
+from sdfast.inputs.parameters.png import png_info, save_png
 
 _THREADS = min(4, os.cpu_count() or 1)  # for reading, and as many for writing
 _USUAL_BATCH = 8

@@ -20,7 +20,7 @@ from sdfast.bench.report import FAST, KERNELS, STOCK, Comparison, Environment, M
 from sdfast.engine import Engine, Result
 from sdfast.errors import Cancelled
 from sdfast.inputs.request import FILE_FIELDS, Precision, Request
-from sdfast.inputs.scribble import picture_size, scribble_notices
+from sdfast.inputs.sketches.scribble import picture_size, scribble_notices
 from sdfast.models import Model
 from sdfast.sampling.spec import Progress
 

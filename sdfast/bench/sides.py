@@ -19,7 +19,7 @@ from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.engine import Engine, Result
 from sdfast.errors import SdfastError
 from sdfast.inputs.request import Precision, Request
-from sdfast.inputs.scribble import control_map
+from sdfast.inputs.sketches.scribble import control_map
 from sdfast.models import Model
 from sdfast.sampling.noise import seeded_generator
 from sdfast.sampling.schedule import Sampling, make_scheduler

@@ -8,7 +8,7 @@ from sdfast.backends.cuda.autotune import time_plans
 from sdfast.backends.cuda.call import Call
 from sdfast.backends.cuda.planner import candidates
 from sdfast.engine import Engine
-from sdfast.inputs.files import write_atomically
+from sdfast.inputs.files.writing import write_atomically
 from sdfast.inputs.request import Request
 
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from sdfast.errors import SdfastError
+from sdfast.inputs.files.text import read_text
 from sdfast.inputs.request import Request
-from sdfast.inputs.text import read_text
 from sdfast.models.lora import split_weight
 from sdfast.resources import resource
 

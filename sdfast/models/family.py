@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sdfast.inputs.prompt import Prompts, Tokens
+from sdfast.inputs.prompts.tokens import Prompts, Tokens
 
 # As `blocks.text.encode_text`: from ids on the CPU, a layer and whether to normalise.
 TextEncoder = Callable[[Tensor, int, bool], list[Tensor]]

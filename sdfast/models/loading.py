@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 
 from sdfast.errors import SdfastError
-from sdfast.models.assembly import Assembly, Base
 from sdfast.models.catalog import Catalog, Recipe, read_catalog
-from sdfast.models.devices import choose_device, choose_dtype, device_notices, offload
-from sdfast.models.embeddings import add_embeddings
-from sdfast.models.extras import Extras
+from sdfast.models.devices.choice import choose_device, choose_dtype, device_notices, offload
 from sdfast.models.family import FAMILIES, Family
-from sdfast.models.folder import Kind, ModelFolder
 from sdfast.models.lora import fetch_lora, split_weight
 from sdfast.models.model import Model
-from sdfast.models.parts import without_progress_bars
+from sdfast.models.parts.assembly import Assembly, Base
+from sdfast.models.parts.embeddings import add_embeddings
+from sdfast.models.parts.extras import Extras
+from sdfast.models.parts.networks import without_progress_bars
 from sdfast.models.shared import Shared
-from sdfast.models.sources import DownloadError, label
+from sdfast.models.sources.folder import Kind, ModelFolder
+from sdfast.models.sources.locations import DownloadError, label
 
 DEFAULT_MODEL = "sd15"
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from sdfast.errors import SdfastError
-from sdfast.inputs.prompt import Embeddings, Prompts, tokenize_each
+from sdfast.inputs.prompts.tags import split_tags
+from sdfast.inputs.prompts.tokens import Embeddings, Prompts, tokenize_each
 from sdfast.inputs.request import Request
-from sdfast.inputs.tags import split_tags
-from sdfast.models.embeddings import left_in_loras
-from sdfast.models.extras import Extras
 from sdfast.models.family import Family, family_of
-from sdfast.models.folder import ModelFolder
 from sdfast.models.lora import fetch_lora, split_weight
-from sdfast.models.prompt_loras import find_loras, misplaced
+from sdfast.models.lora.tags import find_loras, misplaced
+from sdfast.models.parts.embeddings import left_in_loras
+from sdfast.models.parts.extras import Extras
 from sdfast.models.shared import Loras, Shared
-from sdfast.models.sources import label
+from sdfast.models.sources.folder import ModelFolder
+from sdfast.models.sources.locations import label
 
 
 @dataclass

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from sdfast.models.catalog import Recipe
-from sdfast.models.extras import Extras
 from sdfast.models.lora import Adapters, split_weight
+from sdfast.models.parts.extras import Extras
 from sdfast.models.pipeline import share_added_controlnets
 
 Loras = tuple[tuple[Path, float], ...]

@@ -6,7 +6,7 @@ from torch import Tensor
 from sdfast.backends.graphs import GraphCache, Recordable
 from sdfast.backends.reference import Backend
 from sdfast.blocks.unet import UNet
-from sdfast.models.ip_adapter import IpAdapter
+from sdfast.models.parts.ip_adapter import IpAdapter
 from sdfast.sampling.conditioners import upload
 from sdfast.sampling.spec import Batch
 

@@ -9,15 +9,15 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from sdfast.inputs.guides import fit_map, read_map, read_reference
-from sdfast.inputs.painting import Painting, read_painting
-from sdfast.inputs.prompt import Prompts
+from sdfast.inputs.pictures.guides import fit_map, read_map, read_reference
+from sdfast.inputs.pictures.painting import Painting, read_painting
+from sdfast.inputs.prompts.tokens import Prompts
 from sdfast.inputs.request import MAX_STEPS, Request
-from sdfast.inputs.scribble import control_map, output_size, scribble_notices
+from sdfast.inputs.sketches.scribble import control_map, output_size, scribble_notices
 from sdfast.models import Model
-from sdfast.models.extras import check_modes
 from sdfast.models.family import Text
-from sdfast.models.ip_adapter import IpAdapter
+from sdfast.models.parts.extras import check_modes
+from sdfast.models.parts.ip_adapter import IpAdapter
 from sdfast.sampling.schedule import Sampling
 from sdfast.sampling.spec import Batch, Control, ImageSpec, Reference
 from sdfast.sampling.stock import StockStages

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from sdfast.models.family import Text
-from sdfast.models.ip_adapter import IpAdapter
+from sdfast.models.parts.ip_adapter import IpAdapter
 from sdfast.sampling.schedule import Sampling
 
 Progress = Callable[[int, int], None]  # steps done, steps in all

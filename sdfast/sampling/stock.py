@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.blocks.text import encode_text
-from sdfast.inputs.prompt import Prompts
+from sdfast.inputs.prompts.tokens import Prompts
 from sdfast.models.family import Text, family_of
 from sdfast.models.pipeline import configured, controlnets
 from sdfast.models.upcast import in_float32, needs_upcast

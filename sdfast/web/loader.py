@@ -15,7 +15,7 @@ from PIL import Image
 from sdfast.engine import Engine
 from sdfast.errors import Cancelled, SdfastError
 from sdfast.inputs.request import Request
-from sdfast.models.waits import watched_by
+from sdfast.models.sources.waits import watched_by
 from sdfast.web import limits
 from sdfast.web.jobs import Job
 from sdfast.web.messages import why_not_loaded

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from sdfast.errors import SdfastError
-from sdfast.models.folder import ModelFolder
 from sdfast.models.lora import split_weight
-from sdfast.models.sources import label
+from sdfast.models.sources.folder import ModelFolder
+from sdfast.models.sources.locations import label
 from sdfast.web import limits
 from sdfast.web.messages import SettingsError
 

@@ -11,10 +11,10 @@ from PIL import Image
 
 from sdfast.engine import Engine, Result
 from sdfast.errors import SdfastError
-from sdfast.inputs.images import open_image
-from sdfast.inputs.parameters import png_info
+from sdfast.inputs.parameters.png import png_info
+from sdfast.inputs.pictures.images import open_image
 from sdfast.inputs.request import MAX_SIDE, PICTURES, Request
-from sdfast.inputs.scribble import output_size
+from sdfast.inputs.sketches.scribble import output_size
 from sdfast.sampling.prepared import PreparedRequest
 from sdfast.web import limits
 from sdfast.web.messages import SettingsError, without_paths

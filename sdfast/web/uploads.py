@@ -10,12 +10,12 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from sdfast.errors import SdfastError
-from sdfast.inputs.guides import read_reference
-from sdfast.inputs.images import open_image, read_colours
-from sdfast.inputs.parameters import read_parameters
-from sdfast.inputs.recall import Recalled, recall
+from sdfast.inputs.parameters.png import read_parameters
+from sdfast.inputs.parameters.recall import Recalled, recall
+from sdfast.inputs.pictures.guides import read_reference
+from sdfast.inputs.pictures.images import open_image, read_colours
 from sdfast.inputs.request import MAX_EXACT_INTEGER, MAX_SIDE, Request, format_size
-from sdfast.inputs.scribble import control_map, output_size
+from sdfast.inputs.sketches.scribble import control_map, output_size
 from sdfast.web.controls import values_of
 from sdfast.web.menu import Menu
 from sdfast.web.pictures import data_url, encode, png_url

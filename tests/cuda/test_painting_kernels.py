@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from sdfast import Engine, Request
 from sdfast.models import Model
 from sdfast.models.catalog import Recipe
-from sdfast.models.extras import Extras
+from sdfast.models.parts.extras import Extras
 
 pytestmark = pytest.mark.gpu
 

@@ -21,9 +21,9 @@ from sdfast import Request, SdfastError
 from sdfast.adapter.accelerator import Accelerator
 from sdfast.adapter.tracker import Tracker
 from sdfast.backends.streams import WHOLE_DEVICE
-from sdfast.models.assembly import Assembly
-from sdfast.models.extras import Extras
-from sdfast.models.waits import report, waiting
+from sdfast.models.parts.assembly import Assembly
+from sdfast.models.parts.extras import Extras
+from sdfast.models.sources.waits import report, waiting
 from sdfast.web import loader as loading
 from sdfast.web import model_cache as caching
 from sdfast.web.access import Access

@@ -25,7 +25,7 @@ from visitor import (
 )
 
 from sdfast.bench.report import Report
-from sdfast.inputs.parameters import read_parameters
+from sdfast.inputs.parameters.png import read_parameters
 
 
 def test_a_download_dropped_back_restores_everything(page, tmp_path):

@@ -24,7 +24,7 @@ from typer.testing import CliRunner
 
 from sdfast import SdfastError
 from sdfast.cli.main import app
-from sdfast.inputs.parameters import read_parameters
+from sdfast.inputs.parameters.png import read_parameters
 from sdfast.inputs.request import PICTURES, Request
 from sdfast.resources import resource
 from sdfast.web import limits

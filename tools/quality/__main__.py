@@ -20,7 +20,7 @@ from sdfast.bench.compare import distance
 from sdfast.bench.jobs import fresh_requests
 from sdfast.blocks.packing import Packer
 from sdfast.blocks.vae import Decoder
-from sdfast.models.devices import choose_device, choose_dtype
+from sdfast.models.devices.choice import choose_device, choose_dtype
 from sdfast.sampling.decode import to_images
 from tools.mini.trials import make_trial
 from tools.quality.measures import plant_outliers, ssim

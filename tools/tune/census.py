@@ -16,7 +16,7 @@ from sdfast.blocks import vae
 from sdfast.blocks.controlnet import ControlNet
 from sdfast.blocks.packing import Packer
 from sdfast.blocks.unet import UNet
-from sdfast.models.random import random_pipeline, random_taesd
+from sdfast.models.random.weights import random_pipeline, random_taesd
 from sdfast.sampling.conditioners import ControlNetConditioner
 from sdfast.sampling.loop import Denoiser
 

@@ -8,7 +8,7 @@ import typer
 
 from sdfast.cli.tables import figure, print_table
 from sdfast.errors import SdfastError
-from sdfast.inputs.files import check_writable
+from sdfast.inputs.files.writing import check_writable
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +48,7 @@ def attention(
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs of each side.")] = 20,
 ) -> None:
     """Run one attention block on .npy or raw float32 files, and compare it with PyTorch's."""
-    from sdfast.inputs.arrays import read_array, write_array
+    from sdfast.inputs.files.arrays import read_array, write_array
 
     check_writable(output)
     inner = heads * dim_head

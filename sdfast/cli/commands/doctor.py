@@ -30,7 +30,7 @@ def doctor(*, settings: RequestFlags, model: ModelFlags) -> None:
     from sdfast.bench.check import step_errors
     from sdfast.bench.compare import fallbacks, one_line
     from sdfast.bench.report import Environment
-    from sdfast.models.devices import choose_device
+    from sdfast.models.devices.choice import choose_device
 
     environment = Environment.of(choose_device(model.device))
     _show("Device", environment.device)

@@ -13,12 +13,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from sdfast.cli.options import KernelsFlag, ModelFlags, RequestFlags, shared_flags
 from sdfast.errors import SdfastError
-from sdfast.inputs.files import check_writable
-from sdfast.inputs.images import read_pixels
-from sdfast.inputs.parameters import png_info, save_png
-from sdfast.inputs.recall import Recalled, recall
+from sdfast.inputs.files.writing import check_writable
+from sdfast.inputs.parameters.png import png_info, save_png
+from sdfast.inputs.parameters.recall import Recalled, recall
+from sdfast.inputs.pictures.images import read_pixels
+from sdfast.inputs.prompts.weights import parse_weights
 from sdfast.inputs.request import Request, format_size, overlay
-from sdfast.inputs.weights import parse_weights
 from sdfast.terminal import printable
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import typer
 from sdfast.bench.jobs import fresh_requests
 from sdfast.cli.options import ModelFlags, RequestFlags, shared_flags
 from sdfast.cli.tables import figure, print_heading, print_table
-from sdfast.inputs.files import check_writable, write_atomically
+from sdfast.inputs.files.writing import check_writable, write_atomically
 
 if TYPE_CHECKING:
     from sdfast.bench.profile import BlockTime, Profile

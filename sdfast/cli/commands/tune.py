@@ -26,7 +26,7 @@ def tune(
     fresh_requests(1, settings, {})  # refuses bad flags before the slow imports
 
     from sdfast.backends import why_no_kernels
-    from sdfast.models.devices import choose_device, choose_dtype
+    from sdfast.models.devices.choice import choose_device, choose_dtype
 
     device = choose_device(model.device)
     obstacle = why_no_kernels(device, choose_dtype(model.dtype, device))

@@ -85,7 +85,7 @@ def model_cache_for(flags: ModelFlags, precision: Precision | None = None) -> "M
     """The configured models and the folder's, and the flags' own, which alone gets their other parts."""
     from sdfast.models import ModelFolder, read_catalog
     from sdfast.models.family import FAMILIES
-    from sdfast.models.sources import label
+    from sdfast.models.sources.locations import label
     from sdfast.web.menu import Menu
     from sdfast.web.model_cache import ModelCache, ModelChoice
 

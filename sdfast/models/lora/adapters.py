@@ -19,7 +19,7 @@ from sdfast.models.lora.files import read_updates
 from sdfast.models.lora.forms import Update
 from sdfast.models.lora.layers import Builder, activate, without_adapters
 from sdfast.models.lora.names import NETWORKS, LayerNames, Place
-from sdfast.models.sources import reading
+from sdfast.models.sources.locations import reading
 
 
 class Adapters:

@@ -17,11 +17,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sdfast.errors import SdfastError
-from sdfast.models.checks import tensor_shapes
 from sdfast.models.family import Family, mismatch
 from sdfast.models.lora.forms import ROLES, Misfit, Scaling, Update, factorize
 from sdfast.models.lora.names import NETWORKS, LayerNames, Place, family_of_lora
-from sdfast.models.sources import locate, reading
+from sdfast.models.parts.checks import tensor_shapes
+from sdfast.models.sources.locations import locate, reading
 
 BUNDLED = "bundle_emb."  # the start of the keys of embeddings that ship inside a LoRA
 

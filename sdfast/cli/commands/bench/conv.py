@@ -7,7 +7,7 @@ import typer
 
 from sdfast.cli.tables import figure, print_table
 from sdfast.errors import SdfastError
-from sdfast.inputs.files import check_writable, write_atomically
+from sdfast.inputs.files.writing import check_writable, write_atomically
 
 if TYPE_CHECKING:
     from sdfast.bench.conv import Row, Table

@@ -13,7 +13,7 @@ from sdfast.bench.jobs import JOBS, MAX_ROUNDS, SIDES, USUAL_JOBS, fresh_request
 from sdfast.cli.options import ModelFlags, RequestFlags, shared_flags
 from sdfast.cli.tables import figure, print_heading, print_table
 from sdfast.errors import SdfastError
-from sdfast.inputs.files import check_writable, write_atomically
+from sdfast.inputs.files.writing import check_writable, write_atomically
 from sdfast.inputs.request import checked_precision
 
 if TYPE_CHECKING:

@@ -1,0 +1,129 @@
+"""Reading users' image files, in any mode, as 8-bit pixels the right way up."""
+
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import IO
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from sdfast.errors import SdfastError
+from sdfast.inputs.pictures.quirks import decode, without_long_metadata
+
+FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+IMAGE_SUFFIXES = (
+    *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".pjpeg", ".pjp", ".webp", ".bmp", ".dib"),
+    *(".tif", ".tiff", ".gif", ".avif", ".heic", ".heif", ".hif"),
+)
+MAX_PIXELS = 64_000_000
+MAX_IMAGE_SIDE = 32_768  # shrinking takes a kernel whose side grows with the image's longest
+
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_DECODING = threading.Lock()  # a caller's image may still be an open file, which threads cannot share
+
+
+@contextmanager
+def open_image(source: Path | Image.Image) -> Iterator[Image.Image]:
+    """Open an image without decoding it. Faults, those of later decoding too, become one-line errors."""
+    name = "the image" if isinstance(source, Image.Image) else str(source)
+    too_large = SdfastError(f"{name} has more than {MAX_PIXELS // 10**6} million pixels: shrink it first")
+    try:
+        with ExitStack() as opened:
+            if isinstance(source, Image.Image):
+                image = source
+            else:
+                image = _identify(opened.enter_context(open(source, "rb")), name)
+                opened.callback(image.close)
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            if max(image.size) > MAX_IMAGE_SIDE:
+                raise SdfastError(
+                    f"{name} is {image.width}x{image.height}, past the limit of {MAX_IMAGE_SIDE:,} pixels a "
+                    "side: crop or shrink it first"
+                )
+            if image.width * image.height == 0:
+                raise SdfastError(f"{name} has no pixels")
+            yield image
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise SdfastError(f"{name} is not a PNG, JPEG, WebP, BMP, TIFF, GIF, AVIF or HEIC image") from None
+    except SdfastError:
+        raise
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+        raise SdfastError(f"cannot read {name}: {cause}") from None
+
+
+def read_pixels(source: Path | Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
+    """The colours, as uint8 [height, width] or [height, width, 3], and the opacity if there is any."""
+    with _upright(source) as image:
+        if image.mode.startswith(("I", "F")):
+            return _deep_to_bytes(np.asarray(image), image.info.get("transparency"))
+        if image.mode in ("1", "L") and not image.has_transparency_data:
+            return np.asarray(_in_mode(image, "L")), None
+        image = _in_mode(image, "RGBA" if image.has_transparency_data else "RGB")
+        opacity = _plane(image.tobytes("raw", "A"), image) if image.mode == "RGBA" else None
+        red = image.tobytes("raw", "R")  # most drawings have no colour, and one band is a third of the work
+        if all(image.tobytes("raw", band) == red for band in "GB"):
+            return _plane(red, image), opacity
+        pixels = np.asarray(image)
+        return pixels if opacity is None else cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), opacity
+
+
+def read_colours(source: Path | Image.Image) -> np.ndarray:
+    """uint8 [height, width, 3], or with the opacity as a fourth channel if any pixel is less than opaque."""
+    with _upright(source) as image:
+        if image.mode.startswith(("I", "F")):
+            grey, opacity = _deep_to_bytes(np.asarray(image), image.info.get("transparency"))
+            pixels = cv2.merge([grey] * 3 + ([] if opacity is None else [opacity]))
+        else:
+            pixels = np.asarray(_in_mode(image, "RGBA" if image.has_transparency_data else "RGB"))
+    opaque = pixels.shape[2] == 4 and cv2.extractChannel(pixels, 3).min() == 255
+    return cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB) if opaque else pixels
+
+
+@contextmanager
+def _upright(source: Path | Image.Image) -> Iterator[Image.Image]:
+    with _DECODING if isinstance(source, Image.Image) else nullcontext(), open_image(source) as image:
+        image = decode(image)
+        turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        yield ImageOps.exif_transpose(image) if turned else image
+
+
+def _identify(file: IO[bytes], name: str) -> Image.Image:
+    if not file.seekable():
+        file = io.BytesIO(file.read())
+    try:
+        return Image.open(without_long_metadata(file), formats=FORMATS)
+    except UnidentifiedImageError:
+        file.seek(8)
+        if file.read(4) not in _HEIF_BRANDS:
+            raise
+    try:
+        from pi_heif import HeifImageFile
+    except ImportError:
+        raise SdfastError(f"{name} is a HEIC image, and reading one takes `pip install pi-heif`") from None
+    file.seek(0)
+    return HeifImageFile(file)
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _plane(band: bytes, image: Image.Image) -> np.ndarray:
+    return np.frombuffer(band, np.uint8).reshape(image.height, image.width)
+
+
+def _deep_to_bytes(pixels: np.ndarray, transparent: int | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """Scale 16-bit, 32-bit and floating-point grey, which Pillow's own conversion clips to white."""
+    values = np.nan_to_num(pixels.astype(np.float32), posinf=0).clip(min=0)
+    peak = float(values.max())
+    white = 1 if peak <= 1 else max(255, 2 ** int(peak).bit_length() - 1, peak)  # scanners fill 10 to 16 bits
+    opacity = None if transparent is None else (pixels != transparent) * np.uint8(255)
+    return np.rint(values * (255 / white)).astype(np.uint8), opacity

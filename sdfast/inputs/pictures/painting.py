@@ -1,0 +1,166 @@
+"""From a user's image and mask to what the model works on, and from its work back to their picture."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from sdfast.errors import SdfastError
+from sdfast.inputs.pictures.images import read_colours, read_pixels
+from sdfast.inputs.request import MAX_SIDE, Request, format_size
+from sdfast.inputs.sketches.scribble import centre, fit, output_size
+from sdfast.inputs.sketches.strokes import brightest_channel
+
+Size = tuple[int, int]
+
+_MIN_PAINT = 64  # the mean opacity from which a latent counts as painted: a thin stroke covers part of one
+_FEATHER = 8  # the width of a mask's soft edge, in the model's pixels
+_CONTEXT = 32  # the least that the model sees on each side of a mask, in pixels
+_WINDOW_STEP = 64  # windows come in few sizes, since each new one records its own graphs
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The part of a picture that is worked on, around its mask."""
+
+    picture: Image.Image
+    box: tuple[int, int, int, int]
+    mask: np.ndarray  # of the box: 255 where it is redone, and otherwise 0
+
+    def crop(self, image: Image.Image, size: Size) -> Image.Image:
+        """The same part of an image as large as the picture."""
+        return image.resize(size, Image.Resampling.BILINEAR, self.box)
+
+    def paste(self, work: Image.Image) -> Image.Image:
+        """The picture with the work blended in, inside the mask alone."""
+        height, width = self.mask.shape
+        depth = cv2.distanceTransform(self.mask, cv2.DIST_L2, 3)
+        feather = max(1, min(_FEATHER * width / work.width, depth.max() / 2))  # a thin mask too has a middle
+        share = cv2.convertScaleAbs(cv2.min(depth, float(feather)), alpha=255 / feather)
+        picture = self.picture.copy()
+        picture.paste(
+            work.resize((width, height), Image.Resampling.LANCZOS), self.box, Image.fromarray(share)
+        )
+        return picture
+
+
+@dataclass(frozen=True, eq=False)
+class Painting:
+    """An area has a flag for each latent, and is None where there is no such thing."""
+
+    pixels: np.ndarray  # uint8 [height, width, 3], at the size that the model works at
+    painted: np.ndarray | None  # unless all that the model may change is
+    kept: np.ndarray | None = None  # outside the mask
+    window: Window | None = None
+
+    @property
+    def size(self) -> Size:
+        return self.pixels.shape[1], self.pixels.shape[0]
+
+    @property
+    def picture_size(self) -> Size:
+        return self.window.picture.size if self.window else self.size
+
+
+def read_painting(request: Request, own_side: int, cell: int) -> Painting:
+    """For a model that was trained at `own_side` pixels, and whose latents are `cell` pixels wide."""
+    assert request.image is not None
+    pixels = read_colours(request.image)
+    shape = pixels.shape[1], pixels.shape[0]
+    if request.mask is None:
+        size = output_size(request.size, *shape, "image")
+        inner = size if isinstance(request.size, int) else fit(shape, size)
+        if inner != size:  # the margins are left to the model
+            pixels = centre(_resize(_with_opacity(pixels), inner), size)
+        return Painting(*_split(_resize(pixels, size), cell))
+
+    mask = _read_mask(request.mask, shape)
+    most = request.size if isinstance(request.size, int) else min(request.size)
+    least = min(own_side, most)
+    left, top, right, bottom = box = _box_around(mask, least)
+    width, height = right - left, bottom - top
+    side = min(max(min(width, height), least), most, MAX_SIDE * min(width, height) // max(width, height))
+    size = output_size(side, width, height)
+    window = Window(Image.fromarray(pixels), box, mask[top:bottom, left:right].copy())
+    colours, painted = _split(_resize(pixels[top:bottom, left:right], size), cell)
+    kept = _cell_means(window.mask.astype(np.float32), size, cell) == 0
+    return Painting(colours, None if painted is None or (painted | kept).all() else painted, kept, window)
+
+
+def _read_mask(source: Path | Image.Image, size: Size) -> np.ndarray:
+    levels, opacity = read_pixels(source)
+    height, width = levels.shape[:2]
+    if fit((width, height), size) != size:
+        raise SdfastError(
+            f"the mask is {width}x{height} and the image {format_size(size)}: give them one shape"
+        )
+    levels = brightest_channel(levels) if opacity is None else cv2.min(brightest_channel(levels), opacity)
+    if (width, height) != size:
+        levels = cv2.resize(levels, size, interpolation=cv2.INTER_NEAREST_EXACT)
+    mask = cv2.compare(levels, 127, cv2.CMP_GT)
+    if not cv2.countNonZero(mask):
+        raise SdfastError("the mask has no white in it: white marks what is redone")
+    return mask
+
+
+def _box_around(mask: np.ndarray, least: int) -> tuple[int, int, int, int]:
+    """The mask with some of its surroundings, at least `least` pixels each way where the picture allows."""
+
+    def span(start: int, length: int, limit: int) -> tuple[int, int]:
+        wanted = math.ceil((length + 2 * max(_CONTEXT, length // 8)) / _WINDOW_STEP) * _WINDOW_STEP
+        wanted = min(max(wanted, least), limit)
+        first = min(max(start - (wanted - length) // 2, 0), limit - wanted)
+        return first, first + wanted
+
+    x, y, width, height = cv2.boundingRect(mask)
+    (left, right), (top, bottom) = span(x, width, mask.shape[1]), span(y, height, mask.shape[0])
+    return left, top, right, bottom
+
+
+def _with_opacity(pixels: np.ndarray) -> np.ndarray:
+    return pixels if pixels.shape[2] == 4 else cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA)
+
+
+def _resize(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """Pillow weighs colours by their opacity, and OpenCV is several times as quick."""
+    if size == pixels.shape[1::-1]:
+        return pixels
+    if pixels.shape[2] == 4:
+        return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+    shrinking = size[0] < pixels.shape[1]
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_CUBIC)
+
+
+def _cell_means(values: np.ndarray, size: Size, cell: int) -> np.ndarray:
+    cells = size[0] // cell, size[1] // cell
+    if cells[0] > values.shape[1] or cells[1] > values.shape[0]:
+        values = cv2.resize(values, size)
+    while values.shape[0] % (2 * cells[1]) == values.shape[1] % (2 * cells[0]) == 0:  # halving is far quicker
+        values = cv2.resize(values, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+    return cv2.resize(values, cells, interpolation=cv2.INTER_AREA)
+
+
+def _split(pixels: np.ndarray, cell: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """The colours, and the painted area unless all is painted.
+
+    The VAE reads past a dab's edge, so what is transparent takes the colours of the nearest dabs.
+    """
+    if pixels.shape[2] == 3:
+        return np.ascontiguousarray(pixels), None
+    size = pixels.shape[1], pixels.shape[0]
+    cells = _cell_means(cv2.cvtColor(pixels, cv2.COLOR_RGBA2mRGBA), size, cell)  # weighted by opacity
+    painted = cells[..., 3] >= _MIN_PAINT
+    colours = cv2.cvtColor(cv2.cvtColor(cells, cv2.COLOR_mRGBA2RGBA), cv2.COLOR_RGBA2RGB)
+    if painted.any():
+        _, nearest = cv2.distanceTransformWithLabels(
+            (~painted).view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL
+        )
+        colours = colours[painted].take(nearest - 1, axis=0)
+    ground = cv2.resize(colours, size)
+    solid = cv2.compare(cv2.extractChannel(pixels, 3), _MIN_PAINT, cv2.CMP_GE)
+    return cv2.copyTo(
+        cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), solid, ground
+    ), None if painted.all() else painted

@@ -1,0 +1,1 @@
+"""From a drawing, a scan or a photo of one to the scribble's control map."""

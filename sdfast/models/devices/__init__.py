@@ -1,0 +1,1 @@
+"""The device and the number type that a model runs in."""

@@ -1,0 +1,1 @@
+"""Checking and loading the parts of a pipeline."""

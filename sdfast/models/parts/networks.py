@@ -1,0 +1,152 @@
+"""Loading each part of a pipeline, from safetensors only.
+
+Parts are loaded one by one because community repositories mix variants: an fp16 UNet beside a plain VAE.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import (
+    AutoencoderKL,
+    AutoencoderTiny,
+    ControlNetModel,
+    ControlNetUnionModel,
+    DDIMScheduler,
+    UNet2DConditionModel,
+)
+from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
+from transformers import (
+    CLIPImageProcessorPil,
+    CLIPTextModel,
+    CLIPTextModelWithProjection,
+    CLIPTokenizer,
+    CLIPVisionModelWithProjection,
+)
+from transformers.utils import logging as transformers_logging
+
+from sdfast.errors import SdfastError
+from sdfast.models.parts.checks import tensor_shapes
+from sdfast.models.parts.single_files import Weights, marked_schedule, read_weights
+from sdfast.models.random.weights import SCHEDULE
+from sdfast.models.sources.locations import Repository, reading
+
+_CLASSES = {
+    "unet": UNet2DConditionModel,
+    "controlnet": ControlNetModel,
+    "vae": AutoencoderKL,
+    "text_encoder": CLIPTextModel,
+    "text_encoder_2": CLIPTextModelWithProjection,
+    "image_encoder": CLIPVisionModelWithProjection,
+    "safety_checker": StableDiffusionSafetyChecker,
+}
+_UNION_MARK = "task_embedding"  # a tensor that only a Union ControlNet has
+
+
+@dataclass(frozen=True)
+class NetworkSource:
+    """Where a network is: its config in a repository, and its weights beside that or in a single file."""
+
+    role: str  # its name in a pipeline
+    repository: Repository
+    file: Path | None = None
+
+    def __str__(self) -> str:
+        return str(self.file or self.repository)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.repository.config(f"{self._subfolder}/config.json".lstrip("/"))
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        with reading(f"the {self.role} of {self}"):
+            network, missing = self._from_file(self.file, dtype) if self.file else self._from_folder(dtype)
+        if missing:  # the libraries would leave them empty or random, with at most a warning
+            raise SdfastError(
+                f"the {self.role} of {self} lacks {len(missing)} weights, such as {min(missing)}"
+            )
+        # Out of the mapped file even on a CPU, which rounds by alignment: a later copy would give other bits.
+        for weight in network.parameters():
+            weight.data = weight.data.to(device, copy=True)
+        return network.to(device).eval().requires_grad_(False)
+
+    @property
+    def _subfolder(self) -> str:
+        """A whole pipeline has a folder for each network; a lone network is at the root."""
+        return self.role if self.repository.has(self.role) else ""
+
+    def _from_folder(self, dtype: torch.dtype) -> tuple[Any, list[str]]:
+        kind = AutoencoderTiny if self.config.get("_class_name") == "AutoencoderTiny" else _CLASSES[self.role]
+        path, variant = self.repository.fetch_weights(self._subfolder, half=dtype == torch.float16)
+        file = path / ".".join(filter(None, ["diffusion_pytorch_model", variant, "safetensors"]))
+        if self.role == "controlnet" and file.is_file() and _UNION_MARK in tensor_shapes(file):
+            return self._from_file(file, dtype)
+        network, report = kind.from_pretrained(
+            path, variant=variant, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+        return network, list(report["missing_keys"])
+
+    def _from_file(self, file: Path, dtype: torch.dtype) -> tuple[Any, list[str]]:
+        config = {"config": str(self.repository.configs), "subfolder": self._subfolder}
+        kind, weights = _CLASSES[self.role], read_weights(file, self.role, self.config)
+        if self.role.startswith("text_encoder"):
+            network = create_diffusers_clip_model_from_ldm(kind, weights, **config, torch_dtype=dtype)
+        elif _UNION_MARK in weights:
+            network = _union(weights, self.config, dtype)
+        else:
+            network = kind.from_single_file(weights, **config, dtype=dtype)
+        return network, [name for name, weight in network.named_parameters() if weight.is_meta]
+
+
+def _union(weights: Weights, config: dict[str, Any], dtype: torch.dtype) -> ControlNetUnionModel:
+    """Its tensors decide, since its config may name the plain class, or be another ControlNet's."""
+    modes, width = weights[_UNION_MARK].shape
+    layers = sum(key.endswith(".ln_1.weight") for key in weights)
+    sizes = {"num_trans_channel": width, "num_proj_channel": width, "num_trans_layer": max(layers, 1)}
+    known = config.keys() & inspect.signature(ControlNetUnionModel).parameters.keys()
+    with init_empty_weights():
+        network = ControlNetUnionModel(
+            **{key: config[key] for key in known} | sizes | {"num_control_type": modes}
+        )
+    converted = {key: weight.to(dtype) for key, weight in weights.items()}
+    network.load_state_dict(converted, strict=False, assign=True)
+    return network
+
+
+def load_tokenizer(repository: Repository, name: str) -> CLIPTokenizer:
+    # Without its vocabulary, CLIPTokenizer silently builds an empty one.
+    if not {f"{name}/vocab.json", f"{name}/tokenizer.json"} & set(repository.files):
+        raise repository.lacks(name)
+    with reading(f"the {name} of {repository}"):
+        return CLIPTokenizer.from_pretrained(repository.configs / name, model_max_length=77)
+
+
+def load_scheduler(repository: Repository, file: Path | None) -> DDIMScheduler:
+    """DDIM on the noise schedule that the model was trained with, whichever sampler it ships with."""
+    shipped = repository.config("scheduler/scheduler_config.json") | (marked_schedule(file) if file else {})
+    known = shipped.keys() & inspect.signature(DDIMScheduler).parameters.keys()
+    with reading(f"the scheduler of {repository}"):
+        return DDIMScheduler(**SCHEDULE | {key: shipped[key] for key in known} | {"clip_sample": False})
+
+
+def load_feature_extractor(repository: Repository) -> CLIPImageProcessorPil:
+    with reading(f"the feature extractor of {repository}"):
+        return CLIPImageProcessorPil.from_pretrained(repository.configs / "feature_extractor")
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Hide transformers' bar for reading weights, which takes a moment, but not the hub's for downloads."""
+    previous = transformers_logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)

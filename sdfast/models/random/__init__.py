@@ -1,0 +1,1 @@
+"""Models with seeded random weights, which need no download."""
