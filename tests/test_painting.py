@@ -153,7 +153,6 @@ def test_the_size_only_caps_the_work_on_a_region(mini):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"image": None, "scribble": None}, "scribble is missing"),
         ({"image": None, "mask": MASK}, "a mask needs the image"),
         ({"mask": Image.new("L", SIZE, 100)}, "the mask has no white"),
         ({"mask": Image.new("L", (64, 16), 255)}, "the mask is 64x16 and the image 64x64"),

@@ -226,8 +226,6 @@ class Request(BaseModel):
     def _check_together(self) -> Self:
         if self.mask is not None and self.image is None:
             raise ValueError("a mask needs the image that it marks a part of")
-        if self.scribble is None and self.image is None and not self.controls:
-            raise ValueError("scribble is missing: give one, or an image to start from")
         if self.control_start >= self.control_end:
             raise ValueError(
                 f"control_start ({self.control_start:g}) should be below control_end ({self.control_end:g})"
@@ -267,7 +265,7 @@ def normalise_choice(value: Any) -> Any:
 
 
 def checked_precision(precision: str) -> Precision:
-    return Request(scribble="unused", precision=precision).precision
+    return Request(precision=precision).precision
 
 
 def format_size(size: int | tuple[int, int]) -> str:

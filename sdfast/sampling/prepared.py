@@ -45,7 +45,7 @@ class PreparedRequest:
             own_side = int(np.min(model.defaults.get("size", model.family.size)))
             painting = read_painting(r, own_side, model.pipe.vae_scale_factor)
             (sampling, held), canvas = _steps_from(painting, r.denoise, sampling), painting.picture_size
-        elif r.scribble is None:
+        elif r.scribble is None and maps:
             canvas = output_size(r.size, maps[0].shape[1], maps[0].shape[0], "map")
         control = control_map(r, canvas)
         controls = _controls(r, model, control, maps)

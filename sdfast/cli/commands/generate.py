@@ -1,4 +1,4 @@
-"""`sdfast generate`: one scribble to one or more pictures."""
+"""`sdfast generate`: one request to one or more pictures."""
 
 import dataclasses
 import shlex
@@ -52,7 +52,7 @@ def generate(
     kernels: KernelsFlag = "on",
     model: ModelFlags,
 ) -> None:
-    """Turn a scribble, a painting or both into a picture."""
+    """Turn a prompt, a scribble or a painting into a picture."""
     recalled = recall(earlier, with_scribble=scribble is None) if earlier else Recalled({}, {})
     if recalled is None:
         raise SdfastError(f"{earlier} carries no generation parameters")
@@ -63,9 +63,10 @@ def generate(
     if earlier and not recalled.foreign:
         fields |= _find_pictures(earlier, recalled, settings)
     if not {*fields, *settings} & {"scribble", "image", "controls"}:
-        raise SdfastError(
-            f"{earlier} holds no scribble: name one" if earlier else "name a scribble file, or give --image"
-        )
+        if "ControlNet" in recalled.labels:  # it had one, and an editor has dropped that text
+            raise SdfastError(f"{earlier} holds no scribble: name one")
+        if not {*fields, *settings} & {"prompt", "reference"}:
+            raise SdfastError("name a scribble file, or give --prompt or --image")
     request = Request(**overlay(fields, settings))
 
     # Loading a model takes long, so whatever can be refused is refused first.
@@ -159,7 +160,7 @@ def _recall_model(flags: ModelFlags, recalled: Recalled) -> ModelFlags:
 def _compare_models(recalled: Recalled, labels: Mapping[str, str]) -> None:
     for part in recalled.labels if recalled.foreign else ("Model", "ControlNet", "VAE", "LoRAs"):
         then, now = recalled.labels.get(part, "none"), labels.get(part, "none")
-        if then != now:
+        if then != now and (part, then) != ("ControlNet", "none"):  # a model has one even when none runs
             _note(f"The earlier picture had {part} {then!r}; this one has {now!r}.")
 
 

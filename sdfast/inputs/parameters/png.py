@@ -105,7 +105,7 @@ def format_parameters(
         "Clip skip": request.clip_skip,
         "RNG": "CPU",
         "Eta DDIM": request.eta or None,
-        "ControlNet 0": _join(control),
+        "ControlNet 0": _join(control) if request.scribble is not None or request.controls else None,
         **_other_pictures(request),
         "Requested size": None if request.size == size else format_size(request.size),
         "Ink": None if request.ink == "auto" else request.ink,

@@ -121,7 +121,7 @@ def _sift(fields: dict[str, Any], others: dict[str, Any]) -> Recalled:
 
     def take(name: str, value: Any) -> None:
         try:
-            taken[name] = getattr(Request(scribble="unused", **taken | {name: value}), name)
+            taken[name] = getattr(Request(**taken | {name: value}), name)
         except RequestError:
             left[name.replace("_", " ")] = value
 
@@ -133,7 +133,7 @@ def _sift(fields: dict[str, Any], others: dict[str, Any]) -> Recalled:
             name = re.sub(
                 r"-(gpu|bh2)$", "", str(normalise_choice(sampler))
             )  # ComfyUI's kinds of one sampler
-            named = Request(scribble="unused", sampler=name)
+            named = Request(sampler=name)
             taken |= {"sampler": named.sampler, "schedule": named.schedule}
         if not taken:
             left["sampler"] = sampler

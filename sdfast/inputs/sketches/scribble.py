@@ -21,8 +21,7 @@ def control_map(request: Request, canvas: tuple[int, int] | None = None) -> Imag
     `canvas` is that size, where another picture decides it.
     """
     if request.scribble is None:
-        assert canvas is not None
-        return Image.new("L", canvas)
+        return Image.new("L", canvas or output_size(request.size, 1, 1))
     stored = _stored_scribble(request.scribble) if request.ink in ("auto", "photo") else None
     ink: Ink = "light" if stored else request.ink
     pixels, opacity = read_pixels(stored or request.scribble)
@@ -56,7 +55,9 @@ def scribble_notices(request: Request, control: Image.Image) -> list[str]:
 
 def picture_size(request: Request) -> tuple[int, int]:
     """The width and height of a request's pictures."""
-    name = next(name for name in ("image", "scribble", "map 1") if name in request.pictures)
+    name = next((name for name in ("image", "scribble", "map 1") if name in request.pictures), None)
+    if name is None:
+        return output_size(request.size, 1, 1)
     height, width = read_pixels(request.pictures[name])[0].shape[:2]
     return (width, height) if request.mask is not None else output_size(request.size, width, height, name)
 
