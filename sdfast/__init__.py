@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sdfast.adapter.status import status
     from sdfast.adapter.swap import accelerate, restore
     from sdfast.engine import Engine, Result
     from sdfast.errors import Cancelled, SdfastError
     from sdfast.inputs.request import Request
 
-__all__ = ["Cancelled", "Engine", "Request", "Result", "SdfastError", "accelerate", "restore"]
+__all__ = ["Cancelled", "Engine", "Request", "Result", "SdfastError", "accelerate", "restore", "status"]
+__version__ = "0.2.0"
 
 _HOMES = {
     "Cancelled": "errors",
@@ -19,6 +21,7 @@ _HOMES = {
     "SdfastError": "errors",
     "accelerate": "adapter.swap",
     "restore": "adapter.swap",
+    "status": "adapter.status",
 }
 
 

@@ -118,23 +118,19 @@ def loops(monkeypatch):
     def spy(method, word):
         return lambda *arguments, **options: seen.append(word) or method(*arguments, **options)
 
-    monkeypatch.setattr(Denoiser, "__call__", spy(Denoiser.__call__, "ours"))
+    monkeypatch.setattr(Denoiser, "start", spy(Denoiser.start, "ours"))
     monkeypatch.setattr(UNetForward, "run", spy(UNetForward.run, "theirs"))
     return seen
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def place(request, make_pipe, monkeypatch):
-    """Where to test graphs and parked weights: on a GPU, and on a CPU with stand-ins for them."""
-    from recording import Parking, TapeRecorder
+    """Where to test graphs: on a GPU, and on a CPU with a stand-in for them."""
+    from recording import TapeRecorder
 
     from sdfast.backends import recorder
 
     if request.param == "cuda":
-        return SimpleNamespace(
-            device="cuda",
-            pipe=lambda: make_pipe("cuda", torch.float16),
-            is_parked=lambda tensor: not tensor.untyped_storage().resizable(),
-        )
+        return SimpleNamespace(device="cuda", pipe=lambda: make_pipe("cuda", torch.float16))
     monkeypatch.setattr(recorder, "recorder_for", lambda streams: TapeRecorder())
-    return SimpleNamespace(device="cpu", pipe=make_pipe, is_parked=Parking(monkeypatch).holds)
+    return SimpleNamespace(device="cpu", pipe=make_pipe)

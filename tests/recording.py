@@ -1,12 +1,10 @@
-"""Stand-ins for what only a GPU has, so that the code around graphs and parked weights runs anywhere."""
+"""A stand-in for CUDA graphs, so that the code around them runs anywhere."""
 
 import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-from sdfast.backends.reference import Backend
 
 
 class Tape(TorchDispatchMode):
@@ -37,6 +35,8 @@ class Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
+    pool = None
+
     def __init__(self):
         self.tapes = weakref.WeakSet()
 
@@ -47,21 +47,3 @@ class TapeRecorder:
             output.fill_(float("nan") if output.is_floating_point() else 1)
         self.tapes.add(tape)
         return tape.replay, outputs
-
-
-class Parking:
-    """Gives the `torch` backend a second memory to park weights in, and tells which tensors lie there."""
-
-    def __init__(self, monkeypatch):
-        self._storages = weakref.WeakSet()
-        monkeypatch.setattr(Backend, "park", self._park)
-        monkeypatch.setattr(Backend, "lasting", lambda _, weight: weight.clone())
-        monkeypatch.setattr(Backend, "is_parked", lambda _, weight: self.holds(weight))
-
-    def _park(self, weight):
-        parked = weight if self.holds(weight) else weight.clone()
-        self._storages.add(parked.untyped_storage())
-        return parked
-
-    def holds(self, tensor):
-        return tensor.untyped_storage() in self._storages

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -60,7 +61,10 @@ def test_the_side_pipe_draws_stocks_sdxl_picture(make_sdxl_pipe, scribble, loops
         assert list(ours.timings) == ["inputs", "prompt", "denoise", "decode"] and all(ours.timings.values())
         with pytest.raises(SdfastError, match="a scribble alone"):
             side.generate(request.replace(image=scribble), progress=None)
-    assert distance(ours.images, sides.stock_generate(model)(request).images)[0] <= 1 and not ours.notices
+    assert (
+        distance(ours.images, Engine(model).generate(request, kernels=False).images)[0] <= 1
+        and not ours.notices
+    )
     assert "pipe" not in sides.default_sides(Engine(model), request.replace(image=scribble))
 
 
@@ -138,7 +142,7 @@ def test_no_two_rounds_share_a_prompt_or_a_scribble():
 
 @pytest.mark.parametrize(("job", "steps"), [("headline", 1), ("headline", 3), ("repaint", 4)])
 def test_flops_match_pytorchs_count_of_the_whole_job(make_pipe, job, steps):
-    generate = sides.stock_generate(Model(make_pipe()))
+    generate = partial(Engine(make_pipe()).generate, kernels=False)
     (request,) = fresh_requests(1, JOBS[job].settings | {"size": 32, "steps": steps}, {})
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         generate(request)

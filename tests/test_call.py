@@ -9,12 +9,11 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from loops import stock
 from PIL import Image
-from test_packed_model import EDITS
 from test_pipelines import convert, seeded
 
 import sdfast
-from sdfast.adapter.swap import stock
 from sdfast.adapter.tracker import tracker_of
 from sdfast.errors import KernelError
 from sdfast.sampling.loop import Denoiser
@@ -34,7 +33,7 @@ def call(pipe, prompt="a (red:1.5) house", **options):
 
 def assert_stocks(pipe, **options):
     ours, state = call(pipe, **options)
-    with stock(pipe):
+    with stock():
         theirs, stock_state = call(pipe, **options)
     assert type(ours) is type(theirs) and torch.equal(state, stock_state)
     images, expected = (torch.as_tensor(output[0]).float().cpu() for output in (ours, theirs))
@@ -50,7 +49,7 @@ def pipe(make_pipe):
 
 def test_a_call_replays_its_graphs_and_runs_no_stock_layer(place, loops, monkeypatch):
     pipe = sdfast.accelerate(place.pipe())
-    graphs = tracker_of(pipe.unet).accelerator.graphs_for(pipe.device)
+    graphs = tracker_of(pipe.unet).accelerator.graphs(pipe.device)
     first, recordings = assert_stocks(pipe), graphs.recordings
     options = {"prompt": "a boat", "image": OTHER, "guidance_scale": 2, "num_inference_steps": 3}
     second = assert_stocks(pipe, **options)
@@ -59,14 +58,6 @@ def test_a_call_replays_its_graphs_and_runs_no_stock_layer(place, loops, monkeyp
         monkeypatch.delattr(layer, "forward")
     assert np.array_equal(call(pipe, **options)[0].images, second)
     assert loops == ["ours"] * 3 and graphs.recordings == recordings
-
-
-@pytest.mark.parametrize("edit", ["fused-lora", "state-dict", "text-lora", "text-hook", "vae"])
-def test_an_edit_shows_in_the_next_call(place, loops, edit):
-    pipe = sdfast.accelerate(place.pipe())
-    before = call(pipe)[0].images
-    EDITS[edit](pipe)
-    assert np.abs(assert_stocks(pipe).numpy() - before).max() > 0.01 and loops == ["ours"] * 2
 
 
 ORDINARY = {
@@ -149,6 +140,17 @@ def halve(pipe, step, timestep, tensors):
     return {"latents": tensors["latents"] / 2}
 
 
+def test_a_callback_sees_what_stock_shows_it_and_stays_on_our_loop(place, loops):
+    def watch(pipe, step, timestep, tensors):
+        seen.append((step, int(timestep), pipe.num_timesteps, list(tensors), tensors["latents"].shape))
+        pipe._guidance_scale = 2
+        return halve(pipe, step, timestep, tensors)
+
+    seen, pipe = [], sdfast.accelerate(place.pipe())
+    assert_stocks(pipe, callback_on_step_end=watch)
+    assert seen[:2] == seen[2:] and loops == ["ours"]
+
+
 def wrap_forward(pipe):
     forward = pipe.unet.forward
     pipe.unet.forward = lambda *arguments, **options: (-forward(*arguments, **options)[0],)
@@ -157,9 +159,13 @@ def wrap_forward(pipe):
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [
-        (None, {"callback_on_step_end": halve}, "it passes callback_on_step_end"),
+        (
+            None,
+            {"callback_on_step_end": halve, "callback_on_step_end_tensor_inputs": ["latents", "image"]},
+            "its callback reads more",
+        ),
         (None, {"cross_attention_kwargs": {"scale": 0.5}}, "it passes cross_attention_kwargs"),
-        (wrap_forward, {}, "a network stays on stock code"),
+        (wrap_forward, {}, "UNet2DConditionModel is hooked"),
         (lambda pipe: pipe.controlnet.mid_block.resnets[0].register_forward_hook(print), {}, "some layers"),
     ],
 )
@@ -187,7 +193,7 @@ def test_any_other_call_takes_diffusers_loop_and_says_why(make_pipe, loops, capl
 def test_a_wrong_call_gets_diffusers_own_error(pipe, options):
     with pytest.raises((TypeError, ValueError)) as ours:
         call(pipe, **options)
-    with stock(pipe), pytest.raises(ours.type) as theirs:
+    with stock(), pytest.raises(ours.type) as theirs:
         call(pipe, **options)
     assert str(ours.value) == str(theirs.value)
 

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from PIL import Image
+from sdfast.networks.originals import Originals
 
 from sdfast import Cancelled, Engine, Request
 from sdfast.bench import compare
 from sdfast.bench.compare import Side, add_side, compare_engine, describe, distance
 from sdfast.bench.memory import MemoryMeter
-from sdfast.blocks.controlnet import ControlNet
-from sdfast.blocks.originals import Originals
 from sdfast.models import Model
+from sdfast.networks.controlnet import ControlNet
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def test_both_sides_have_one_clock_which_leaves_out_only_the_switch(engine, smal
 def test_each_round_of_each_side_encodes_the_prompts_and_the_scribble(engine, small, monkeypatch):
     def counted(name, function):
         def count(owner, *arguments, **options):
-            if name == "scribbles" or owner is engine.pipe.text_encoder.get_input_embeddings():
+            if name == "scribbles" or owner is engine.model.pipe.text_encoder.get_input_embeddings():
                 work[rounds[-1]][name] += 1 if name == "scribbles" else len(arguments[0])
             return function(owner, *arguments, **options)
 

@@ -5,7 +5,7 @@ import torch
 from typer.testing import CliRunner
 
 from sdfast import Engine, Request
-from sdfast.backends.reference import Backend
+from sdfast.backends.protocol import Backend
 from sdfast.bench.check import StepErrors, step_errors
 from sdfast.cli.main import app
 

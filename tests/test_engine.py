@@ -5,10 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
-from sdfast import Cancelled, Engine, Request, SdfastError
+from sdfast import Cancelled, Engine, Request, SdfastError, accelerate
 from sdfast.inputs.request import SAMPLERS
 from sdfast.sampling.loop import Denoiser
-from sdfast.sampling.schedule import Sampling, make_schedule
+from sdfast.sampling.schedule import Sampling, make_schedule, noise_schedule
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_different_requests_share_a_batch(engine, base):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_awkward_step_counts_have_a_schedule(engine, sampler):
     for steps in (1, 2, 9, 27, 37, 51, 100):
-        schedule = make_schedule(engine.pipe.scheduler.config, Sampling(sampler, steps, 1.0))
+        schedule = make_schedule(noise_schedule(engine.model.pipe.scheduler), Sampling(sampler, steps, 1.0))
         assert schedule.weights.shape == (steps + 1, schedule.draws + steps)
         assert schedule.weights.isfinite().all()
         future = schedule.weights[:, schedule.draws :].triu()
@@ -129,14 +129,14 @@ def test_progress_can_cancel_and_the_engine_goes_on(engine, base, kernels):
 
 def test_out_of_memory_splits_the_batch_and_spares_later_jobs(engine, base, monkeypatch):
     expected = engine.generate(base.replace(count=3)).images
-    denoise, room = Denoiser.__call__, [1]
+    denoise, room = Denoiser.start, [1]
 
     def cramped(self, batch, *arguments):
         if len(batch.specs) > room[0]:
             raise torch.OutOfMemoryError
         return denoise(self, batch, *arguments)
 
-    monkeypatch.setattr(Denoiser, "__call__", cramped)
+    monkeypatch.setattr(Denoiser, "start", cramped)
     assert distance(engine.generate(base.replace(count=3)).images, expected) <= 1
     room[0] = 0
     with pytest.raises(SdfastError, match="out of memory at 64x64"):
@@ -161,14 +161,14 @@ def test_an_overflowing_vae_decodes_again_in_float32(make_pipe, base, kernels):
 def test_the_safety_checker_says_what_it_withheld(make_pipe, base):
     from transformers import CLIPImageProcessor
 
-    class SecondIsUnsafe:
+    class SecondIsUnsafe(torch.nn.Linear):
         device, dtype = "cpu", torch.float32
 
-        def __call__(self, images, clip_input):
+        def forward(self, images, clip_input):
             return images, [False, True]
 
     pipe = make_pipe()
-    vars(pipe).update(safety_checker=SecondIsUnsafe(), feature_extractor=CLIPImageProcessor())
+    vars(pipe).update(safety_checker=SecondIsUnsafe(1, 1), feature_extractor=CLIPImageProcessor())
     result = Engine(pipe).generate(base.replace(count=2, steps=1))
     assert [image.getbbox() is None for image in result.images] == [False, True]
     assert "withheld 1 of 2" in result.notices[0]
@@ -183,10 +183,35 @@ def test_result_reports_stages_seed_and_a_blank_sketch(engine):
 
 
 def test_a_pipeline_that_the_loop_cannot_serve_falls_back_and_says_so(make_pipe, base):
-    engine = Engine(make_pipe())
-    plain = engine.generate(base).images
-    engine.pipe.enable_freeu(0.9, 0.2, 1.5, 1.6)
+    plain, pipe = Engine(make_pipe()).generate(base).images, make_pipe()
+    pipe.enable_freeu(0.9, 0.2, 1.5, 1.6)
+    engine = Engine(pipe)
     result = engine.generate(base)
     assert any("FreeU" in notice for notice in result.notices)
     assert distance(result.images, plain) > 3
     assert distance(result.images, engine.generate(base, kernels=False).images) <= 1
+
+
+def test_a_prediction_type_set_after_loading_holds(engine, make_pipe, base):
+    pipe, request = make_pipe(), base.replace(steps=2)
+    pipe.scheduler.register_to_config(prediction_type="v_prediction")
+    options = {
+        "negative_prompt": base.negative_prompt,
+        "guidance_scale": base.guidance,
+        "num_inference_steps": 2,
+    }
+    usual = engine.generate(request)
+    expected = pipe(
+        base.full_prompt, usual.control, generator=torch.Generator().manual_seed(base.seed), **options
+    ).images
+    assert distance(Engine(pipe).generate(request).images, expected) <= 1 < distance(usual.images, expected)
+
+
+def test_a_pipeline_that_was_accelerated_or_offloaded_is_taken_over_as_stock(engine, make_pipe, base):
+    request, offloaded = base.replace(steps=1), make_pipe()
+    offloaded.enable_model_cpu_offload(device="cpu")
+    for pipe in (accelerate(make_pipe()), offloaded):
+        other = Engine(pipe)
+        for kernels in (True, False):
+            result = other.generate(request, kernels)
+            assert result.images == engine.generate(request, kernels).images and not result.notices

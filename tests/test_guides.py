@@ -71,7 +71,7 @@ def from_diffusers(pipe, **options):
 
 def test_a_reference_gives_the_picture_of_diffusers_and_changes_no_other(engine, files, make_pipe):
     before = [engine.generate(PLAIN, kernels).images for kernels in (True, False)]
-    packed, request = engine._accelerator.packed_model(engine.pipe), PLAIN.replace(reference=REFERENCE)
+    packed, request = engine._accelerator.packed_model(engine.model.pipe), PLAIN.replace(reference=REFERENCE)
     ours, stock = (engine.generate(request, kernels) for kernels in (True, False))
     pipe = make_pipe()
     pipe.load_ip_adapter(files, subfolder="", weight_name="adapter.safetensors")
@@ -81,7 +81,7 @@ def test_a_reference_gives_the_picture_of_diffusers_and_changes_no_other(engine,
     assert distance(ours.images, before[0]) > 20
     assert distance(ours.images, engine.generate(request.replace(reference=IMAGE)).images) > 20
     assert [engine.generate(PLAIN, kernels).images for kernels in (True, False)] == before
-    assert engine._accelerator.packed_model(engine.pipe) is packed
+    assert engine._accelerator.packed_model(engine.model.pipe) is packed
 
 
 def test_references_of_any_strength_share_a_batch_and_its_graphs(place):
@@ -89,7 +89,7 @@ def test_references_of_any_strength_share_a_batch_and_its_graphs(place):
     base = PLAIN.replace(reference=REFERENCE, steps=1)
     for _ in range(2):
         engine.run([engine.prepare(base), engine.prepare(base)])
-    graphs = engine._accelerator.graphs_for(engine._device)
+    graphs = engine._accelerator.graphs(engine._device)
     requests = [base.replace(reference_strength=1.5), base.replace(reference=IMAGE, reference_strength=0.2)]
     recordings, together = graphs.recordings, engine.run(list(map(engine.prepare, requests)))
     assert graphs.recordings == recordings
@@ -102,11 +102,11 @@ def test_what_was_loaded_follows_the_pipeline_to_another_type(files, make_pipe):
     engine = with_random_adapter(make_pipe())
     request = PLAIN.replace(reference=REFERENCE, controls={"model": files / "depth", "map": IMAGE}, steps=1)
     engine.prepare(request)
-    engine.pipe.to(torch.float64)
+    engine.model.pipe.to(torch.float64)
     assert {weight.dtype for weight in engine.prepare(request).adapter.encoder.parameters()} == {
         torch.float64
     }
-    assert [network.dtype for network in controlnets(engine.pipe)] == [torch.float64] * 2
+    assert [network.dtype for network in controlnets(engine.model.pipe)] == [torch.float64] * 2
 
 
 def test_another_controlnet_gives_the_picture_of_diffusers(engine, files, make_pipe):

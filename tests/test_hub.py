@@ -42,7 +42,7 @@ def weights_sent(hub):
 
 def test_sd15_loads_by_its_hub_names_and_gives_the_picture_of_diffusers_own_loader(hub, pipe, base):
     engine = Engine.load(device="cpu")
-    assert_same_weights(engine.pipe, pipe)
+    assert_same_weights(engine.model.pipe, pipe)
     assert engine.model.labels == {"Model": "sd15", "ControlNet": "control_v11p_sd15_scribble"}
     assert weights_sent(hub) == {
         f"{BASE}/unet/diffusion_pytorch_model.safetensors",
@@ -151,8 +151,8 @@ def test_the_live_preset_brings_its_lora_decoder_and_settings(hub, base):
     )
     engine = Engine.load(preset="live", device="cpu")
     engine.set_loras([])  # which replaces the user's LoRAs, not the preset's
-    assert isinstance(engine.pipe.vae, diffusers.AutoencoderTiny)
-    assert engine.pipe.unet.mid_block.resnets[0].conv1.active_adapters
+    assert isinstance(engine.model.pipe.vae, diffusers.AutoencoderTiny)
+    assert engine.model.pipe.unet.mid_block.resnets[0].conv1.active_adapters
     fused, stock = engine.generate(base), engine.generate(base, kernels=False)
     assert (fused.request.sampler, fused.request.steps, fused.request.guidance) == ("lcm", 4, 1)
     assert np.abs(np.array(fused.images, int) - np.array(stock.images, int)).max() <= 1

@@ -53,7 +53,7 @@ def engine(make_pipe):
 def factors(engine):
     generator, factors = torch.Generator().manual_seed(0), {}
     for layer in LAYERS:
-        outputs, *inputs = find(engine.pipe, layer).weight.shape
+        outputs, *inputs = find(engine.model.pipe, layer).weight.shape
         down = torch.randn(RANK, *inputs, generator=generator) / np.prod(inputs) ** 0.5
         factors[layer] = down, torch.randn(outputs, RANK, *[1] * len(inputs[1:]), generator=generator) / 2
     return factors
@@ -121,14 +121,14 @@ def test_an_alpha_in_the_files_header_counts(engine, merged, write, draw, factor
 
 def test_a_change_takes_effect_at_once_and_leaves_no_drift_in_fp16(make_pipe, write, draw):
     engine, file = Engine(make_pipe(dtype=torch.float16)), write(kohya)
-    weights = {key: value.clone() for key, value in engine.pipe.unet.state_dict().items()}
+    weights = {key: value.clone() for key, value in engine.model.pipe.unet.state_dict().items()}
     pictures = []
     for loras in ([], [file], [f"{file}:0.3"], [file], []):
         engine.set_loras(loras)
         pictures.append(draw(engine))
     assert abs(pictures[0] - pictures[1]).max() > 3 < abs(pictures[1] - pictures[2]).max()
     assert (pictures[1] == pictures[3]).all() and (pictures[0] == pictures[4]).all()
-    after = engine.pipe.unet.state_dict()
+    after = engine.model.pipe.unet.state_dict()
     assert after.keys() == weights.keys() and all(torch.equal(after[key], weights[key]) for key in weights)
 
 
@@ -141,13 +141,16 @@ def test_a_change_touches_only_what_it_must(engine, write, factors, tmp_path, mo
         scales = [list(vars(module).get("scaling", {}).items()) for module in network.modules()]
         return [*network.modules(), *map(id, network.parameters())], scales
 
-    text = state(engine.pipe.text_encoder)
+    text = state(engine.model.pipe.text_encoder)
     monkeypatch.delattr("sdfast.models.lora.adapters.read_updates")
     engine.set_loras([both])
-    assert state(engine.pipe.text_encoder) == text
-    parts, scales = state(engine.pipe.unet)
+    assert state(engine.model.pipe.text_encoder) == text
+    parts, scales = state(engine.model.pipe.unet)
     engine.set_loras([f"{both}:0.5"])
-    assert state(engine.pipe.unet) == (parts, [[(name, s / 2) for name, s in layer] for layer in scales])
+    assert state(engine.model.pipe.unet) == (
+        parts,
+        [[(name, s / 2) for name, s in layer] for layer in scales],
+    )
 
 
 def test_a_file_that_was_written_again_is_read_again(engine, merged, write, draw, factors):
@@ -161,7 +164,7 @@ def test_a_file_that_was_written_again_is_read_again(engine, merged, write, draw
 
 
 def test_diffusers_own_methods_see_the_adapters_and_are_undone(engine, merged, write, draw):
-    pipe, loras, expected = engine.pipe, [f"{write(kohya)}:0.8"], draw(merged)
+    pipe, loras, expected = engine.model.pipe, [f"{write(kohya)}:0.8"], draw(merged)
     engine.set_loras([write(kohya)])
     (name,) = pipe.get_active_adapters()
     assert pipe.get_list_adapters() == {"unet": [name], "text_encoder": [name]}
@@ -211,10 +214,10 @@ def test_a_lora_that_cannot_be_used_changes_nothing(engine, write, tmp_path, wei
     good, bad = write(kohya), tmp_path / "bad.safetensors"
     bad.write_text("<html>Please log in</html>") if weights is None else save_file(weights, bad)
     engine.set_loras([good])
-    layer = find(engine.pipe, LAYERS[0])
+    layer = find(engine.model.pipe, LAYERS[0])
     with pytest.raises(SdfastError, match=message):
         engine.set_loras([good, bad])
-    assert find(engine.pipe, LAYERS[0]) is layer
+    assert find(engine.model.pipe, LAYERS[0]) is layer
     assert engine.model.loras == (str(good),)
 
 

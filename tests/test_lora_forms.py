@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from sdfast.backends import create_backend
-from sdfast.blocks.packing import Packer
 from sdfast.models import Model
 from sdfast.models.lora.names import LayerNames
+from sdfast.networks.packing import Packer
 
 ATTENTION = "down_blocks.0.attentions.0"
 LINEAR = f"{ATTENTION}.transformer_blocks.0.ff.net.0.proj"  # 32 to 256

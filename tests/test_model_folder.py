@@ -239,7 +239,7 @@ def test_embeddings_change_nothing_else(engine, plain):
 
 
 def test_an_embedding_is_not_cut_between_chunks(engine, vectors):
-    ids = tokenize(engine.pipe.tokenizer, ["a " * 73 + "vixen"], engine.model.embeddings).ids[0]
+    ids = tokenize(engine.model.pipe.tokenizer, ["a " * 73 + "vixen"], engine.model.embeddings).ids[0]
     assert ids[1, 1 : len(vectors) + 1].tolist() == list(engine.model.embeddings.ids["vixen"])
 
 

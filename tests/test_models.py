@@ -123,7 +123,7 @@ def test_random_weights_take_the_live_preset_with_no_download(hub, tmp_path, scr
     hub.refusal = (403, "")
     engine = Engine.load("small", config=tmp_path / "small.toml", preset="live", device="cpu")
     result = engine.generate(Request(scribble=scribble, size=32, seed=1, count=2))
-    assert isinstance(engine.pipe.vae, AutoencoderTiny)
+    assert isinstance(engine.model.pipe.vae, AutoencoderTiny)
     assert (
         result.request.model_dump(include=set(engine.model.defaults))
         == read_catalog().preset("live").defaults

@@ -2,19 +2,16 @@
 
 import gc
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from loops import on_diffusers_loop
-from peft import LoraConfig
 from PIL import Image
+from safetensors.torch import save_file
 
-import sdfast
-from sdfast import Engine, Request
-from sdfast.adapter.watch import Watch
+from sdfast import Engine, Request, SdfastError
 from sdfast.backends.graphs import GraphCache
-from sdfast.backends.operands import Conv, Linear
 
 
 @pytest.fixture
@@ -29,32 +26,16 @@ def base(scribble, place):
 
 
 def graphs_of(engine):
-    return engine._accelerator.graphs_for(engine._device)
+    return engine.card.graphs
 
 
 def packed(engine):
-    return engine._accelerator.packed_model(engine.pipe)
+    return {type(module).__name__: pack.network for module, pack in engine.card.packs.known.items()}
 
 
 def error(images, references):
     """The root mean square, in levels."""
     return np.sqrt(np.square(np.array(images, float) - np.array(references, float)).mean())
-
-
-def add_lora(network):
-    torch.manual_seed(0)
-    targets = ["to_q", "to_out.0", "proj", "conv1", "q_proj", "fc1"]
-    network.add_adapter(LoraConfig(r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False))
-
-
-def layers_in(value):
-    if isinstance(value, Linear | Conv):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from layers_in(item)
-    elif type(value).__module__.startswith("sdfast.blocks"):
-        yield from layers_in(list(vars(value).values()))
 
 
 def test_replays_give_stocks_picture_and_no_setting_records_again(engine, base):
@@ -71,149 +52,55 @@ def test_replays_give_stocks_picture_and_no_setting_records_again(engine, base):
         ours, stock = (engine.generate(base.replace(**change), kernels).images for kernels in (True, False))
         assert error(ours, stock) < 0.3 * error(expected, stock), change
     assert graphs_of(engine).recordings == recordings > 0
-    assert engine.generate(base).images == expected and packed(engine) is model
+    assert engine.generate(base).images == expected and packed(engine) == model
 
 
-def test_the_device_holds_each_weight_once_and_stock_keeps_its_bits(place, engine, base):
-    add_lora(engine.pipe.unet)
-    stock = engine.generate(base, kernels=False).images
-    engine.generate(base)
-    unet = packed(engine).denoiser.unet
-    ours = [
-        weight for layer in layers_in(unet) for weight in (layer.weight, layer.bypass) if weight is not None
-    ]
-    own = [weight for name, weight in engine.pipe.unet.named_parameters() if "lora_" not in name]
-    assert not any(map(place.is_parked, ours))
-    on_device = {weight.data_ptr(): weight.nbytes for weight in ours + own if not place.is_parked(weight)}
-    assert sum(on_device.values()) < 1.01 * sum(weight.nbytes for weight in own)
-    assert engine.generate(base, kernels=False).images == stock
-    sdfast.restore(engine.pipe)
-    assert not any(map(place.is_parked, own)) and all(weight.is_contiguous() for weight in own)
-
-
-def fuse_lora(pipe):
-    add_lora(pipe.unet)
-    pipe.unet.fuse_lora()
-    pipe.unet.unload_lora()
-
-
-def load_state_dict(pipe):
-    pipe.controlnet.load_state_dict({name: -value for name, value in pipe.controlnet.state_dict().items()})
-
-
-def edit_matrices(network):
-    for weight in network.parameters():
-        if weight.ndim == 2:
-            weight.data.mul_(0.5)  # the address and the version stay
-
-
-def first_block(pipe):
-    return pipe.unet.down_blocks[0].attentions[0].transformer_blocks[0]
-
-
-EDITS = {
-    "lora": lambda pipe: add_lora(pipe.unet),
-    "fused-lora": fuse_lora,
-    "state-dict": load_state_dict,
-    "end-of-a-norm": lambda pipe: first_block(pipe).norm3.weight.data[20:].mul_(8),
-    "end-of-a-bias": lambda pipe: first_block(pipe).ff.net[2].bias.data[20:].add_(3),
-    "text-lora": lambda pipe: add_lora(pipe.text_encoder),
-    "text-hook": lambda pipe: pipe.text_encoder.get_input_embeddings().register_forward_hook(
-        lambda *io: -io[2]
-    ),
-    "unet-hook": lambda pipe: pipe.unet.register_forward_hook(lambda *io: (-io[2][0],)),
-    "vae": lambda pipe: edit_matrices(pipe.vae),
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-def test_an_outside_edit_shows_in_the_next_picture(engine, base, edit):
-    before = engine.generate(base).images
-    EDITS[edit](engine.pipe)
-    after, stock = (engine.generate(base, kernels).images for kernels in (True, False))
-    assert error(after, stock) < 0.3 * error(before, stock)
-
-
-@pytest.mark.parametrize(("steps", "unchecked"), [(2, 2), (7, 4)])
-def test_edits_are_looked_for_once_and_with_work_queued(engine, base, monkeypatch, steps, unchecked):
-    engine.generate(base)
-    events, look = [], Watch.look
-    monkeypatch.setattr(Watch, "look", lambda watch: events.append("look") or look(watch))
-    engine.generate(base.replace(steps=steps), progress=lambda *_: events.append("step"))
-    assert events == ["step"] * unchecked + ["look"] * 5 + ["step"] * (steps - unchecked)
-
-
-def test_a_new_token_never_meets_the_old_embedding_table(engine, base):
-    engine.generate(base)
-    engine.pipe.load_textual_inversion({"<toy>": torch.linspace(-3, 3, 32)})
-    request = base.replace(prompt="a <toy>")
-    ours, stock = (engine.generate(request, kernels).images for kernels in (True, False))
-    assert error(ours, stock) < 0.3 * error(engine.generate(base).images, stock)
-
-
-def test_an_edited_text_encoder_is_not_recorded_as_the_old_one(engine, base):
-    engine.generate(base)
-    engine.pipe.text_encoder.get_input_embeddings().register_forward_hook(
-        lambda *io: io[2] / float(io[2].max())  # which no graph can do
-    )
-    request = base.replace(guidance=1)
-    ours, stock = (engine.generate(request, kernels).images for kernels in (True, False))
-    assert error(ours, stock) < 0.3 * error(engine.generate(base).images, stock)
-
-
-def test_a_change_makes_a_new_model_that_shares_the_rest_and_ends_the_old_graphs(engine, base):
-    engine.generate(base)
-    old = packed(engine)
-    decoder, controlnet, unet = (
-        old.decoder,
-        old.denoiser.conditioners[0].network,
-        weakref.ref(old.denoiser.unet),
-    )
-    del old
-    add_lora(engine.pipe.unet)
-    gc.disable()  # its memory must be free before the new one is packed, with no collection to wait for
+def test_new_loras_pack_only_their_networks_and_free_the_old_at_once(engine, base, tmp_path):
+    layer = "unet.down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_v"
+    down, up = torch.linspace(-1, 1, 128).view(2, 2, 32)
+    file = tmp_path / "lora.safetensors"
+    save_file({f"{layer}.lora_A.weight": down.clone(), f"{layer}.lora_B.weight": up.T.contiguous()}, file)
+    plain, old = engine.generate(base).images, packed(engine)
+    unet, graphs = weakref.ref(old.pop("UNet2DConditionModel")), len(graphs_of(engine))
+    gc.disable()  # a reference cycle would keep the old weights on the device beside the new
     try:
-        count, new = len(graphs_of(engine)), packed(engine)
-        assert unet() is None and len(graphs_of(engine)) < count + 4
+        engine.set_loras([str(file)])
+        changed = engine.generate(base).images
+        assert unet() is None and len(graphs_of(engine)) == graphs
     finally:
         gc.enable()
-    assert new.decoder is decoder and new.denoiser.conditioners[0].network is controlnet
-    engine.generate(base)
-    add_lora(engine.pipe.text_encoder)
-    assert packed(engine) != new and packed(engine).denoiser is new.denoiser
+    assert old.items() <= packed(engine).items()
+    assert error(changed, engine.generate(base, kernels=False).images) < 0.3 * error(changed, plain)
+    save_file({f"{layer}.lora_A.weight": 0 * down, f"{layer}.lora_B.weight": up.T.contiguous()}, file)
+    assert engine.generate(base).images == plain  # the file was rewritten under its name
 
 
-def test_converting_the_pipeline_frees_what_was_packed(place, engine, base):
-    expected = engine.generate(base).images
-    engine.pipe.to(place.device)  # which converts nothing
-    unet = weakref.ref(packed(engine).denoiser.unet)
-    assert len(graphs_of(engine)) > 3
-    dtype = engine.pipe.dtype
-    engine.pipe.to("cpu", torch.float64)
-    assert unet() is None and not any(map(len, engine._accelerator._graphs.values()))
-    engine.pipe.to(place.device, dtype)
-    assert engine.generate(base).images == expected
+def test_toggling_the_kernels_moves_and_packs_nothing(engine, base):
+    def state():
+        return packed(engine), graphs_of(engine).recordings, engine.model.pipe.unet.conv_in.weight.data_ptr()
+
+    pictures, warm = [engine.generate(base, kernels).images for kernels in (True, False)], state()
+    assert [engine.generate(base, kernels).images for kernels in (True, False)] == pictures
+    assert state() == warm
 
 
-@pytest.mark.parametrize("part", ["unet", "controlnet", "vae"])
-def test_the_fused_forwards_replay_and_notice_edits_at_once(place, scribble, part):
-    def picture():
-        options = {
-            "num_inference_steps": 2,
-            "guidance_scale": 3,
-            "generator": torch.Generator().manual_seed(0),
-        }
-        return on_diffusers_loop(pipe)("a house", scribble.resize((32, 32)), **options).images
-
-    pipe = sdfast.accelerate(place.pipe())
-    graphs = pipe.unet.forward.tracker.accelerator.graphs_for(pipe.device)
-    before = picture()
-    assert picture() == before and graphs.recordings == 3
-    edit_matrices(getattr(pipe, part))
-    after = picture()
-    sdfast.restore(pipe)
-    stock = picture()
-    assert error(after, stock) < 0.3 * error(before, stock)
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "torch"])
+def test_the_gpu_holds_each_weight_once_and_the_files_hold_the_rest(tiny_model, tmp_path, scribble, backend):
+    folder = tmp_path / "half"
+    Engine.load(tiny_model).model.pipe.save_pretrained(folder)
+    engine, request = Engine.load(folder, backend=backend), Request(scribble=scribble, size=64, steps=1)
+    engine.generate(request)
+    pipe, packs = engine.model.pipe, engine.card.packs.known
+    assert all(
+        weight.is_cpu for part in (pipe.unet, pipe.controlnet, pipe.vae) for weight in part.parameters()
+    )
+    assert 1 <= packs[pipe.unet].nbytes / sum(weight.nbytes for weight in pipe.unet.parameters()) < 1.3
+    file = folder / "unet" / "diffusion_pytorch_model.safetensors"
+    assert str(file) in Path("/proc/self/maps").read_text()
+    file.write_bytes(file.read_bytes())
+    with pytest.raises(SdfastError, match="overwritten while it was in use"):
+        engine.generate(request, kernels=False)
 
 
 def test_the_graph_cache_is_bounded(engine, base, monkeypatch):

@@ -100,7 +100,7 @@ def test_different_paintings_share_a_batch_and_a_graph(place):
     requests = [base, base.replace(image=IMAGE.rotate(90), mask=MASK.rotate(90))]
     for _ in range(2):
         engine.run([engine.prepare(base)] * 2)
-    graphs = engine._accelerator.graphs_for(engine._device)
+    graphs = engine._accelerator.graphs(engine._device)
     recordings, together = graphs.recordings, engine.run(list(map(engine.prepare, requests)))
     assert graphs.recordings == recordings
     for request, result in zip(requests, together, strict=True):

@@ -177,7 +177,7 @@ def test_a_use_set_up_after_accelerate_gives_stocks_result_and_says_what_stayed_
 ):
     use, reason = USES[name]
     pipe = sdfast.accelerate(place.pipe())
-    picture(pipe, image=PICTURE)  # so that its weights are packed and parked
+    picture(pipe, image=PICTURE)  # so that its weights are packed
     pipe, options = use(pipe)
     if name in ("text-to-image", "several-controlnets", "inpainting", "sd-2"):
         sdfast.accelerate(pipe)  # the use brought a pipeline or a network of its own
@@ -192,9 +192,7 @@ def test_a_use_set_up_after_accelerate_gives_stocks_result_and_says_what_stayed_
     stock, options = use(place.pipe())
     expected, tolerance = picture(stock, **options), 2e-4 if place.device == "cpu" else 0.03
     assert np.abs(np.array(ours) - expected).max() < tolerance < expected.std()
-    # The offloader keeps its own copy of the weights, in the order that it found them in.
-    rounding = tolerance if name == "sequential-offloading" else 0
-    assert np.abs(picture(sdfast.restore(pipe), **options) - expected).max() <= rounding
+    assert np.abs(picture(sdfast.restore(pipe), **options) - expected).max() == 0
 
 
 def test_an_accelerated_pipeline_saves_its_own_weights(place, tmp_path):

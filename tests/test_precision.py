@@ -9,11 +9,11 @@ from typer.testing import CliRunner
 import sdfast
 from sdfast import Engine, Request, SdfastError
 from sdfast.backends.operands import FP8_MAX, Conv, Epilogue, Linear, Norm
-from sdfast.backends.reference import Backend
-from sdfast.blocks import fp8
+from sdfast.backends.pytorch import TorchBackend
 from sdfast.cli.main import app
+from sdfast.networks import fp8
 
-OPS = Backend()
+OPS = TorchBackend()
 
 
 @pytest.fixture
@@ -89,7 +89,11 @@ def test_the_pipelines_own_call_has_the_precision_of_accelerate(make_pipe, fast,
 
     engine = Engine(make_pipe())
     engine.generate(fast)
-    pipe = engine.pipe if precision == "exact" else sdfast.accelerate(engine.pipe, precision=precision)
+    pipe = (
+        engine.model.pipe
+        if precision == "exact"
+        else sdfast.accelerate(engine.model.pipe, precision=precision)
+    )
     assert (np.abs(call(pipe) - call(make_pipe())).max() < 1e-3) == (precision == "exact")
 
 

@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 
 from sdfast import Engine, Request
 from sdfast.backends.operands import Epilogue, Linear
-from sdfast.backends.reference import Backend
+from sdfast.backends.protocol import Backend
+from sdfast.backends.pytorch import TorchBackend
 from sdfast.bench import profile
 from sdfast.bench.work import Work, counting
 from sdfast.cli.main import app
@@ -68,7 +69,7 @@ def test_work_on_the_vendors_kernels_is_counted_once_and_not_as_ours():
     with counting(backend) as counter:
         observers[0](SimpleNamespace(plan=(1,), flops=1000, bytes_moved=10))
         observers[0](SimpleNamespace(plan=None, flops=48, bytes_moved=104))
-        Backend().linear(torch.ones(2, 3), Linear(torch.ones(4, 3)))
+        TorchBackend().linear(torch.ones(2, 3), Linear(torch.ones(4, 3)))
     assert counter.total == Work(flops=1048, our_flops=1000, bytes_moved=114)
 
 
@@ -95,7 +96,7 @@ def test_the_bare_product_leaves_out_bias_and_epilogue():
     ops = pytest.importorskip("sdfast.bench.ops")
     x, layer = torch.randn(2, 3), Linear(torch.randn(4, 3), torch.randn(4))
     with ops._Products() as seen:
-        Backend().linear(x, layer, Epilogue(residual=torch.randn(2, 4)))
+        TorchBackend().linear(x, layer, Epilogue(residual=torch.randn(2, 4)))
     (product,) = seen.products
     torch.testing.assert_close(product(), x @ layer.weight.T)
 

@@ -43,7 +43,7 @@ def test_a_weight_that_would_overflow_is_refused():
 
 
 def test_every_token_of_a_long_prompt_is_kept_and_chunks_end_at_commas(engine):
-    tokenizer, text = engine.pipe.tokenizer, "a small red house, " * 50
+    tokenizer, text = engine.model.pipe.tokenizer, "a small red house, " * 50
     ids = tokenize(tokenizer, ["", text]).ids
     chunks = [
         [token for token in chunk if token not in tokenizer.all_special_ids] for chunk in ids[1].tolist()
@@ -63,19 +63,22 @@ def test_every_token_of_a_long_prompt_is_kept_and_chunks_end_at_commas(engine):
     ],
 )
 def test_break_starts_a_new_chunk(engine, text, sections):
-    whole, apart = tokenize(engine.pipe.tokenizer, [text]), tokenize(engine.pipe.tokenizer, sections)
+    whole, apart = (
+        tokenize(engine.model.pipe.tokenizer, [text]),
+        tokenize(engine.model.pipe.tokenizer, sections),
+    )
     assert torch.equal(whole.ids[0], apart.ids[:, 0])
     assert whole.weights is apart.weights is None or torch.equal(whole.weights[0], apart.weights[:, 0])
 
 
 def test_a_prompt_of_countless_chunks_is_refused(engine):
-    assert tokenize(engine.pipe.tokenizer, ["a BREAK " * 100]).ids.shape[1] == 100
+    assert tokenize(engine.model.pipe.tokenizer, ["a BREAK " * 100]).ids.shape[1] == 100
     with pytest.raises(SdfastError, match="at most 100 BREAKs"):
-        tokenize(engine.pipe.tokenizer, ["a BREAK " * 101])
+        tokenize(engine.model.pipe.tokenizer, ["a BREAK " * 101])
 
 
 def test_a_weight_scales_its_own_tokens_and_keeps_the_magnitude(engine):
-    hidden = tokenize(engine.pipe.tokenizer, ["a (b:2) c"]).embed(lambda ids: torch.ones(*ids.shape, 4))
+    hidden = tokenize(engine.model.pipe.tokenizer, ["a (b:2) c"]).embed(lambda ids: torch.ones(*ids.shape, 4))
     assert (hidden[0, :4, 0] / hidden[0, 0, 0]).tolist() == [1, 1, 2, 1]
     assert hidden.mean() == pytest.approx(1)
 

@@ -73,7 +73,7 @@ def test_long_and_weighted_requests_share_a_batch(engine, base):
 def test_weights_reach_both_encoders_and_the_first_chunk_is_pooled(engine, base):
     def encode(prompt):
         prompts = engine.model.read_prompts(base.replace(prompt=prompt, added_prompt=""))
-        return StockStages(engine.pipe).encode_prompts(prompts, None)
+        return StockStages(engine.model.pipe).encode_prompts(prompts, None)
 
     plain, long = encode("a red house"), encode("a (red:1.5) house BREAK a tree")
     assert long.tokens.shape == (2, 154, 96)
@@ -99,7 +99,7 @@ def test_a_union_controlnet_reads_a_scribble_in_a_graph(make_sdxl_pipe, place, b
     engine = Engine(with_union(make_sdxl_pipe(place.device, dtype), 6))
     request, tolerance = base.replace(count=2, strength=0.8), 1 if dtype == torch.float32 else 8
     options = {"control_image": engine.prepare(request).control, "controlnet_conditioning_scale": 0.8}
-    scribbled, depth = (call(engine.pipe, request, control_mode=mode, **options) for mode in (2, 1))
+    scribbled, depth = (call(engine.model.pipe, request, control_mode=mode, **options) for mode in (2, 1))
     fused = engine.generate(request)
     assert not fused.notices
     assert distance(fused.images[:1], scribbled) <= tolerance < distance(depth, scribbled)

@@ -67,8 +67,8 @@ def distance(first, second):
 
 def test_sdxl_loads_by_name_with_its_own_defaults_and_the_safe_vae(hub, pipe, base):
     engine = Engine.load("sdxl", device="cpu")
-    assert_same_weights(engine.pipe, pipe)
-    assert not engine.pipe.vae.config.force_upcast
+    assert_same_weights(engine.model.pipe, pipe)
+    assert not engine.model.pipe.vae.config.force_upcast
     assert not any(name.startswith(f"{STANDARD.base}/vae/diffusion") for name in hub.downloads)
     assert engine.model.defaults == {"size": 1024, "sampler": "euler", "steps": 30, "guidance": 5}
     assert distance(engine.generate(base), Engine(pipe).generate(base, kernels=False)) <= 1
@@ -76,8 +76,8 @@ def test_sdxl_loads_by_name_with_its_own_defaults_and_the_safe_vae(hub, pipe, ba
 
 def test_a_hub_id_gets_its_familys_controlnet_and_preset_and_sd15s_safety_checker(pipe, base):
     engine = Engine.load(STANDARD.base, preset="live", safety_checker=True, device="cpu")
-    assert isinstance(engine.pipe.vae, AutoencoderTiny)
-    assert engine.pipe.unet.get_submodule(CROSS_ATTENTION).active_adapters
+    assert isinstance(engine.model.pipe.vae, AutoencoderTiny)
+    assert engine.model.pipe.unet.get_submodule(CROSS_ATTENTION).active_adapters
     assert engine.model.labels["ControlNet"] == "controlnet-scribble-sdxl-1.0"
     result = engine.generate(base)
     assert (result.request.sampler, result.request.schedule, result.request.guidance) == (
@@ -95,12 +95,12 @@ def test_single_files_load_every_weight_and_may_predict_velocity(hub, pipe, base
     engine = Engine.load(
         tmp_path / "dream.safetensors", controlnet=tmp_path / "lines.safetensors", device="cpu"
     )
-    assert_same_weights(engine.pipe, pipe)
+    assert_same_weights(engine.model.pipe, pipe)
     assert not any(name.endswith(".safetensors") for name in hub.downloads)
-    assert engine.pipe.vae.config.force_upcast and engine.model.defaults["size"] == 1024
+    assert engine.model.pipe.vae.config.force_upcast and engine.model.defaults["size"] == 1024
 
-    config = engine.pipe.scheduler.config
-    assert config.prediction_type == "v_prediction" and engine.pipe.scheduler.alphas_cumprod[-1] == 0
+    config = engine.model.pipe.scheduler.config
+    assert config.prediction_type == "v_prediction" and engine.model.pipe.scheduler.alphas_cumprod[-1] == 0
     for sampler in SAMPLERS:
         schedule = make_schedule(config, Sampling(sampler, 5))
         assert schedule.timesteps[0] == 999 and schedule.weights.isfinite().all(), sampler
@@ -156,7 +156,7 @@ def test_loras_and_embeddings_reach_both_text_encoders(pipe, base, tmp_path):
         adapted = [
             (role, name.removeprefix("text_model."))
             for role in NETWORKS
-            for name, module in getattr(engine.pipe, role).named_modules()
+            for name, module in getattr(engine.model.pipe, role).named_modules()
             if hasattr(module, "lora_A")
         ]
         assert adapted == [("unet", CROSS_ATTENTION), ("text_encoder", layer), ("text_encoder_2", layer)]

@@ -1,30 +1,38 @@
 """Strips, the low-memory mode, and caps on a card's memory."""
 
 import gc
+import math
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 
-from sdfast import Engine, Request
-from sdfast.backends import strips
-from sdfast.backends.reference import Backend
-from sdfast.blocks import vae
-from sdfast.blocks.packing import Packer
+from sdfast import Engine, Request, memory
+from sdfast.backends import create_backend, offloading, strips
+from sdfast.backends.pytorch import TorchBackend
+from sdfast.errors import OutOfMemory
+from sdfast.memory import MARGIN, Needs, Plan, plan_memory
 from sdfast.models.random.weights import random_taesd
+from sdfast.networks import vae
+from sdfast.readers.pipeline import read
+from sdfast.sampling.loop import Denoiser
 
 
 @pytest.mark.parametrize("kind", [vae.Encoder, vae.Decoder, vae.TinyEncoder, vae.TinyDecoder])
 def test_strips_give_what_the_whole_image_gives(make_pipe, monkeypatch, kind):
     model = random_taesd("cpu", torch.float32, "cpu") if issubclass(kind, vae.TinyCoder) else make_pipe().vae
     encodes = "Encoder" in kind.__name__
-    coder = kind(model.encoder if encodes else model.decoder, Packer(Backend()))
+    coder = (reading := read(model.encoder if encodes else model.decoder)).pack(
+        reading.weights(model.device), TorchBackend(), "exact"
+    )
     x = torch.randn((1, 56, 16, 3) if encodes else (1, 7, 2, 4), generator=torch.Generator().manual_seed(0))
     x += torch.linspace(-2, 2, x.shape[1])[:, None, None]  # so that no strip's statistics are the image's
     monkeypatch.setattr(strips, "STRIP_ELEMENTS", 3000)
     with torch.no_grad():
-        whole, by_strips = (coder.forward(ops, x) for ops in (Backend(), strips.Strips(Backend(), x.device)))
+        whole, by_strips = (
+            coder.forward(ops, x) for ops in (TorchBackend(), strips.Strips(TorchBackend(), x.device))
+        )
     assert (by_strips - whole).abs().max() < 1e-3 * whole.std()
 
 
@@ -42,6 +50,66 @@ def test_a_decoder_that_runs_out_of_memory_goes_by_strips_and_says_so(make_pipe,
     result = engine.generate(request)
     assert abs(np.array(result.images, int) - np.array(expected, int)).max() <= 1
     assert ["in strips" in notice for notice in result.notices] == [True]
+
+
+GIB = 1 << 30
+JOB = Needs(images=8, step=GIB // 4, coding=GIB, denoiser=3 * GIB, vae=GIB // 4, encoders=GIB, idle=4 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "plan"),
+    [
+        (13, Plan(8)),
+        (9, Plan(8, idle_stays=False)),
+        (7.25, Plan(8, "direct", idle_stays=False)),
+        (6.5, Plan(4, "direct", idle_stays=False)),
+        (5.25, Plan(1, "alone", idle_stays=False)),
+        (4.75, Plan(2, "direct", encoders_stay=False, idle_stays=False)),
+        (3.75, Plan(1, "strips", encoders_stay=False, idle_stays=False)),
+        (2, Plan(1, "strips", 1.5 * GIB, encoders_stay=False, idle_stays=False)),
+        (0, Plan(0, "strips", 0, encoders_stay=False, idle_stays=False)),
+    ],
+)
+def test_a_smaller_budget_gives_up_what_costs_least_time_first(gibibytes, plan):
+    assert plan_memory(JOB, MARGIN + int(gibibytes * GIB)) == plan
+
+
+def test_the_plan_needs_no_error_and_its_notice_ends_with_the_shortage(make_pipe, scribble, monkeypatch):
+    engine, request = Engine(make_pipe()), Request(scribble=scribble, size=64, steps=1, seed=1, count=3)
+    expected, batches, start = engine.generate(request).images, [], Denoiser.start
+    monkeypatch.setattr(
+        Denoiser, "start", lambda *given: batches.append(len(given[1].specs)) or start(*given)
+    )
+    with monkeypatch.context() as short:
+        short.setattr(memory, "measure", lambda *_: memory.Budget(MARGIN + 2_000_000, 0))
+        result = engine.generate(request)
+        assert abs(np.array(result.images, int) - np.array(expected, int)).max() <= 1
+        assert batches == [1, 1, 1] and ["in strips" in notice for notice in result.notices] == [True]
+        short.setattr(memory, "measure", lambda *_: memory.Budget(1000, 0))
+        with pytest.raises(OutOfMemory, match="at 64x64"):
+            engine.generate(request)
+    assert not engine.generate(request).notices and batches[3:] == [3]
+
+
+@pytest.mark.gpu
+def test_offloading_goes_on_unpinned_where_pinning_is_refused(make_pipe, monkeypatch):
+    unet, ops = (
+        make_pipe("cuda", torch.float16).unet,
+        create_backend(None, torch.device("cuda", 0), torch.float16),
+    )
+    reading, inputs = (
+        read(unet),
+        [torch.randn(shape).to(unet.device, unet.dtype) for shape in [(1, 8, 8, 4), (1, 128), (1, 77, 32)]],
+    )
+    whole, pinned = (
+        reading.pack(reading.weights(unet.device), ops, "exact", room=room, pin=True)
+        for room in (math.inf, 0)
+    )
+    monkeypatch.setattr(offloading, "_pin", lambda *_: False)
+    unpinned = reading.pack(reading.weights(unet.device), ops, "exact", room=0, pin=True)
+    assert pinned.capturable and not unpinned.capturable and unpinned.conv_in.weight.is_cpu
+    expected = whole.forward(whole.ops, *inputs)
+    assert all(torch.equal(each.forward(each.ops, *inputs), expected) for each in (pinned, unpinned))
 
 
 @contextmanager

@@ -7,13 +7,13 @@ import torch
 from diffusers import UNet2DConditionModel
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.resnet import ResnetBlock2D
-from loops import on_diffusers_loop
+from loops import on_diffusers_loop, stock
 from peft import LoraConfig
 from PIL import Image
-from recording import Parking
+from safetensors.torch import load_file, save_file
 
 import sdfast
-from sdfast.adapter.swap import stock
+from sdfast import memory
 
 CONTROL = Image.effect_mandelbrot((40, 56), (-2, -1.5, 1, 1.5), 20).convert("RGB")
 
@@ -26,7 +26,7 @@ def picture(pipe, **options):
 
 def assert_matches_stock(pipe, **options):
     fused = picture(pipe, **options)
-    with stock(pipe):
+    with stock():
         torch.testing.assert_close(fused, picture(pipe, **options), atol=2e-4, rtol=0)
     return fused
 
@@ -43,8 +43,7 @@ def add_lora(pipe, name="style", **options):
 
 
 @pytest.fixture
-def pipe(make_pipe, monkeypatch):
-    Parking(monkeypatch)
+def pipe(make_pipe):
     return sdfast.accelerate(make_pipe())
 
 
@@ -68,14 +67,20 @@ def test_restore_gives_back_the_stock_bits(make_pipe):
     assert all(parameter.is_contiguous() for parameter in pipe.unet.parameters())
 
 
-def test_a_state_dict_keeps_its_values_while_weights_are_reordered(make_pipe):
+def test_the_users_tensors_stay_as_they_lie_and_can_be_saved(make_pipe, tmp_path):
+    def layout():
+        return [
+            (x.data_ptr(), x.stride(), x._version)
+            for part in (pipe.unet, pipe.vae)
+            for x in part.parameters()
+        ]
+
     pipe = make_pipe()
-    before = pipe.unet.state_dict()
+    before = layout()
     picture(sdfast.accelerate(pipe))
-    during = pipe.unet.state_dict()
-    sdfast.restore(pipe)
-    for views in (before, during):
-        torch.testing.assert_close(views, pipe.unet.state_dict(), atol=0, rtol=0)
+    assert layout() == before
+    save_file(pipe.unet.state_dict(), tmp_path / "unet")
+    torch.testing.assert_close(load_file(tmp_path / "unet"), make_pipe().unet.state_dict(), atol=0, rtol=0)
 
 
 def test_a_lora_loaded_before_takes_effect(make_pipe):
@@ -215,7 +220,42 @@ def test_a_unet_in_the_style_of_sdxl(pipe, caplog):
 def test_refusals_name_their_cause(make_pipe):
     with pytest.raises(sdfast.SdfastError, match="no uncompiled UNet"):
         sdfast.accelerate(object())
+    with pytest.raises(sdfast.SdfastError, match="pass the whole pipeline"):
+        sdfast.accelerate(make_pipe().unet)
     with pytest.raises(sdfast.SdfastError, match="unknown backend 'tpu'"):
         sdfast.accelerate(make_pipe(), backend="tpu")
     with pytest.raises(sdfast.SdfastError, match="not on an NVIDIA GPU"):
         sdfast.accelerate(make_pipe(), backend="cuda")
+
+
+def test_status_names_what_stays_stock_for_as_long_as_it_does(make_pipe):
+    pipe = make_pipe()
+    assert str(sdfast.status(pipe)) == "Not accelerated."
+    everything = sdfast.status(sdfast.accelerate(pipe))
+    assert everything.packed == ["unet", "controlnet", "vae.encoder", "vae.decoder"] and not everything.stock
+    hook = pipe.controlnet.mid_block.resnets[0].register_forward_hook(lambda *_: None)
+    pipe.enable_freeu(0.9, 0.2, 1.5, 1.6)
+    assert sdfast.status(pipe).stock == {
+        "unet": "FreeU",
+        "controlnet:mid_block.resnets.0": "hooked ResnetBlock2D",
+    }
+    assert "On stock code: unet (FreeU).\nOn stock code: 1 of the blocks of controlnet" in str(
+        sdfast.status(pipe)
+    )
+    hook.remove()
+    pipe.disable_freeu()
+    assert sdfast.status(pipe) == everything
+
+
+def test_it_packs_as_much_as_fits_and_the_rest_when_memory_returns(pipe, monkeypatch, caplog):
+    with monkeypatch.context() as short:
+        short.setattr(memory, "_ROOM_STEP", 1)
+        short.setattr(memory, "measure", lambda *_: memory.Budget(memory.MARGIN + 2_500_000, 0))
+        assert_matches_stock(pipe)
+        left_out = [name for name in sdfast.status(pipe).stock if name.startswith("unet:")]
+        assert 0 < len(left_out) < len(pipe.unet._apply.snapshot.reading.copied_bytes)
+        assert "do not fit in memory" in caplog.text
+    with monkeypatch.context() as roomy:
+        roomy.setattr(memory, "_ROOM_STEP", 1)
+        assert_matches_stock(pipe)
+    assert not sdfast.status(pipe).stock

@@ -74,7 +74,7 @@ def compare_rates(options: argparse.Namespace, scratch: Path) -> None:
         sys.exit(f"only {tally.made} of {options.jobs} pictures were made")
 
     width, height = jobs[0].control.size
-    print(f"{options.model} on {engine.pipe.device}, {width}x{height}, {jobs[0].request.steps} steps")
+    print(f"{options.model} on {engine.model.device}, {width}x{height}, {jobs[0].request.steps} steps")
     print(f"engine alone, batches of {size}: {alone:.2f} pictures/s")
     print(f"{options.jobs} jobs from disk to disk: {whole:.2f} pictures/s")
     print(f"ratio: {whole / alone:.1%} (target {TARGET:.0%})")

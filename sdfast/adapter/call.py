@@ -2,31 +2,35 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import AutoencoderKL, AutoencoderTiny, StableDiffusionXLPipeline
+from diffusers.callbacks import MultiPipelineCallbacks, PipelineCallback
 from diffusers.image_processor import VaeImageProcessor
 from diffusers.pipelines.stable_diffusion import StableDiffusionPipelineOutput
 from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import retrieve_timesteps
 from diffusers.pipelines.stable_diffusion_xl.pipeline_output import StableDiffusionXLPipelineOutput
-from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from sdfast.adapter.accelerator import Accelerator
-from sdfast.blocks.packing import has_hooks, require
+from sdfast.adapter.forwards import FusedForward, step_bytes
+from sdfast.adapter.stepping import Stepping
+from sdfast.adapter.tracker import Tracker, look_for_edits, tracker_of
 from sdfast.inputs.prompts.tokens import Prompts, Tokens
-from sdfast.models.family import SDXL, Text, family_of
+from sdfast.models.family import FAMILIES, Text, family_of
 from sdfast.models.pipeline import own_controlnets
 from sdfast.models.upcast import needs_upcast
+from sdfast.readers.modules import has_hooks, is_hooked, require
 from sdfast.sampling.decode import to_images, unscale_latents
 from sdfast.sampling.loop import Denoiser
-from sdfast.sampling.packed import Owner, PackedStages
+from sdfast.sampling.packed import PackedStages
 from sdfast.sampling.schedule import Sampling
-from sdfast.sampling.scheduler import SchedulerSampler
 from sdfast.sampling.spec import Batch, Control, ImageSpec
 
+_PIPELINES = {
+    f"{family.pipeline}{kind}Pipeline" for family in FAMILIES.values() for kind in ("", "ControlNet")
+}
 # With one of these, the pipeline encodes the prompts itself.
 _TEXT_OPTIONS = (
     *("prompt_2", "negative_prompt_2", "clip_skip"),
@@ -39,6 +43,7 @@ _ORDINARY = {
     *("image", "guess_mode", *_CONTROL_OPTIONS),
     *("width", "height", "latents", "generator", "guidance_scale"),
     *("num_inference_steps", "timesteps", "sigmas", "eta", "output_type", "return_dict"),
+    *("callback_on_step_end", "callback_on_step_end_tensor_inputs"),
 }
 
 # We skip these methods or call them otherwise than the pipeline does, so they must be its own.
@@ -46,9 +51,10 @@ _BYPASSED = {"check_inputs", "encode_prompt", "prepare_image", "prepare_latents"
 
 
 class OrdinaryCall:
-    """Raises Unsupported before the first step if the call is not ordinary, and leaves `given` fit to use."""
+    """Raises Unsupported if the call is not ordinary, before it draws any noise."""
 
     def __init__(self, pipe: Any, given: inspect.BoundArguments, accelerator: Accelerator) -> None:
+        require(type(pipe).__name__ in _PIPELINES, "only text-to-image pipelines have another")
         defaults = {name: each.default for name, each in given.signature.parameters.items()}
         unusual = [
             name
@@ -56,7 +62,7 @@ class OrdinaryCall:
             if name not in _ORDINARY and (type(value) is not type(defaults[name]) or value != defaults[name])
         ]
         require(not unusual, f"it passes {', '.join(unusual)}")
-        self._pipe, self._given, self._accelerator = pipe, given, accelerator
+        self._pipe, self._accelerator = pipe, accelerator
         self._values = defaults | given.arguments
         self._family, self._controlnets = family_of(pipe), own_controlnets(pipe)
         self._guided = self._values["guidance_scale"] > 1
@@ -65,25 +71,54 @@ class OrdinaryCall:
     def run(self) -> Any:
         self._check_pipeline()
         self._check_arguments()
-        pipe, accelerator = self._pipe, self._accelerator
-        model = accelerator.packed_model(pipe)
-        require(model.denoiser, "a network stays on stock code")
-        assert model.denoiser is not None
-        require(not model.denoiser.fallbacks, "some layers stay on stock code")
-        graphs = accelerator.graphs_for(model.denoiser.device)
-        stages = PackedStages(pipe, model, graphs, Owner(accelerator.report, accelerator.make_room))
-        steps = {name: self._values[name] for name in ("num_inference_steps", "timesteps", "sigmas")}
-        retrieve_timesteps(pipe.scheduler, device=model.denoiser.device, **steps)  # it waits for the GPU
+        pipe, accelerator, values = self._pipe, self._accelerator, self._values
+        trackers, device = (
+            list(map(self._tracker, (pipe.unet, *self._controlnets))),
+            next(pipe.unet.parameters()).device,
+        )
+        others = (pipe.vae.decoder, *(getattr(pipe, name) for name in self._family.text_encoders))
+        look_for_edits([*trackers, *filter(None, map(tracker_of, filter(None, others)))])
+        steps = {name: values[name] for name in ("num_inference_steps", "timesteps", "sigmas")}
+        retrieve_timesteps(pipe.scheduler, device=device, **steps)  # it waits for the GPU
         require(len(pipe.scheduler.timesteps), "it has no steps")
-        with graphs.streams.working():
-            batch = self._batch(self._encode_prompts(stages))
-            return self._output(self._denoise(model.denoiser, batch))
+        with accelerator.graphs(device).streams.working():
+            batch = self._batch(accelerator.guarded(lambda: self._encode_prompts(device)))
+            denoisers = [accelerator.guarded(lambda: self._denoiser(trackers, batch))]
+            latents = self._first_latents(batch, device)
+            if isinstance(pipe, diffusers.StableDiffusionXLPipeline) and hasattr(
+                pipe.scheduler, "set_begin_index"
+            ):
+                pipe.scheduler.set_begin_index(0)  # as that pipeline alone does
+            # It is handed over, so that its memory is free if a callback makes it out of date.
+            return self._output(
+                Stepping(pipe, values, batch, accelerator, trackers).run(denoisers.pop, latents)
+            )
+
+    def _tracker(self, module: Any) -> Tracker:
+        tracker, name = tracker_of(module), type(module).__name__
+        require(tracker and tracker.accelerator is self._accelerator, f"{name} was not accelerated with it")
+        require(
+            isinstance(vars(module).get("forward"), FusedForward) and not has_hooks(module),
+            f"{name} is hooked",
+        )
+        assert tracker is not None
+        tracker.stock_reason = None
+        return tracker
+
+    def _denoiser(self, trackers: list[Tracker], batch: Batch) -> Denoiser:
+        latents = len(batch.text.tokens) * batch.size[0] * batch.size[1] // self._pipe.vae_scale_factor**2
+        unet, *others = networks = [
+            tracker.network(working=step_bytes(tracker, latents)) for tracker in trackers
+        ]
+        require(not any(network.hosts_blocks for network in networks), "some layers stay on stock code")
+        return self._accelerator.denoisers(unet.device).of(unet, dict(enumerate(others)))
 
     def _check_pipeline(self) -> None:
         pipe = self._pipe
         require(not any(map(torch.is_autocast_enabled, ("cuda", "cpu"))), "autocast is on")
         require(pipe.unet.encoder_hid_proj is None, "the UNet has an IP-Adapter")
-        require(type(pipe.vae) in (AutoencoderKL, AutoencoderTiny), "an unknown VAE")
+        require(not pipe.unet.config.time_cond_proj_dim, "the UNet embeds its guidance")
+        require(type(pipe.vae) in (diffusers.AutoencoderKL, diffusers.AutoencoderTiny), "an unknown VAE")
         require(not (needs_upcast(pipe) and pipe.vae.config.force_upcast), "the VAE has to be upcast")
         require(not (self._controlnets and has_hooks(pipe.controlnet)), "the ControlNet is hooked")
         require(hasattr(pipe.scheduler, "scale_model_input"), "an unknown kind of scheduler")
@@ -93,6 +128,12 @@ class OrdinaryCall:
     def _check_arguments(self) -> None:
         """Fills them in as the pipeline does, and raises its own errors."""
         pipe, values = self._pipe, self._values
+        if isinstance(callback := values["callback_on_step_end"], PipelineCallback | MultiPipelineCallbacks):
+            values["callback_on_step_end_tensor_inputs"] = callback.tensor_inputs
+        values["callback_on_step_end_tensor_inputs"] = read = (
+            values["callback_on_step_end_tensor_inputs"] or []
+        )
+        require(not callback or set(read) <= {"latents"}, "its callback reads more than the latents")
         if self._controlnets:
             several = hasattr(pipe.controlnet, "nets")
             for name in _CONTROL_OPTIONS[0 if several else 1 :]:
@@ -108,24 +149,27 @@ class OrdinaryCall:
         pipe._guidance_scale, pipe._clip_skip = values["guidance_scale"], values["clip_skip"]
         pipe._cross_attention_kwargs, pipe._interrupt = None, False
 
-    def _encode_prompts(self, stages: PackedStages) -> Text:
-        count = self._values["num_images_per_prompt"]
-        if (prompts := self._plain_prompts(stages)) is None:
-            known = {"device": stages.graphs.streams.device, "do_classifier_free_guidance": self._guided}
+    def _encode_prompts(self, device: torch.device) -> Text:
+        pipe, count = self._pipe, self._values["num_images_per_prompt"]
+        if (prompts := self._plain_prompts()) is None:
+            known = {"device": device, "do_classifier_free_guidance": self._guided}
             parts = _call_by_name(self._pipe.encode_prompt, self._values | known)
             pairs = zip(parts[::2], parts[1::2], strict=True)
             return Text(*(torch.cat([negative] * self._guided + [positive]) for positive, negative in pairs))
+        encoders = {name: getattr(pipe, name)._apply.text_encoder() for name in self._family.text_encoders}
+        stages = PackedStages(pipe, device, self._accelerator.graphs(device), encoders, None)
         texts = [stages.encode_prompts(each, None) for each in prompts]
         return Text.join([text for text in texts for _ in range(count)])
 
-    def _plain_prompts(self, stages: PackedStages) -> list[Prompts] | None:
+    def _plain_prompts(self) -> list[Prompts] | None:
         """Each prompt with its negative one, if the text encoders' graphs can do all that is asked."""
         pipe, prompt, negative = self._pipe, self._values["prompt"], self._values["negative_prompt"]
-        encoders = stages.model.text.values()
+        encoders = [getattr(pipe, name) for name in self._family.text_encoders]
         if (
             any(self._values.get(name) is not None for name in _TEXT_OPTIONS)
             or not (negative is None or type(negative) is type(prompt))
-            or any(not each or getattr(each.model.config, "use_attention_mask", False) for each in encoders)
+            or not all(each and tracker_of(each) and not is_hooked(each) for each in encoders)
+            or any(getattr(each.config, "use_attention_mask", False) for each in encoders)
         ):
             return None
         positives = [prompt] if isinstance(prompt, str) else prompt
@@ -176,45 +220,24 @@ class OrdinaryCall:
             controls.append([control for control in each for _ in range(count // len(each))])
         return controls
 
-    def _denoise(self, denoiser: Denoiser, batch: Batch) -> Tensor:
-        pipe, values = self._pipe, self._values
-        options = pipe.prepare_extra_step_kwargs(values["generator"], values["eta"])
-        sampler = SchedulerSampler(
-            pipe.scheduler, self._first_latents(denoiser, batch), values["guidance_scale"], options
-        )
-        if isinstance(pipe, StableDiffusionXLPipeline) and hasattr(pipe.scheduler, "set_begin_index"):
-            pipe.scheduler.set_begin_index(0)  # as that pipeline alone does
-        pipe._num_timesteps = len(sampler.timesteps)
-
-        def progress(done: int, total: int) -> None:
-            bar.update()
-            if pipe.interrupt:
-                raise _Interrupted
-
-        with pipe.progress_bar(total=len(sampler.timesteps)) as bar, suppress(_Interrupted):
-            denoiser(batch, sampler, progress)
-        return sampler.latents.contiguous()
-
-    def _first_latents(self, denoiser: Denoiser, batch: Batch) -> Tensor:
+    def _first_latents(self, batch: Batch, device: torch.device) -> Tensor:
         pipe, noise, generator = self._pipe, self._values["latents"], self._values["generator"]
-        (width, height), scale = batch.size, pipe.vae_scale_factor
+        (width, height), scale, dtype = batch.size, pipe.vae_scale_factor, batch.text.tokens.dtype
         count, channels = len(batch.specs), pipe.unet.config.in_channels
-        shape, place = (count, channels, height // scale, width // scale), (denoiser.dtype, denoiser.device)
-        require(not isinstance(generator, list) or len(generator) == count, "another number of generators")
-        if noise is None:  # should the kernels fail, diffusers' loop starts from this same draw
-            noise = randn_tensor(shape, generator, denoiser.device, denoiser.dtype)
-            self._given.arguments["latents"] = noise
-        require((noise.shape, noise.dtype) == (shape, denoiser.dtype), "latents of another shape or type")
-        return pipe.prepare_latents(count, channels, height, width, *place, generator, noise)
+        shape = count, channels, height // scale, width // scale
+        require(
+            noise is None or (noise.shape, noise.dtype) == (shape, dtype), "latents of another shape or type"
+        )
+        return pipe.prepare_latents(count, channels, height, width, dtype, device, generator, noise)
 
     def _output(self, latents: Tensor) -> Any:
         pipe, kind, processor = self._pipe, self._values["output_type"], self._pipe.image_processor
         images: Any = latents
-        flags = None
+        flags, checks_safety = None, hasattr(pipe, "run_safety_checker")
         if kind != "latent":
             unscaled = unscale_latents(pipe, latents).to(next(pipe.vae.parameters()).dtype)
             pixels = pipe.vae.decode(unscaled, return_dict=False)[0]
-            if self._family is not SDXL:
+            if checks_safety:
                 pixels, flags = pipe.run_safety_checker(pixels, latents.device, latents.dtype)
             elif pipe.watermark is not None:
                 pixels = pipe.watermark.apply_watermark(pixels)
@@ -224,15 +247,11 @@ class OrdinaryCall:
             else:
                 scaled = None if flags is None else [not flag for flag in flags]
                 images = processor.postprocess(pixels, kind, scaled)
-        if self._family is SDXL:
+        if not checks_safety:
             return StableDiffusionXLPipelineOutput(images) if self._values["return_dict"] else (images,)
         return (
             StableDiffusionPipelineOutput(images, flags) if self._values["return_dict"] else (images, flags)
         )
-
-
-class _Interrupted(Exception):
-    """Someone set the pipeline's `_interrupt`, so the latents are decoded as they are."""
 
 
 def _call_by_name(method: Callable[..., Any], values: Mapping[str, Any]) -> Any:

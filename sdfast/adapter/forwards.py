@@ -10,12 +10,12 @@ from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from sdfast import memory
 from sdfast.adapter.tracker import Tracker
-from sdfast.backends.reference import channels_first, channels_last
-from sdfast.blocks.packing import Unsupported, require
-from sdfast.errors import KernelError
+from sdfast.backends.layout import channels_first, channels_last
 from sdfast.models.upcast import in_float32
-from sdfast.sampling.packed import Owner, code_images
+from sdfast.networks.coding import IN_STRIPS, code_images
+from sdfast.readers.modules import Unsupported, require
 
 _signature = cache(inspect.signature)
 
@@ -36,19 +36,17 @@ class FusedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracker = self.tracker
-        if tracker.stands_aside:
-            return self.run_stock(*args, **kwargs)
         _, *given = _signature(type(tracker.module).forward).bind(None, *args, **kwargs).arguments.items()
         try:
             require(not torch.is_grad_enabled(), "gradients are enabled")
             require(not (given[0][1].is_cuda and torch.is_autocast_enabled()), "autocast is on")
-            return self.run(**{name: value for name, value in given if value is not None})
+            tracker.stock_reason = None
+            return tracker.accelerator.guarded(
+                lambda: self.run(**{name: x for name, x in given if x is not None})
+            )
         except Unsupported as reason:
-            tracker.accelerator.report(f"{type(tracker.module).__name__} runs on stock code: {reason}")
-        except KernelError as error:
-            tracker.accelerator.do_without_kernels(error)
-            return self(*args, **kwargs)
-        tracker.keep_originals()
+            tracker.stock_reason = str(reason)
+            tracker.accelerator.log(f"{type(tracker.module).__name__} runs on stock code: {reason}")
         return self.run_stock(*args, **kwargs)
 
     def run_stock(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,14 +55,33 @@ class FusedForward:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def _network(self, cross_attention_kwargs: dict[str, Any] | None, others: dict[str, Any]) -> Any:
-        options = dict(cross_attention_kwargs or {})
-        lora_scale = options.pop("scale", 1.0)
-        require(not (options or others), f"the call passes {', '.join([*options, *others])}")
-        return self.tracker.network(lora_scale)
+    def _network(
+        self, others: dict[str, Any], options: dict[str, Any] | None = None, working: int = 0
+    ) -> Any:
+        """`others` are arguments that we do not know, and `options` the call's `cross_attention_kwargs`."""
+        unknown = [name for name in (*(options or ()), *others) if name != "scale"]
+        require(not unknown, f"the call passes {', '.join(unknown)}")
+        return self.tracker.network((options or {}).get("scale", 1.0), working)
 
     def _run(self, network: Any, **inputs: Any) -> Any:
-        return self.tracker.accelerator.graphs_for(network.device).run(network.forward, **inputs)
+        return self.tracker.accelerator.graphs(network.device).run(network.forward, **inputs)
+
+
+def step_bytes(tracker: Tracker, latents: int) -> int:
+    """The working memory of a step on so many latent pixels. Blocks that do not fit run on stock code."""
+    return memory.step_bytes(
+        latents, tracker.module.config.block_out_channels[0], tracker.module.conv_in.weight.dtype, False
+    )
+
+
+def _time(
+    network: Any, timestep: Tensor | float, added: dict[str, Any] | None, condition: Tensor | None = None
+) -> Tensor:
+    require(
+        not network.add_embedding or (added or {}).keys() >= {"text_embeds", "time_ids"},
+        "no pooled text and sizes",
+    )
+    return network.embed_time(torch.as_tensor(timestep, device=network.device).flatten(), added, condition)
 
 
 class UNetForward(FusedForward):
@@ -85,17 +102,37 @@ class UNetForward(FusedForward):
         require(bool(residuals) == (mid_block_additional_residual is not None), "an adapter's residuals")
         if mid_block_additional_residual is not None:
             residuals.append(mid_block_additional_residual)
-        network = self._network(cross_attention_kwargs, others)
+        network = self._network(
+            others, cross_attention_kwargs, step_bytes(self.tracker, sample[:, 0].numel())
+        )
         output = self._run(
             network,
             latents=channels_last(sample),
-            time=network.add_to_time(network.embed_time(timestep, timestep_cond), added_cond_kwargs),
+            time=_time(network, timestep, added_cond_kwargs, timestep_cond),
             text=encoder_hidden_states.contiguous(),
             residuals=[channels_last(residual) for residual in residuals],
-            adapter=network.adapter_inputs(added_cond_kwargs),
+            image_prompt=self._image_prompt(network, added_cond_kwargs or {}),
         )
         output = channels_first(output).contiguous()
         return UNet2DConditionOutput(sample=output) if return_dict else (output,)
+
+    def _image_prompt(self, network: Any, added: dict[str, Any]) -> Tensor | None:
+        """From an IP-Adapter that is in the UNet."""
+        unet = self.tracker.module
+        projection: Any = self.tracker.snapshot and self.tracker.snapshot.image_prompt
+        if unet.encoder_hid_proj is None:
+            return None
+        require("image_embeds" in added, "an IP-Adapter with no image")
+        require(projection, "an IP-Adapter beside layers that stay stock")
+        scales = [unet.get_submodule(each.name).processor.scale[0] for each in network.cross_attentions]
+        require(
+            all(isinstance(scale, int | float) for scale in scales), "an IP-Adapter's scale for each image"
+        )
+        (tokens,) = unet.encoder_hid_proj(added["image_embeds"])
+        strengths = torch.tensor(scales, dtype=torch.float32)[:, None].to(network.device)
+        return self.tracker.accelerator.graphs(network.device).run(
+            projection.forward, tokens=tokens.flatten(1, 2), scales=strengths
+        )
 
 
 class ControlNetForward(FusedForward):
@@ -113,13 +150,15 @@ class ControlNetForward(FusedForward):
         hint_options: dict[str, Any] | None = None,
         **others: Any,
     ) -> Any:
-        network = self._network(cross_attention_kwargs, others)
+        network = self._network(
+            others, cross_attention_kwargs, step_bytes(self.tracker, sample[:, 0].numel())
+        )
         require(isinstance(conditioning_scale, int | float), "a tensor as the conditioning scale")
         scales = network.fade(guess_mode) * conditioning_scale
         outputs = self._run(
             network,
             latents=channels_last(sample),
-            time=network.add_to_time(network.embed_time(timestep), added_cond_kwargs),
+            time=_time(network, timestep, added_cond_kwargs),
             text=encoder_hidden_states.contiguous(),
             control=channels_last(controlnet_cond),
             scales=scales[:, None].repeat(1, len(sample)).to(sample.device),
@@ -163,20 +202,28 @@ class UnionForward(ControlNetForward):
 class CoderForward(FusedForward):
     def run(self, sample: Tensor | None = None, x: Tensor | None = None, **others: Any) -> Tensor:
         """TAESD calls its input `x`."""
-        network, images = self._network(None, others), x if sample is None else sample
+        coder, images, accelerator = (
+            self._network(others),
+            x if sample is None else sample,
+            self.tracker.accelerator,
+        )
         assert images is not None
-        accelerator = self.tracker.accelerator
-        owner = Owner(accelerator.report, accelerator.make_room)
-        return code_images(accelerator.graphs_for(network.device), network, images, owner).contiguous()
+        graphs, pixels = accelerator.graphs(coder.device), images[0, 0].numel() * coder.scale**2
+        coding = memory.vae_bytes(pixels, coder.widest, coder.dtype, coder.ops.name.startswith("cuda"))
+        mode = accelerator.vae_modes.get(
+            coding, coder.device, lambda: memory.vae_mode(coding, memory.measure(coder.device, graphs.pool))
+        )
+        accelerator.log(*[IN_STRIPS] * (mode == "strips"))
+        return code_images(graphs, coder, images, mode).contiguous()
 
-
-class RescaledCoderForward(CoderForward):
-    def run_stock(self, sample: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """The pipeline no longer upcasts this VAE, so that falls to us."""
-        if sample.dtype != torch.float16:
-            return self.stock_forward(sample, *args, **kwargs)
+    def run_stock(self, *args: Any, **kwargs: Any) -> Tensor:
+        """The pipeline no longer upcasts a VAE that overflows, so that falls to us."""
+        sample = args[0] if args else kwargs.get("sample")
+        if not (self.tracker.overflows and sample is not None and sample.dtype == torch.float16):
+            return self.stock_forward(*args, **kwargs)
+        kwargs.pop("sample", None)
         with in_float32(self.tracker.module):
-            return self.stock_forward(sample.float(), *args, **kwargs).half()
+            return self.stock_forward(sample.float(), *args[1:], **kwargs).half()
 
 
 class ViTForward(FusedForward):
@@ -193,7 +240,7 @@ class ViTForward(FusedForward):
         }
         options |= {name: value for name, value in (kwargs or {}).items() if value is not None}
         as_output = options.pop("return_dict", model.config.return_dict)
-        network = self._network(None, others | {name: on for name, on in options.items() if on is not False})
+        network = self._network(others | {name: on for name, on in options.items() if on is not False})
         require(not model.training, "it is in training mode")
         channels, height, width = pixel_values.shape[1:]
         known_size = interpolate_pos_encoding or (height, width) == tuple(embeddings.image_size)

@@ -1,127 +1,153 @@
-"""Keeps one module of a pipeline packed, through whatever its owner does to it."""
+"""Keeps one module of a pipeline packed, through whatever its owner does to it. It writes to no weight."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sdfast import memory
+from sdfast.adapter.accelerator import Accelerator
 from sdfast.adapter.watch import Watch
-from sdfast.blocks.network import Network
-from sdfast.blocks.originals import Originals
-from sdfast.blocks.packing import Packer, Unsupported, require
+from sdfast.backends.protocol import Backend
+from sdfast.networks.image_prompt import ImagePromptProjection
+from sdfast.readers.modules import Unsupported, require
+from sdfast.readers.pipeline import KINDS, Reading, read
+from sdfast.sampling.encoders import TextEncoder
 
-if TYPE_CHECKING:
-    from sdfast.adapter.accelerator import Accelerator
 
-Pack = Callable[[Any, Packer], Network]
+@dataclass
+class Snapshot:
+    """What was made of a module since it last changed."""
+
+    watch: Watch
+    reading: Reading | str  # or why it cannot be packed
+    network: Any = None
+    image_prompt: ImagePromptProjection | None = None
+    recipe: tuple[Backend, float] | None = None  # with the LoRAs' scale
+    left_out: frozenset[str] = frozenset()  # the blocks whose copies did not fit
+    copied: int = 0  # the bytes of the others'
+    rooms: memory.Plans[int] = field(default_factory=memory.Plans)
 
 
 class Tracker:
     """Set as the module's `_apply`, through which `.to()` and its kin all pass."""
 
-    def __init__(
-        self, module: Any, owner: Any, kind: Pack, accelerator: "Accelerator", always_exact: bool
-    ) -> None:
+    def __init__(self, module: Any, owner: Any, accelerator: Accelerator, overflows: bool = False) -> None:
         """`owner` is the part of the pipeline that holds the module, such as the VAE of a decoder."""
-        self.module, self.owner, self.kind, self.accelerator = module, owner, kind, accelerator
-        self.stands_aside = False  # for stock code
-        self._always_exact = always_exact
-        self._originals, self._parks = Originals(module), True
-        self._watch: Watch | None = None
-        self._packed: Network | str = ""  # or why the module cannot be packed
-        self._recipe: tuple[object, ...] = ()  # all that it was packed by
+        self.module, self.owner, self.accelerator, self.overflows = module, owner, accelerator, overflows
+        self.stock_reason: str | None = None  # why its last call ran on stock code
+        self.snapshot: Snapshot | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copied pipeline packs itself anew."""
-        return vars(self) | {"_watch": None, "_packed": ""}
+        return vars(self) | {"snapshot": None}
 
     def __call__(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        weight = next(self.module.parameters())
-        probe = weight.new_empty(2, 2, 2, 2)
-        if convert(probe) is not probe:
-            self.release()
+        probe = next(self.module.parameters()).new_empty(2, 2, 2, 2)
+        if convert(probe) is not probe:  # the old weights' memory should be free at once
+            self.drop()
         return type(self.module)._apply(self.module, convert, *args, **kwargs)
 
-    def network(self, lora_scale: float = 1.0, trusting: bool = False) -> Any:
-        """The module, packed: as it is now or, if `trusting`, as it was last seen. May raise Unsupported."""
+    @property
+    def backend(self) -> Backend:
+        weight = next(self.module.parameters())
+        return self.accelerator.backends.get(weight.device, weight.dtype)
+
+    def current(self) -> Snapshot:
+        """Of the module as it is now. May raise Unsupported."""
         require(not hasattr(self.owner, "_hf_hook"), "its weights are offloaded")
-        if (
-            self._watch is None
-            or self._recipe != self._recipe_for(lora_scale)
-            or (not trusting and self._watch.look())
-        ):
-            self._pack(lora_scale)
-        if isinstance(self._packed, str):
-            raise Unsupported(self._packed)
-        require(lora_scale == 1 or not self._packed.fallbacks, "a LoRA scale for layers that stay stock")
-        return self._packed
+        look_for_edits([self])
+        if self.snapshot is None:
+            packs = type(self.module) in KINDS
+            try:
+                reading: Reading | str = read(self.module, overflows=self.overflows) if packs else ""
+            except Unsupported as reason:
+                reading = str(reason)
+            self.snapshot = Snapshot(
+                Watch(self.module, self.backend if isinstance(reading, Reading) else None), reading
+            )
+            self.accelerator.trackers.add(self)
+        return self.snapshot
+
+    def text_encoder(self) -> TextEncoder:
+        snapshot = self.current()
+        snapshot.network = snapshot.network or TextEncoder(self.module, next(self.module.parameters()).device)
+        return snapshot.network
+
+    def network(self, lora_scale: float = 1.0, working: int = 0) -> Any:
+        """Packed as far as leaves so many bytes of `working` memory free. May raise Unsupported."""
+        now, ops, device = self.current(), self.backend, next(self.module.parameters()).device
+        if isinstance(reading := now.reading, str):
+            raise Unsupported(reading)
+        pool, sizes = self.accelerator.graphs(device).pool, reading.copied_bytes
+        room = now.rooms.get(
+            working, device, lambda: memory.measure(device, pool).free + now.copied - memory.MARGIN - working
+        )
+        suits = memory.worth_keeping(now.copied, max(room, 0)) or (not now.left_out and now.copied <= room)
+        if now.recipe != (ops, lora_scale) or not (suits or memory.left_out(sizes, room) == now.left_out):
+            self.accelerator.forget(
+                now.network
+            )  # first, so that the old and the new are never there together
+            now.network = now.image_prompt = now.recipe = None
+            now.left_out, weights = memory.left_out(sizes, room), reading.weights(device, lora_scale)
+            now.copied = sum(size for name, size in sizes.items() if name not in now.left_out)
+            with torch.inference_mode(next(self.module.parameters()).is_inference()), torch.no_grad():
+                now.network = reading.pack(weights, ops, self.accelerator.precision, now.left_out)
+                if "encoder_hid_proj" in reading.layers and not now.network.hosts_blocks:
+                    now.image_prompt = ImagePromptProjection(now.network, weights)
+            now.recipe, name = (ops, lora_scale), type(self.module).__name__
+            self.accelerator.log(*self.accelerator.backends.notices(device, now.network.dtype))
+            self.accelerator.log(
+                *(f"layers of {name} run on stock code: {reason}" for reason in self.stock_blocks.values())
+            )
+        require(lora_scale == 1 or not now.network.hosts_blocks, "a LoRA scale for layers that stay stock")
+        return now.network
 
     @property
-    def last_packed(self) -> Network | None:
-        return self._packed if isinstance(self._packed, Network) else None
-
-    def look_for_edits(self) -> bool | Tensor:
-        """Whether what was packed is out of date. Reading the answer may wait for the device."""
-        return self._watch is not None and self._watch.look()
+    def stock_blocks(self) -> dict[str, str]:
+        """The blocks that run as they are, and why."""
+        if not (self.snapshot and isinstance(self.snapshot.reading, Reading)):
+            return {}
+        return self.snapshot.reading.stock_blocks | dict.fromkeys(
+            sorted(self.snapshot.left_out), "their packed copies do not fit in memory"
+        )
 
     def drop(self) -> None:
-        self.accelerator.forget(self._packed)
-        self._watch, self._packed = None, ""
+        if self.snapshot:
+            self.accelerator.forget(self.snapshot.network)
+        self.snapshot = None
 
-    def park(self) -> None:
-        """For a module that keeps its stock layers: all its matrices leave the device."""
+    def detach(self) -> None:
+        """Leaves the module as stock has it."""
         self.drop()
-        self._originals.park_all(self.accelerator.backend_for(next(self.module.parameters())))
-
-    def release(self) -> None:
-        """Frees what was packed, and leaves the weights as stock has them."""
-        self.drop()
-        self._originals.restore()
-
-    def keep_originals(self) -> None:
-        """For a module that stock code and ours take turns on: it holds both kinds of weights from now on."""
-        if self._parks and isinstance(self._packed, Network):
-            self._parks = False
-            self.release()
-
-    @contextmanager
-    def stock(self) -> Iterator[None]:
-        """The module is stock for a while, on the same weights. What was packed stays valid."""
-        already = self.stands_aside
-        with nullcontext() if already else self._originals.restored():
-            self.stands_aside = True
-            try:
-                yield
-            finally:
-                self.stands_aside = already
-
-    @property
-    def _fast(self) -> bool:
-        return self.accelerator.precision == "fast" and not self._always_exact
-
-    def _recipe_for(self, lora_scale: float) -> tuple[object, ...]:
-        return lora_scale, self._fast, *self.accelerator.recipe
-
-    def _pack(self, lora_scale: float) -> None:
-        self.drop()  # first, so that the old and the new weights are never on the card together
-        weight = next(self.module.parameters())
-        originals = self._originals if self._parks else None
-        packer = Packer(self.accelerator.backend_for(weight), lora_scale, originals, self._fast)
-        with torch.inference_mode(weight.is_inference()), torch.no_grad():
-            try:
-                self._originals.to_channels_last()
-                self._packed = self.kind(self.module, packer)
-            except Unsupported as reason:
-                self._packed = str(reason)
-                self._originals.restore()
-            self._watch = Watch(self.module, self.accelerator.graphs_for(weight.device, Watch))
-        self._recipe = self._recipe_for(lora_scale)
-        for fallback in packer.fallbacks:
-            self.accelerator.report(f"layers of {type(self.module).__name__} run on stock code: {fallback}")
+        attributes = vars(self.module)
+        del attributes["_apply"]
+        if getattr(attributes.get("forward"), "tracker", None) is self:
+            del attributes["forward"]
+        if getattr(attributes.get("_old_forward"), "tracker", None) is self:  # under an offloading hook
+            attributes["_old_forward"] = attributes["_old_forward"].stock_forward
 
 
 def tracker_of(module: Any) -> Tracker | None:
     tracker = vars(module).get("_apply")
     return tracker if isinstance(tracker, Tracker) else None
+
+
+def look_for_edits(trackers: Iterable[Tracker]) -> bool:
+    """Drops what is out of date, and says if anything was. The device sums while the host compares."""
+    due = {
+        each: each.snapshot.watch
+        for each in trackers
+        if each.snapshot and each not in (each.accelerator.checked or ())
+    }
+    values = [watch.values_differ() for watch in due.values()]
+    structures = [watch.structure_differs() for watch in due.values()]
+    edited = [tracker for tracker, *answers in zip(due, structures, values, strict=True) if any(answers)]
+    for tracker in due:
+        if tracker.accelerator.checked is not None and not tracker.stock_blocks:  # whose Python may edit it
+            tracker.accelerator.checked.add(tracker)
+    for tracker in edited:
+        tracker.drop()
+    return bool(edited)

@@ -1,9 +1,10 @@
-"""The handful of operations that the fused blocks call, and the backends that implement them."""
+"""The handful of operations that networks call, and the backends that implement them."""
 
 import torch
 
 from sdfast.backends.opencl import opencl_backend
-from sdfast.backends.reference import Backend
+from sdfast.backends.protocol import Backend
+from sdfast.backends.pytorch import TorchBackend
 from sdfast.errors import KernelError, SdfastError
 
 BACKENDS = ("cuda", "cuda-sm80", "opencl", "torch")
@@ -34,7 +35,7 @@ def create_backend(
         return opencl_backend()
     obstacle = why_no_kernels(device, dtype)
     if name == "torch" or (obstacle and name is None and not force):
-        ops = Backend()
+        ops = TorchBackend()
         ops.fp8 = device.type in ("cpu", "cuda")  # Metal has no such type
         return ops
     if obstacle:
@@ -45,3 +46,37 @@ def create_backend(
     except ImportError as error:
         raise KernelError(f"cuda-core or cuda-bindings is missing or too old ({error})") from None
     return CudaBackend(device, dtype, force=force, wgmma=name != "cuda-sm80")
+
+
+class BackendChoice:
+    """A host's backend for each device and dtype. PyTorch's stands in where the kernels cannot run."""
+
+    def __init__(self, name: str | None = None, force: bool = False) -> None:
+        self._name, self._force = name, force
+        self._failure: str | None = None
+        self._backends: dict[tuple[torch.device, torch.dtype], Backend] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return BackendChoice, (self._name, self._force)
+
+    def get(self, device: torch.device, dtype: torch.dtype) -> Backend:
+        if (device, dtype) not in self._backends:
+            try:
+                name = "torch" if self._failure else self._name
+                self._backends[device, dtype] = create_backend(name, device, dtype, self._force)
+            except KernelError as error:
+                self.do_without_kernels(error)
+                return self.get(device, dtype)
+        return self._backends[device, dtype]
+
+    def do_without_kernels(self, error: KernelError) -> None:
+        """Moves to PyTorch's operations, unless the kernels were asked for by name."""
+        if self._name or self._force or self._failure:
+            raise error
+        self._failure, self._backends = f"PyTorch's operations stand in, because {error}", {}
+
+    def notices(self, device: torch.device, dtype: torch.dtype) -> list[str]:
+        """Why a GPU does not get the kernels."""
+        if self._name is None and device.type == "cuda" and (obstacle := why_no_kernels(device, dtype)):
+            return [f"PyTorch's operations stand in for the CUDA kernels: {obstacle}"]
+        return [self._failure] if self._failure else []

@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from sdfast.backends import recorder
-from sdfast.backends.reference import Backend
+from sdfast.backends.protocol import Backend
 from sdfast.backends.streams import Streams
 
 
 class Recordable:
-    """The owner of graphs. Its methods take a backend, and then tensors, lists of them or plain values."""
+    """The owner of graphs. Its methods take a backend, and then plain values, tensors, lists and dicts."""
 
     ops: Backend
-    model: Any = None  # the module that it was packed from
-    fast = False  # in fast precision the same module takes other kernels
+    architecture: Hashable = None  # owners of one class and one architecture take the same kernels
 
     @property
     def capturable(self) -> bool:
@@ -78,7 +77,7 @@ class GraphCache:
         if len(self) >= self.CAPACITY:
             self.clear()  # the shared memory is released only with the last graph that uses it
         # New weights need no precompiling again, but a new thread does: the vendor's handles are its own.
-        work = type(owner), id(owner.model), owner.fast, owner.ops, threading.current_thread(), key
+        work = type(owner), owner.architecture, threading.current_thread(), key
         graph = Graph(method, inputs, self, work not in self._precompiled)
         self._precompiled.add(work)
         self._graphs.setdefault(owner, {})[key] = graph
@@ -88,11 +87,13 @@ class GraphCache:
     def run(self, method: Any, **inputs: Any) -> Any:
         return self.bind(method, **inputs)()
 
-    def holds(self, method: Any, **inputs: Any) -> bool:
-        return _key(method, inputs) in self._graphs.get(method.__self__, ())
-
     def clear(self) -> None:
         self._graphs.clear()
+
+    @property
+    def pool(self) -> Hashable:
+        """The allocator's name for the working memory that these graphs share."""
+        return self.recorder and self.recorder.pool
 
     def __len__(self) -> int:
         return sum(map(len, self._graphs.values()))
@@ -105,18 +106,22 @@ def _key(method: Any, inputs: dict[str, Any]) -> Hashable:
 def _signature(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.device
+    if isinstance(value, dict):
+        return tuple((name, _signature(item)) for name, item in value.items())
     return tuple(map(_signature, value)) if isinstance(value, list) else value
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list):
-        for item in value:
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors(item)
 
 
 def _clone(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.clone()
+    if isinstance(value, dict):
+        return {name: _clone(item) for name, item in value.items()}
     return list(map(_clone, value)) if isinstance(value, list) else value

@@ -20,7 +20,7 @@ class Norm:
     bias: Tensor
     eps: float
     groups: int = 1
-    fp8: bool = False  # its output is rounded, for a product in FP8
+    fp8: bool = False  # its output is rounded, for a layer in FP8
     packed: Any = None  # in each kind of layer: the backend's own form of it, which `Backend.pack` sets
 
     @property
@@ -29,8 +29,11 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
-    """A weight in FP8 takes an input in FP8, and has a bias, whose type all its other operands share."""
+class MatMul:
+    """A layer that is a matrix multiplication.
+
+    A weight in FP8 takes an input in FP8, and has a bias, whose type all its other operands share.
+    """
 
     weight: Tensor
     bias: Tensor | None = None
@@ -38,7 +41,12 @@ class Product:
     bypass: Tensor | None = None  # [outputs, channels]: the weight of `Epilogue.bypass`
     unit: float = 1  # what a 1 in the weight or the bypass stands for. A power of two, and 1 unless in FP8
     half_sums: bool = False  # whether short runs of the reduction may add up in fp16
+    offloaded: bool = False  # its weight and its bypass are in host memory: see offloading.py
     packed: Any = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes + (0 if self.bypass is None else self.bypass.nbytes)
 
     @property
     def fp8(self) -> bool:
@@ -65,7 +73,7 @@ class Product:
 
 
 @dataclass(frozen=True, eq=False)
-class Linear(Product):
+class Linear(MatMul):
     """Its weight is [outputs, inputs]."""
 
     geglu: bool = False  # the second half of the outputs gates the first. In FP8, so is the result
@@ -74,16 +82,13 @@ class Linear(Product):
     def after(self, norm: Norm) -> "Linear":
         """This layer behind a LayerNorm, whose weight and bias move into the layer's own.
 
-        Each row of the new weight sums to zero, so the product ignores its input's mean, and all that is
-        left of the norm is to divide each row of the product by its input's spread.
+        Each row of the new weight sums to zero, so the multiplication ignores its input's mean, and all that
+        is left of the norm is to divide each row of the output by its input's spread.
         """
         wide = self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
         bias = wide @ norm.bias.to(wide.dtype) + (0 if self.bias is None else self.bias)
         scaled = wide * norm.weight
-        weight = (scaled - scaled.mean(1, keepdim=True)).to(self.weight.dtype)
-        # Rounding leaves each row a small sum, which its smallest element has the precision to absorb.
-        smallest, excess = weight.abs().argmin(1, keepdim=True), weight.sum(1, True, dtype=wide.dtype)
-        weight.scatter_(1, smallest, (weight.gather(1, smallest) - excess).to(weight.dtype))
+        weight = _round_to_zero_sums(scaled.sub_(scaled.mean(1, keepdim=True)), self.weight.dtype)
         plain = Norm(torch.ones_like(norm.weight), torch.zeros_like(norm.bias), norm.eps)
         return Linear(weight, bias.to(weight.dtype), self.geglu, norm=plain)
 
@@ -99,7 +104,7 @@ class Linear(Product):
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(Product):
+class Conv(MatMul):
     """Its weight is [outputs, height, width, inputs]."""
 
     stride: tuple[int, int] = (1, 1)
@@ -117,15 +122,36 @@ class Conv(Product):
         return shape[0], *self.windows(shape[1] << self.upsample, shape[2] << self.upsample), len(self.weight)
 
 
-Weights = TypeVar("Weights", Norm, Linear, Conv)
-SomeProduct = TypeVar("SomeProduct", Linear, Conv)
+def _round_to_zero_sums(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds rows that sum to zero so that they nearly still do.
+
+    No weight may take much of what rounding leaves over, since its input channel may be an outlier. So each
+    takes a share in proportion to its size, which only tips those that lay near a tie. Smaller and smaller
+    weights, whose steps are finer, then take what remains.
+    """
+    rounded = rows.to(dtype)
+    if rounded is rows:
+        return rows
+    sizes = rows.abs()
+    usual = sizes.mean(1, keepdim=True)
+    for share in (1, 1 / 4, 1 / 16):
+        sizes *= sizes < share * usual
+        excess = rounded.sum(1, keepdim=True, dtype=rows.dtype)
+        rounded = rows.addcmul_(
+            sizes, (excess / sizes.sum(1, keepdim=True)).nan_to_num_(0, 0, 0), value=-1
+        ).to(dtype)
+    return rounded
+
+
+AnyLayer = TypeVar("AnyLayer", Norm, Linear, Conv)
+SomeMatMul = TypeVar("SomeMatMul", Linear, Conv)
 
 
 @dataclass(frozen=True, eq=False)
 class Epilogue:
-    """What follows a product: `relu(silu(product + bias + bypass + shift) * scale + residual)`."""
+    """After a matrix multiplication: `relu(silu(result + bias + bypass + shift) * scale + residual)`."""
 
-    bypass: tuple[Tensor, ...] = ()  # one or two inputs, side by side, of a second product
+    bypass: tuple[Tensor, ...] = ()  # one or two inputs, side by side, of a second multiplication
     shift: Tensor | None = None  # [batch or 1, outputs]
     silu: bool = False
     scale: Tensor | None = None  # float32 [batch]
@@ -138,7 +164,7 @@ PLAIN = Epilogue()
 
 
 class Activation(NamedTuple):
-    """A product's output. A backend may leave sums and sums of squares beside it, which spare a norm a pass.
+    """A layer's output. A backend may leave sums and sums of squares beside it, which spare a norm a pass.
 
     They describe this very tensor, so whoever computes another one from it leaves them behind.
     """

@@ -1,7 +1,7 @@
 """What fast precision comes to on a backend."""
 
-from sdfast.backends.reference import Backend
-from sdfast.inputs.request import Precision
+from sdfast.backends.protocol import Backend
+from sdfast.precision import Precision
 
 
 def gains_from_fast_precision(ops: Backend) -> bool:
@@ -16,4 +16,4 @@ def granted(wanted: Precision, ops: Backend | None) -> tuple[Precision, list[str
         return "exact", ["Fast precision needs the kernels, so the picture is exact."]
     if ops.fp8:
         return "fast", ["Fast precision is only emulated here: it shows the picture, but saves no time."]
-    return "exact", ["This device has no faster products for this model, so the picture is exact."]
+    return "exact", ["This device has no faster arithmetic for this model, so the picture is exact."]

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -19,9 +19,13 @@ class Recorder:
         self._streams = streams
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
+    @property
+    def pool(self) -> Any:
+        return next((graph.pool() for graph in self._graphs), None)
+
     def record(self, work: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
         """A function that does the work, and the tensors that it will write its results to."""
-        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)  # which keeps the pool
         with WHOLE_DEVICE, self._streams.working():
             torch.cuda.empty_cache()  # a recording cannot use memory that the allocator has cached
             collecting = gc.isenabled()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from threading import RLock
 from typing import TypeVar
 
@@ -25,7 +25,6 @@ class Streams:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
-        self._callers: list[torch.cuda.Stream] = []
         if self.on_gpu:
             self.main, self.side = _borrow(device), _borrow(device)
             weakref.finalize(self, _give_back, self.side, self.main)
@@ -38,16 +37,11 @@ class Streams:
             return
         callers = torch.cuda.current_stream(self.device)
         self.main.wait_stream(callers)
-        self._callers.append(callers)
         try:
             with torch.cuda.stream(self.main):
                 yield
         finally:
-            self._callers.pop().wait_stream(self.main)
-
-    def aside(self) -> AbstractContextManager[object]:
-        """While working, back on the caller's stream, so as not to wait for what the main one has queued."""
-        return torch.cuda.stream(self._callers[0]) if self._callers else nullcontext()
+            callers.wait_stream(self.main)
 
     def side_by_side(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
         """Runs two independent computations on two streams, so that each fills the other's idle units."""

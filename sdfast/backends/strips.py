@@ -1,6 +1,6 @@
-"""Runs a VAE on an image too large for the card: large images rest in the computer's memory between layers.
+"""Runs a VAE on an image too large for the GPU: large images rest in host memory between layers.
 
-They visit the card a strip of rows at a time. The result is that of the whole image, with no seams: a
+They visit the GPU a strip of rows at a time. The result is that of the whole image, with no seams: a
 convolution reads the rows beyond its strip, and a GroupNorm measures all strips before it changes any.
 """
 
@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Norm
-from sdfast.backends.reference import Backend
+from sdfast.backends.protocol import Backend
+from sdfast.backends.pytorch import TorchBackend
+from sdfast.backends.transfers import download_into, upload
 
-STRIP_ELEMENTS = 1 << 23  # an image of more leaves the card
+STRIP_ELEMENTS = 1 << 23  # an image of more leaves the GPU
 
 
-class Strips(Backend):
+class Strips(TorchBackend):
     capturable = False
 
     def __init__(self, ops: Backend, device: torch.device) -> None:
@@ -35,7 +37,7 @@ class Strips(Backend):
             strip = self._ops.conv2d(
                 self._fetch(window), layer, self._fetch_epilogue(epilogue, beside)
             ).tensor
-            output[:, rows].copy_(strip[:, rows.start - offset : rows.stop - offset])
+            download_into(output[:, rows], strip[:, rows.start - offset : rows.stop - offset])
         return Activation(output)
 
     def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
@@ -55,7 +57,7 @@ class Strips(Backend):
         gain = torch.rsqrt(variance + norm.eps) * norm.weight.view(norm.groups, -1)
         for rows in strips:
             y = torch.addcmul(norm.bias.view(norm.groups, -1), groups(rows) - mean, gain).flatten(-2)
-            output[:, rows].copy_((F.silu(y, inplace=True) if silu else y).to(x.dtype))
+            download_into(output[:, rows], (F.silu(y, inplace=True) if silu else y).to(x.dtype))
         return output
 
     # Attention needs all pixels at once, but works where the image is smallest.
@@ -70,12 +72,10 @@ class Strips(Backend):
         return self._ops.attention(query, key, value, heads)
 
     def _empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        if math.prod(shape) <= STRIP_ELEMENTS:
-            return like.new_empty(shape, device=self._device)
-        return torch.empty(shape, dtype=like.dtype, pin_memory=self._device.type == "cuda")
+        return like.new_empty(shape, device=self._device if math.prod(shape) <= STRIP_ELEMENTS else "cpu")
 
     def _fetch(self, x: Tensor) -> Tensor:
-        return x.to(self._device).contiguous()
+        return upload(x, self._device).contiguous()
 
     def _fetch_epilogue(self, epilogue: Epilogue, rows: slice) -> Epilogue:
         residual = None if epilogue.residual is None else self._fetch(epilogue.residual[:, rows])

@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
-import torch
-
 from sdfast.batch.manifest import Record, describe
 from sdfast.batch.output import Output
 from sdfast.batch.plan import Picture
@@ -22,8 +20,6 @@ from sdfast.inputs.parameters.png import png_info, save_png
 
 _THREADS = min(4, os.cpu_count() or 1)  # for reading, and as many for writing
 _USUAL_BATCH = 8
-_MEMORY_PER_WEIGHT_BYTE = 1.35  # with packed weights, graphs and the CUDA context
-_MEMORY_PER_PIXEL = 0.75 * 2**30 / 512**2  # bytes. Both are generous
 _OUT_OF_MEMORY = "DefaultCPUAllocator|bad_alloc|Insufficient memory"
 
 Batch = list[tuple[Picture, PreparedRequest]]
@@ -43,18 +39,19 @@ class Runner:
         self._engine, self._output, self._report = engine, output, report
         self._kernels, self._batch_size = kernels, batch_size
         self._labels, self._reporting = engine.model.labels, threading.Lock()
-        device = engine.pipe.device
-        on_gpu = device.type == "cuda" and not engine.model.low_memory
-        memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
-        self._spare_memory = memory - _MEMORY_PER_WEIGHT_BYTE * engine.model.weight_bytes
-        self._pads = on_gpu and kernels
+        self._on_gpu = engine.model.device.type == "cuda"
+        self._pads = self._on_gpu and kernels and not engine.model.low_memory
         self._full_shape: Hashable = None
+        self._fitting: dict[Hashable, int] = {}
 
     def batch_size(self, job: PreparedRequest) -> int:
-        """By default a power of two that leaves memory to spare. A CPU batches only small pictures."""
-        pixels = max(self._spare_memory / _MEMORY_PER_PIXEL, 512**2)
-        fitting = max(1, int(pixels / math.prod(job.size)))
-        return self._batch_size or min(_USUAL_BATCH, 1 << fitting.bit_length() - 1)
+        """By default as many as fit in memory, up to eight. A CPU batches only small pictures."""
+        if job.shape not in self._fitting:
+            wanted = (
+                _USUAL_BATCH if self._on_gpu else min(_USUAL_BATCH, max(512**2 // math.prod(job.size), 1))
+            )
+            self._fitting[job.shape] = self._engine.images_at_once(job, wanted, self._kernels)
+        return self._batch_size or self._fitting[job.shape]
 
     def run(self, pictures: Iterable[Picture]) -> None:
         """A job's own fault fails that job. Any other ends the run, once finished pictures are saved."""

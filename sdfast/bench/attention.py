@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sdfast.backends.graphs import GraphCache, Recordable
 from sdfast.backends.operands import Linear
-from sdfast.backends.reference import Backend
+from sdfast.backends.protocol import Backend
 from sdfast.bench.timing import microseconds
 
 

@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from sdfast.adapter.tracker import tracker_of
-from sdfast.blocks.attention import ImageAttention, Transformer
-from sdfast.blocks.controlnet import ControlNet
-from sdfast.blocks.layers import Downsample, OutputHead, ResNet, Upsample
 from sdfast.engine import Engine
 from sdfast.inputs.request import Request
+from sdfast.networks.attention import ImageAttention, Transformer
+from sdfast.networks.controlnet import ControlNet
+from sdfast.networks.layers import Downsample, OutputHead, ResNet, Upsample
 
 _KINDS = {
     ResNet: "resnet",
@@ -44,7 +43,7 @@ def around_blocks(engine: Engine, wrap: Callable[[str, Run], Any]) -> Iterator[N
 
     Patching the classes for a while keeps the blocks themselves free of profiling code.
     """
-    names = _name_blocks(engine.pipe)
+    names = _name_blocks(engine)
 
     def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(block: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,11 +59,11 @@ def around_blocks(engine: Engine, wrap: Callable[[str, Run], Any]) -> Iterator[N
         yield
 
 
-def _name_blocks(pipe: Any) -> dict[int, str]:
+def _name_blocks(engine: Engine) -> dict[int, str]:
     """Names such as `unet.down.1.transformer`, by each block's id. A network on stock code has none."""
-    names = {}
+    names, pipe = {}, engine.model.pipe
     for prefix, model in {"unet": pipe.unet, "controlnet": pipe.controlnet, "vae": pipe.vae.decoder}.items():
-        network = (tracker := tracker_of(model)) and tracker.last_packed
+        network = (pack := engine.card.packs.known.get(model)) and pack.network
         for section, value in vars(network).items() if network else ():
             if type(value) in _KINDS:
                 names[id(value)] = f"{prefix}.{section}"

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from sdfast.engine import Engine, make_batch
+from sdfast.engine import Engine
 from sdfast.inputs.request import Request
 from sdfast.models.pipeline import controlnets
+from sdfast.sampling.prepared import make_batch
 
 TIMESTEP = 500  # at the first ones a trained UNet mostly repeats its input
 FLOAT32_ALLOWANCE = 1e-4  # a float32 model is its own reference, but our sums run in another order
@@ -41,13 +42,13 @@ def step_errors(engine: Engine, request: Request) -> StepErrors:
     """
     job = engine.prepare(request.replace(steps=1, sampler="ddim", schedule="default", eta=0))
     engine.run([job])  # as a picture would, it moves to PyTorch's operations if the kernels cannot run
-    with torch.no_grad(), _stopping_at_the_prediction(engine.pipe):
-        with engine._stages(kernels=False, notices=[]) as (stock, _):
+    with torch.no_grad(), _stopping_at_the_prediction(engine.model.pipe):
+        with engine.stages(job, kernels=False) as stock:
             batch = make_batch(stock, [(job, index) for index in range(job.request.count)])
             theirs = stock.denoise(batch, None)
-            with _in_float32(engine.pipe):
+            with _in_float32(engine.model.pipe):
                 exact = stock.denoise(batch, None)
-        with engine._stages(kernels=True, notices=[], precision=job.request.precision) as (packed, _):
+        with engine.stages(job, kernels=True) as packed:
             ours = packed.denoise(batch, None)
     return StepErrors(*(((x.float() - exact).norm() / exact.norm()).item() for x in (ours, theirs)))
 

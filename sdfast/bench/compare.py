@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from PIL import Image, ImageChops
 
-from sdfast.adapter.swap import stock
-from sdfast.backends.reference import Backend
+from sdfast.backends.protocol import Backend
 from sdfast.bench.memory import MemoryMeter
 from sdfast.bench.report import FAST, KERNELS, STOCK, Comparison, Environment, Measurement, Report
 from sdfast.engine import Engine, Result
 from sdfast.errors import Cancelled
-from sdfast.inputs.request import FILE_FIELDS, Precision, Request
+from sdfast.inputs.request import FILE_FIELDS, Request
 from sdfast.inputs.sketches.scribble import picture_size, scribble_notices
 from sdfast.models import Model
+from sdfast.precision import Precision
 from sdfast.sampling.spec import Progress
 
 # The side that is running, its pictures so far, and its pictures in all. It may raise `Cancelled`.
@@ -37,7 +37,6 @@ class Side:
     generate: Callable[..., Result]  # takes a request, and `progress` by keyword
     backend: Backend | None = None
     inherits_memory: bool = False  # what is on the GPU already is this side's own
-    steady: Callable[[], AbstractContextManager[object]] = nullcontext  # a set-up that the rounds share
     precision: Precision = "exact"
 
 
@@ -52,8 +51,7 @@ def compare_engine(
     Nothing else should use the engine meanwhile.
     """
     generate = partial(engine.generate, kernels=False)
-    # By itself, each of stock's pictures would put the packed weights back into stock's order first.
-    theirs = Side(STOCK, engine.model, generate, steady=partial(stock, engine.pipe))
+    theirs = Side(STOCK, engine.model, generate)
     ours = Side(KERNELS, engine.model, engine.generate, engine.backend, inherits_memory=True)
     request = request.with_defaults(engine.model.defaults)
     fast = [replace(ours, name=FAST, precision="fast")] * (request.precision == "fast")
@@ -61,7 +59,7 @@ def compare_engine(
     comparison = describe("custom", engine.model, requests[0])
     for side in (theirs, ours, *fast):
         add_side(comparison, side.name, partial(_already_open, side), requests, progress)
-    return Report(environment=Environment.of(engine.pipe._execution_device), comparisons=[comparison])
+    return Report(environment=Environment.of(engine.model.device), comparisons=[comparison])
 
 
 def describe(job: str, model: Model, request: Request) -> Comparison:
@@ -69,7 +67,7 @@ def describe(job: str, model: Model, request: Request) -> Comparison:
     settings = request.model_dump(mode="json", exclude=set(FILE_FIELDS)) | {
         "size": list(picture_size(request))
     }
-    dtype = str(model.pipe.unet.dtype).removeprefix("torch.")
+    dtype = str(model.dtype).removeprefix("torch.")
     return Comparison(job=job, model=model.name, dtype=dtype, notices=model.notices, settings=settings)
 
 
@@ -125,21 +123,19 @@ def _already_open(side: Side) -> AbstractContextManager[Side]:
 
 
 def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | None) -> Measurement:
-    meter = MemoryMeter(side.model.pipe, side.inherits_memory)
+    meter = MemoryMeter(side.model, side.inherits_memory)
     schedule = [request.replace(precision=side.precision) for request in requests]
     times, stages = [], []
-    with ExitStack() as rounds:
-        for done, request in enumerate(schedule):
-            if done == 1:  # the first picture has warmed it up
-                if side.backend:
-                    side.backend.settle()
-                rounds.enter_context(side.steady())
-                meter.reset_peak()
-            report = progress and partial(progress, side.name, done, len(schedule))
-            milliseconds, result = _time(side, request, report)
-            times.append(milliseconds)
-            stages.append(result.timings)
-        peak = meter.peak()
+    for done, request in enumerate(schedule):
+        if done == 1:  # the first picture has warmed it up
+            if side.backend:
+                side.backend.settle()
+            meter.reset_peak()
+        report = progress and partial(progress, side.name, done, len(schedule))
+        milliseconds, result = _time(side, request, report)
+        times.append(milliseconds)
+        stages.append(result.timings)
+    peak = meter.peak()
 
     routes = side.backend.routes() if side.backend else {}
     return Measurement(
@@ -158,7 +154,7 @@ def _measure(side: Side, requests: Sequence[Request], progress: SideProgress | N
 
 def _time(side: Side, request: Request, report: Callable[[], None] | None) -> tuple[float, Result]:
     """Wall time from the request to PIL images, whose arrival on the host means that the GPU is done."""
-    device = side.model.pipe._execution_device
+    device = side.model.device
     each_step: Progress | None = None
     if report is not None:
         report()

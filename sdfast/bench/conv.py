@@ -13,7 +13,8 @@ from torch import Tensor
 
 from sdfast.backends import create_backend
 from sdfast.backends.operands import Conv, Linear
-from sdfast.backends.reference import Backend
+from sdfast.backends.protocol import Backend
+from sdfast.backends.pytorch import TorchBackend
 from sdfast.bench.report import Environment
 from sdfast.bench.timing import microseconds
 from sdfast.errors import SdfastError
@@ -138,7 +139,7 @@ def measure(backend: Backend, precision: str, group: str, shape: Shape, rounds: 
     layer = Conv(weight, padding=(shape.padding, shape.padding))
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        expected, vendor = _on_torch(lambda: Backend().conv2d(x, layer).tensor, device, rounds)
+        expected, vendor = _on_torch(lambda: TorchBackend().conv2d(x, layer).tensor, device, rounds)
     methods, errors = {}, []
     contenders = _opencl if backend.name == "opencl" else _torch
     for method, output, timing in contenders(backend, x, layer, rounds):

@@ -1,24 +1,24 @@
 """One side's peak of GPU memory, in a process that other sides have used too."""
 
-from itertools import chain
-from typing import Any
-
 import torch
-from torch import nn
+
+from sdfast.models import Model
+from sdfast.models.pipeline import controlnets, networks
+from sdfast.models.residence import weight_bytes
 
 
 class MemoryMeter:
     """Counts a pipeline's weights and all that is allocated from now on, CUDA graphs' pools included.
 
-    With `inherits`, what was allocated earlier counts too: a running engine's packed weights and graphs.
+    With `inherits` it counts a running engine's packed weights and graphs, and not stock's copy beside them.
     """
 
-    def __init__(self, pipe: Any, inherits: bool = False) -> None:
-        self._device = pipe._execution_device
-        self._foreign = 0
+    def __init__(self, model: Model, inherits: bool = False) -> None:
+        self._device, pipe = model.device, model.pipe
+        self._foreign, self._idle = 0, [pipe.unet, pipe.vae, *controlnets(pipe)] * inherits
         if self._device.type == "cuda" and not inherits:
             in_use = torch.cuda.memory_allocated(self._device) + self._idle_in_graphs()
-            self._foreign = in_use - _weight_bytes(pipe)
+            self._foreign = in_use - sum(weight_bytes(each, self._device) for each in networks(pipe))
 
     def reset_peak(self) -> None:
         if self._device.type == "cuda":
@@ -27,7 +27,8 @@ class MemoryMeter:
     def peak(self) -> int | None:
         if self._device.type != "cuda":
             return None
-        return torch.cuda.max_memory_allocated(self._device) + self._idle_in_graphs() - self._foreign
+        foreign = self._foreign + sum(weight_bytes(each, self._device) for each in set(self._idle))
+        return torch.cuda.max_memory_allocated(self._device) + self._idle_in_graphs() - foreign
 
     def _idle_in_graphs(self) -> int:
         """A graph's intermediate tensors are free to the allocator, yet every replay writes to them."""
@@ -37,13 +38,3 @@ class MemoryMeter:
             for segment in torch.cuda.memory_snapshot()
             if segment["device"] == (self._device.index or 0) and any(segment["segment_pool_id"])
         )
-
-
-def _weight_bytes(pipe: Any) -> int:
-    networks = [part for part in pipe.components.values() if isinstance(part, nn.Module)]
-    tensors = chain.from_iterable(chain(network.parameters(), network.buffers()) for network in networks)
-    # Only the allocator's own storage can be resized: a parked weight's is in the computer's memory.
-    storages = filter(
-        torch.UntypedStorage.resizable, (tensor.untyped_storage() for tensor in tensors if tensor.is_cuda)
-    )
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

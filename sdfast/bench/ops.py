@@ -94,8 +94,8 @@ class OpsReport(BaseModel):
 def measure_shapes(engine: Engine, request: Request, match: str = "") -> Iterator[Shape]:
     """Yields the shapes whose key contains `match`, as they are measured."""
     calls, counts = _record(engine, request)
-    weight, routes = next(engine.pipe.unet.parameters()), engine.backend.routes()
-    forced = create_backend(engine.backend.name, weight.device, weight.dtype, force=True)
+    model, routes = engine.model, engine.backend.routes()
+    forced = create_backend(engine.backend.name, model.device, model.dtype, force=True)
     # PyTorch keeps cuDNN's first choice for each shape and thread: only a new thread searches again.
     with _cudnn_benchmark(), ThreadPoolExecutor(1) as thread:
         for (part, key), count in counts.items():

@@ -14,23 +14,24 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from sdfast.backends import recorder
 from sdfast.backends.streams import Streams
 from sdfast.engine import Engine
+from sdfast.engine.card import Arrangement, Work
 from sdfast.models import Model
 from sdfast.models.upcast import needs_upcast
 from sdfast.sampling.schedule import Sampling
 from sdfast.sampling.stock import StockStages
-from sdfast.stopwatch import Stopwatch
 
 
 class Peer(Engine):
     """Runs a compiled copy of the pipeline, on diffusers' own loop."""
 
     def __init__(self, model: Model) -> None:
-        super().__init__(dataclasses.replace(model, pipe=_fused(copy.deepcopy(model.pipe))), backend="torch")
-        self._compiled = _CompiledStages(self.pipe, self._device)
+        super().__init__(dataclasses.replace(model, pipe=copy.deepcopy(model.pipe)), backend="torch")
+        self._compiled = _CompiledStages(_fused(self.model.pipe.to(model.device)), model.device)
 
     @contextmanager
-    def _stages(self, *_: Any) -> Iterator[tuple[StockStages, Stopwatch]]:
-        yield self._compiled, Stopwatch(self._device)
+    def _arranged(self, job: Any, work: Work, frugally: bool = False) -> Iterator[Arrangement]:
+        with torch.no_grad():
+            yield Arrangement(self._compiled, work.images, [])
 
 
 def _fused(pipe: Any) -> Any:
@@ -48,7 +49,7 @@ def _fused(pipe: Any) -> Any:
 
 class _CompiledStages(StockStages):
     def __init__(self, pipe: Any, device: torch.device) -> None:
-        super().__init__(pipe)
+        super().__init__(pipe, device)
         graphs = recorder.recorder_for(Streams(device))
 
         def replayed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -64,7 +64,7 @@ def time_blocks(engine: Engine, request: Request) -> list[BlockTime]:
     for name, run in capture_blocks(engine, request).items():
         with counting(engine.backend) as counter:
             run()
-        elapsed, work = median(microseconds(run, engine.pipe._execution_device)), counter.total
+        elapsed, work = median(microseconds(run, engine.model.device)), counter.total
         times.append(
             BlockTime(name=name, microseconds=elapsed, flops=work.flops, bytes_moved=work.bytes_moved)
         )
@@ -75,7 +75,7 @@ def time_kernels(engine: Engine, request: Request, trace: Path) -> list[KernelTi
     """The kernels of a whole job as it really runs, in graphs; on a CPU, PyTorch's operators."""
     with _tracing(engine, trace) as profiler:
         engine.generate(request)
-    on_gpu = engine.pipe._execution_device.type == "cuda"
+    on_gpu = engine.model.device.type == "cuda"
     spans: defaultdict[str, list[float]] = defaultdict(list)
     for event in profiler.events():
         if not on_gpu:
@@ -115,7 +115,7 @@ def _in_range(name: str, run: Run) -> Any:
 
 @contextmanager
 def _tracing(engine: Engine, trace: Path) -> Iterator[profile]:
-    on_gpu = engine.pipe._execution_device.type == "cuda"
+    on_gpu = engine.model.device.type == "cuda"
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
         profiler.add_metadata_json("model", json.dumps([engine.model.name, *engine.model.notices]))
         yield profiler
@@ -124,7 +124,7 @@ def _tracing(engine: Engine, trace: Path) -> Iterator[profile]:
 
 @contextmanager
 def _profiled(engine: Engine) -> Iterator[None]:
-    if (device := engine.pipe._execution_device).type != "cuda":
+    if (device := engine.model.device).type != "cuda":
         yield
         return
     torch.cuda.synchronize(device)

@@ -1,8 +1,7 @@
 """The sides of `sdfast bench`. Each starts from the stock pipeline and leaves nothing behind."""
 
-import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -11,18 +10,22 @@ from typing import Any
 import torch
 from diffusers import ControlNetUnionModel
 
-from sdfast.adapter.accelerator import Accelerator
-from sdfast.adapter.swap import install, restore
+from sdfast.adapter.swap import accelerate, restore
+from sdfast.adapter.tracker import tracker_of
 from sdfast.bench.compare import Side
 from sdfast.bench.peer import Peer
-from sdfast.blocks.controlnet import SCRIBBLE_MODE
 from sdfast.engine import Engine, Result
 from sdfast.errors import SdfastError
-from sdfast.inputs.request import Precision, Request
+from sdfast.inputs.request import Request
 from sdfast.inputs.sketches.scribble import control_map
+from sdfast.memory import release
 from sdfast.models import Model
+from sdfast.models.pipeline import networks
+from sdfast.models.residence import Residence
+from sdfast.networks.controlnet import SCRIBBLE_MODE
+from sdfast.precision import Precision
 from sdfast.sampling.noise import seeded_generator
-from sdfast.sampling.schedule import Sampling, make_scheduler
+from sdfast.sampling.schedule import Sampling, make_scheduler, noise_schedule
 from sdfast.sampling.spec import Progress
 from sdfast.stopwatch import Stopwatch
 
@@ -36,7 +39,7 @@ def default_sides(engine: Engine, request: Request) -> list[str]:
 
 def open_side(name: str, model: Model, backend: str | None, force: bool) -> AbstractContextManager[Side]:
     """`backend` and `force` apply to the sides `kernels`, `fast` and `pipe`."""
-    release_memory()
+    release()
     match name:
         case "stock":
             return _stock(name, model)
@@ -55,45 +58,49 @@ def open_side(name: str, model: Model, backend: str | None, force: bool) -> Abst
     raise ValueError(f"unknown side {name!r}")
 
 
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def stock_generate(model: Model) -> Callable[..., Result]:
-    return partial(Engine(model, backend="torch").generate, kernels=False)
-
-
 @contextmanager
 def _stock(name: str, model: Model) -> Iterator[Side]:
-    yield Side(name, model, stock_generate(model))
+    with _opened(Engine(model, backend="torch")) as engine:
+        yield Side(name, model, partial(engine.generate, kernels=False))
 
 
 @contextmanager
 def _engine(
     name: str, model: Model, backend: str | None, force: bool, precision: Precision = "exact"
 ) -> Iterator[Side]:
-    engine = Engine(model, backend=backend, force=force)
-    try:
+    with _opened(Engine(model, backend=backend, force=force)) as engine:
         yield Side(name, model, engine.generate, engine.backend, precision=precision)
+
+
+@contextmanager
+def _opened(engine: Engine) -> Iterator[Engine]:
+    try:
+        yield engine
     finally:
-        restore(model.pipe)
+        engine.card.clear()
 
 
 @contextmanager
 def _accelerated_pipe(name: str, model: Model, backend: str | None, force: bool) -> Iterator[Side]:
-    pipe, accelerator = model.pipe, Accelerator(backend, force)
-    install(pipe, accelerator)
-    try:
-        generate = partial(_call_pipe, pipe, accelerator, pipe._execution_device)
-        yield Side(name, model, generate, accelerator.backend_for(next(pipe.unet.parameters())))
-    finally:
-        restore(pipe)
+    pipe, residence = model.pipe, Residence(model.device)
+    with ExitStack() as undo:
+        for network in networks(pipe):
+            undo.callback(residence.send_home, network)
+            residence.bring(network)
+        undo.callback(restore, accelerate(pipe, backend=backend, force=force))
+        yield Side(
+            name,
+            model,
+            partial(_call_pipe, pipe, model.device),
+            _accelerator(pipe).backends.get(model.device, model.dtype),
+        )
 
 
-def _call_pipe(
-    pipe: Any, accelerator: Accelerator, device: torch.device, request: Request, progress: Progress | None
-) -> Result:
+def _accelerator(pipe: Any) -> Any:
+    return (tracker := tracker_of(pipe.unet)) and tracker.accelerator
+
+
+def _call_pipe(pipe: Any, device: torch.device, request: Request, progress: Progress | None) -> Result:
     """A diffusers user's own call, from the prompt's text to PIL images."""
     if not _is_plain(request):
         raise SdfastError("this side takes a scribble alone, with no image, reference or other map")
@@ -115,7 +122,7 @@ def _call_pipe(
         pipe.progress_bar = progress_bar
         undo.callback(delattr, pipe, "progress_bar")
         undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
-        pipe.scheduler = make_scheduler(pipe.scheduler.config, Sampling.of(request))
+        pipe.scheduler = make_scheduler(noise_schedule(pipe.scheduler), Sampling.of(request))
         images = pipe(
             request.full_prompt,
             negative_prompt=request.negative_prompt or None,
@@ -131,7 +138,7 @@ def _call_pipe(
             **maps,
         ).images
     stopwatch.finish("decode")
-    return Result(images, control, stopwatch.read(), request, list(accelerator.fallbacks))
+    return Result(images, control, stopwatch.read(), request, list(_accelerator(pipe).logged))
 
 
 def _is_plain(request: Request) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 
 from sdfast.bench.compare import Side, SideProgress, add_side
 from sdfast.bench.report import Comparison, Measurement
-from sdfast.bench.sides import open_side, stock_generate
+from sdfast.bench.sides import open_side
 from sdfast.bench.work import job_work
 from sdfast.inputs.request import Request
 from sdfast.models import Model
@@ -26,7 +26,8 @@ def measure_sides(
     def count_flops(side: Side, measurement: Measurement) -> None:
         """After the timed rounds, since counting warms the vendor's libraries up."""
         if comparison.flops is None:
-            comparison.flops = job_work(stock_generate(model), requests[0]).flops
+            with open_side("stock", model, None, False) as stock:
+                comparison.flops = job_work(stock.generate, requests[0]).flops
         if hasattr(side.backend, "observed"):
             work = job_work(side.generate, requests[0].replace(precision=side.precision), side.backend)
             measurement.share_on_our_kernels = work.our_flops / work.flops

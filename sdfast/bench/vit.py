@@ -9,13 +9,16 @@ from pydantic import BaseModel
 from torch import Tensor
 from transformers import ViTConfig, ViTModel
 
+from sdfast.backends.layout import channels_last
 from sdfast.backends.opencl import opencl_backend
-from sdfast.backends.reference import Backend, channels_last
+from sdfast.backends.protocol import Backend
+from sdfast.backends.pytorch import TorchBackend
 from sdfast.bench.placements import MODELS, PLACEMENTS, Rates, predict
 from sdfast.bench.report import Environment
 from sdfast.bench.timing import measure_ceilings
-from sdfast.blocks.packing import Packer
-from sdfast.blocks.vit import EncoderLayer, VisionTransformer
+from sdfast.networks.packing import Packer
+from sdfast.networks.vit import EncoderLayer, VisionTransformer
+from sdfast.readers.pipeline import read
 from sdfast.stopwatch import Stopwatch
 
 _CPU = torch.device("cpu")
@@ -76,12 +79,18 @@ def placements(name: str, rates: Rates, rounds: int) -> Iterator[Placement]:
     pixels = torch.randn(1, sizes.channels, sizes.image, sizes.image)
     expected = model(pixels).last_hidden_state
     for row in rows:
-        network = VisionTransformer(
-            model, Packer(opencl_backend() if row.placement == "device" else Backend())
+        reading = read(model)
+        weights, ops = (
+            reading.weights(_CPU),
+            opencl_backend() if row.placement == "device" else TorchBackend(),
         )
+        network, positions = reading.pack(weights, ops, "exact"), model.embeddings.position_embeddings
         if row.placement == "hybrid":
-            network.layers = [_HybridLayer(layer) for layer in model.layers]
-        outputs, timings = zip(*(_run(network, pixels) for _ in range(rounds + 1)), strict=True)
+            packer = Packer(weights, ops)
+            network.layers = [
+                _HybridLayer(name, reading.config, packer) for name in packer.numbered("layers")
+            ]
+        outputs, timings = zip(*(_run(network, pixels, positions) for _ in range(rounds + 1)), strict=True)
         row.measured_ms = {
             stage: statistics.median(each[stage] for each in timings[1:]) for stage in timings[0]
         }
@@ -89,10 +98,10 @@ def placements(name: str, rates: Rates, rounds: int) -> Iterator[Placement]:
         yield row
 
 
-def _run(network: VisionTransformer, pixels: Tensor) -> tuple[Tensor, dict[str, float]]:
+def _run(network: VisionTransformer, pixels: Tensor, positions: Tensor) -> tuple[Tensor, dict[str, float]]:
     stopwatch = Stopwatch(_CPU)
     ops = network.ops
-    x = network.embed(ops, channels_last(pixels), network.model.embeddings.position_embeddings)
+    x = network.embed(ops, channels_last(pixels), positions)
     stopwatch.finish("embedding")
     for layer in network.layers:
         projected = layer.project(ops, x)
@@ -109,8 +118,8 @@ def _run(network: VisionTransformer, pixels: Tensor) -> tuple[Tensor, dict[str, 
 class _HybridLayer(EncoderLayer):
     """Only the scaled dot product is on the device."""
 
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer, Packer(Backend()))
+    def __init__(self, name: str, config: Any, packer: Packer) -> None:
+        super().__init__(name, config, packer)
         self.opencl = opencl_backend()
 
     def project(self, ops: Backend, x: Tensor) -> tuple[Any, ...]:

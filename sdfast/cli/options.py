@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from sdfast.inputs.request import PICTURES, Precision, Request, limits
+from sdfast.inputs.request import PICTURES, Request, limits
+from sdfast.precision import Precision
 
 if TYPE_CHECKING:
     from sdfast.engine import Engine

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from sdfast.errors import SdfastError
 from sdfast.inputs.controls import ControlInput, check_picture, split_controls
+from sdfast.precision import Precision
 
 Sampler = Literal[
     "ddim",
@@ -28,7 +29,6 @@ Sampler = Literal[
 ]
 ScheduleType = Literal["default", "karras", "exponential", "trailing"]
 Ink = Literal["auto", "dark", "light", "photo"]
-Precision = Literal["exact", "fast"]
 
 SAMPLERS: tuple[str, ...] = get_args(Sampler)
 SCHEDULES: dict[str, tuple[str, ...]] = dict.fromkeys(SAMPLERS, get_args(ScheduleType)) | {  # by sampler
@@ -262,10 +262,6 @@ def normalise_choice(value: Any) -> Any:
     name = re.sub(r"[\s_]+", "-", unicodedata.normalize("NFKC", value).strip().lower()).removesuffix(".")
     name = name.replace("++", "pp").replace("ancestral", "a").replace("uni-pc", "unipc")
     return _SYNONYMS.get(name, name)
-
-
-def checked_precision(precision: str) -> Precision:
-    return Request(precision=precision).precision
 
 
 def format_size(size: int | tuple[int, int]) -> str:

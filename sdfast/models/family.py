@@ -1,7 +1,7 @@
 """What differs between families of models: facts and small functions, and no weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sdfast.inputs.prompts.tokens import Prompts, Tokens
 
-# As `blocks.text.encode_text`: from ids on the CPU, a layer and whether to normalise.
+# As `sampling.encoders.encode_text`: from ids on the CPU, a layer and whether to normalise.
 TextEncoder = Callable[[Tensor, int, bool], list[Tensor]]
 
 
@@ -26,13 +26,11 @@ class Text(NamedTuple):
         return Text(*(torch.stack(part, dim=1).flatten(0, 1) for part in parts))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
     name: str
     key: str  # in configs, and the name of its standard model
-    defaults: Mapping[str, Any] = field(
-        compare=False
-    )  # for requests, where its models differ from `Request`'s own
+    defaults: Mapping[str, Any]  # for requests, where its models differ from `Request`'s own
     size: int  # the side that its models were trained at
     latent_scale: float
     text_encoders: tuple[str, ...]  # their names in a pipeline
@@ -40,6 +38,10 @@ class Family:
     encode_prompts: Callable[[Sequence[TextEncoder], Prompts, int | None], Text]
     # What the UNet and the ControlNets add to their time embedding, for a picture's width and height.
     added_conditioning: Callable[[Text, tuple[int, int]], dict[str, Tensor] | None]
+    pipeline: str  # how the names of diffusers' classes for it begin
+    pipeline_options: Mapping[str, Any]  # of their constructors
+    heeds_vae_config: bool  # whether those read `force_upcast`, and the latents' means and spreads
+    spare_vae: str  # for a checkpoint that has none
 
     @property
     def tokenizers(self) -> list[str]:
@@ -82,16 +84,33 @@ def _pooled_text_and_sizes(text: Text, size: tuple[int, int]) -> dict[str, Tenso
     return {"text_embeds": text.pooled, "time_ids": sizes.to(device, non_blocking=device.type == "cuda")}
 
 
-SD15 = Family("SD 1.5", "sd15", {}, 512, 0.18215, ("text_encoder",), _encode_sd15, lambda text, size: None)
+SD15 = Family(
+    name="SD 1.5",
+    key="sd15",
+    defaults={},
+    size=512,
+    latent_scale=0.18215,
+    text_encoders=("text_encoder",),
+    encode_prompts=_encode_sd15,
+    added_conditioning=lambda text, size: None,
+    pipeline="StableDiffusion",
+    pipeline_options={"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False},
+    heeds_vae_config=False,
+    spare_vae="stabilityai/sd-vae-ft-mse",
+)
 SDXL = Family(
-    "SDXL",
-    "sdxl",
-    {"size": 1024, "sampler": "euler", "steps": 30, "guidance": 5.0},
-    1024,
-    0.13025,
-    ("text_encoder", "text_encoder_2"),
-    _encode_sdxl,
-    _pooled_text_and_sizes,
+    name="SDXL",
+    key="sdxl",
+    defaults={"size": 1024, "sampler": "euler", "steps": 30, "guidance": 5.0},
+    size=1024,
+    latent_scale=0.13025,
+    text_encoders=("text_encoder", "text_encoder_2"),
+    encode_prompts=_encode_sdxl,
+    added_conditioning=_pooled_text_and_sizes,
+    pipeline="StableDiffusionXL",
+    pipeline_options={"add_watermarker": False},
+    heeds_vae_config=True,
+    spare_vae="madebyollin/sdxl-vae-fp16-fix",
 )
 FAMILIES = {family.key: family for family in (SD15, SDXL)}
 _BY_TEXT_WIDTH = {768: SD15.name, 1024: "SD 2", 1280: "SDXL refiner", 2048: SDXL.name}

@@ -1,4 +1,4 @@
-"""From a model's name to a stock pipeline on its device."""
+"""From a model's name to a stock pipeline."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -8,7 +8,7 @@ import torch
 
 from sdfast.errors import SdfastError
 from sdfast.models.catalog import Catalog, Recipe, read_catalog
-from sdfast.models.devices.choice import choose_device, choose_dtype, device_notices, offload
+from sdfast.models.devices.choice import choose_device, choose_dtype, device_notices, indexed
 from sdfast.models.family import FAMILIES, Family
 from sdfast.models.lora import fetch_lora, split_weight
 from sdfast.models.model import Model
@@ -55,7 +55,6 @@ def load_model(
     source = str(catalog.recipe(name, preset).base)
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
-    offloaded = low_memory and device.type == "cuda"  # other devices share the computer's memory
     shared = beside.shared if beside else Shared()
 
     @cache  # so that changing LoRAs does not ask the hub again
@@ -68,8 +67,7 @@ def load_model(
         _check_family(catalog.recipe(name), f"the entry of {name}", name, base.family)
         _check_family(recipe, f"the preset {preset}", name, base.family)
         standard = catalog.recipe(base.family.key)
-        home = torch.device("cpu") if offloaded else device
-        assembly = Assembly(base, recipe, standard, device, home, dtype, shared.networks_for(recipe))
+        assembly = Assembly(base, recipe, standard, device, dtype, shared.networks_for(recipe))
         if safety_checker:
             assembly.add_safety_checker(catalog.recipe(DEFAULT_MODEL))
         # Before the weights, since a mistyped name should not cost a model's download.
@@ -78,8 +76,6 @@ def load_model(
             pipe = assembly.load()
     except DownloadError as error:
         raise _with_advice(error, name, source, catalog) from None
-    except torch.OutOfMemoryError:
-        raise SdfastError(f"{name} does not fit in the free memory of {device}: try --low-memory") from None
 
     model = Model(
         pipe,
@@ -96,12 +92,10 @@ def load_model(
         extras=shared.add(recipe, pipe, Extras(recipe, standard)),
         _fetch_lora=fetch,
     )
-    model.shared = shared
+    model.shared, model.device = shared, indexed(device)
     if loras or recipe.loras:
         model.set_loras(loras)
     model.embeddings = add_embeddings(pipe, folder.files("embedding") if folder else {}, lora_files)
-    if offloaded:
-        offload(pipe, device)
     return model
 
 

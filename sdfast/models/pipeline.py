@@ -1,32 +1,36 @@
 """The stock pipeline that a set of components makes, and the ControlNets that it runs with."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from diffusers import (
-    ControlNetUnionModel,
-    StableDiffusionControlNetPipeline,
-    StableDiffusionXLControlNetPipeline,
-    StableDiffusionXLControlNetUnionPipeline,
-)
+import diffusers
+from torch import nn
 
-from sdfast.models.family import SD15, family_of_unet
+from sdfast.models.family import family_of_unet
 
 
-def make_pipeline(components: dict[str, Any]) -> Any:
-    pipe: Any
-    if family_of_unet(components["unet"].config) is SD15:
-        absent: dict[str, Any] = {"safety_checker": None, "feature_extractor": None}
-        pipe = StableDiffusionControlNetPipeline(**absent | components, requires_safety_checker=False)
-    else:
-        union = isinstance(components["controlnet"], ControlNetUnionModel)
-        kind = StableDiffusionXLControlNetUnionPipeline if union else StableDiffusionXLControlNetPipeline
-        others = {name: part for name, part in components.items() if name != "safety_checker"}
-        pipe = kind(**others, add_watermarker=False)
-        pipe.safety_checker = components.get("safety_checker")  # which the engine runs, not the pipeline
+def make_pipeline(components: dict[str, Any], task: str = "") -> Any:
+    """`task` is as in the names of diffusers' classes. The `controlnet` may be a list, even an empty one."""
+    family, given = family_of_unet(components["unet"].config), components["controlnet"]
+    steering = given if isinstance(given, list) else [given]
+    union = any(isinstance(network, diffusers.ControlNetUnionModel) for network in steering)
+    kind = getattr(
+        diffusers, f"{family.pipeline}{'ControlNet' * bool(steering)}{'Union' * union}{task}Pipeline"
+    )
+    known, arguments = inspect.signature(kind).parameters, {**family.pipeline_options, **components}
+    pipe = kind(**{name: value for name, value in arguments.items() if name in known})
+    if "safety_checker" not in known:  # the engine runs it, not the pipeline
+        pipe.safety_checker = components.get("safety_checker")
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def networks(pipe: Any) -> list[nn.Module]:
+    """All that its own calls may run."""
+    parts = [*pipe.components.values(), getattr(pipe, "safety_checker", None)]
+    return [part for part in dict.fromkeys(parts) if isinstance(part, nn.Module)]
 
 
 def own_controlnets(pipe: Any) -> list[Any]:

@@ -1,41 +1,19 @@
 """What the presets of one model have in common: its networks, and the LoRAs that are in them now."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from sdfast.models.catalog import Recipe
-from sdfast.models.lora import Adapters, split_weight
+from sdfast.models.lora import Adapters
 from sdfast.models.parts.extras import Extras
 from sdfast.models.pipeline import share_added_controlnets
-
-Loras = tuple[tuple[Path, float], ...]
-
-
-class AppliedLoras:
-    """A model's LoRAs, and a prompt's on top. If one cannot be used, nothing changes."""
-
-    def __init__(self) -> None:
-        self.of_model: Loras = ()
-        self.of_prompt: tuple[str, ...] = ()
-        self._model_adapters, self._prompt_adapters = Adapters("lora"), Adapters("prompt")
-
-    def replace_all(self, pipe: Any, loras: Loras) -> None:
-        self._model_adapters.replace(pipe, loras, alone=True)
-        self.of_model, self.of_prompt = loras, ()
-
-    def replace_prompts(self, pipe: Any, loras: Sequence[str]) -> None:
-        files = [(Path(file), weight) for file, weight in map(split_weight, loras)]
-        self._prompt_adapters.replace(pipe, files, alone=False)
-        self.of_prompt = tuple(loras)
 
 
 @dataclass
 class Shared:
-    loras: AppliedLoras = field(default_factory=AppliedLoras)
+    adapters: Adapters = field(default_factory=Adapters)
     _networks: dict[tuple[str, str | None], Any] = field(default_factory=dict)  # by role and source
     _extras: dict[str | None, tuple[Extras, Any]] = field(default_factory=dict)  # with their first pipeline
 

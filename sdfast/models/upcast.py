@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sdfast.models.family import SDXL, family_of
+from sdfast.models.family import family_of
 
 
 class _Waived:
@@ -19,7 +19,7 @@ class _Waived:
 def overflows_in_half(pipe: Any) -> bool:
     """SD 1.5's VAEs say `force_upcast` too, but only by default, and its pipelines ignore that."""
     flag = getattr(pipe.vae.config, "force_upcast", False)
-    return family_of(pipe) is SDXL and (bool(flag) or isinstance(flag, _Waived))
+    return family_of(pipe).heeds_vae_config and (bool(flag) or isinstance(flag, _Waived))
 
 
 def needs_upcast(pipe: Any) -> bool:
@@ -33,13 +33,13 @@ def waive_upcast(pipe: Any, waived: bool) -> None:
 
 
 @contextmanager
-def in_float32(module: torch.nn.Module) -> Iterator[None]:
+def in_float32(module: torch.nn.Module) -> Iterator[Any]:
     """As `.float()` and back, but each weight gets its address again, so that graphs stay valid."""
     narrow = [(weight, weight.data) for weight in module.parameters()]
     try:
         for weight, values in narrow:
             weight.data = values.float()
-        yield
+        yield module
     finally:
         for weight, values in narrow:
             weight.data = values

@@ -1,7 +1,7 @@
 """From finished latents to PIL images."""
 
 import copy
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,28 +9,29 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from sdfast.backends.reference import channels_last
+from sdfast.backends.layout import channels_last
 from sdfast.errors import SdfastError
-from sdfast.models.family import SDXL, family_of
+from sdfast.models.family import family_of
 from sdfast.models.upcast import needs_upcast
-from sdfast.sampling.stock import StockStages
+from sdfast.sampling.encoders import Fetching
+from sdfast.sampling.stages import Stages
 
 
-def decode_images(stages: StockStages, latents: Tensor, notices: list[str]) -> list[Image.Image]:
+def decode_images(stages: Stages, latents: Tensor, notices: list[str]) -> list[Image.Image]:
     pipe = stages.pipe
     unscaled = unscale_latents(pipe, latents.contiguous())
     pixels = stages.decode(unscaled)
     total = _download(pixels.sum(dtype=torch.float32))
-    images = to_images(pixels, meanwhile=stages.verify)  # which a short loop has had no time for
+    images = to_images(pixels)
     if not total.isfinite():
         if not latents.isfinite().all():
             raise SdfastError("denoising overflowed: lower the guidance or LoRA weights, or use bfloat16")
         notices.append("The VAE overflowed, so the picture was decoded again in float32.")
-        wide = _in_float32(pipe.vae)
+        wide = copy.deepcopy(pipe.vae).to(stages.device, torch.float32)
         images = [
             image for part in unscaled.float().split(1) for image in to_images(wide.decode(part).sample)
         ]
-    return _withhold_unsafe(pipe, images, notices) if getattr(pipe, "safety_checker", None) else images
+    return _withhold_unsafe(stages, images, notices) if getattr(pipe, "safety_checker", None) else images
 
 
 def unscale_latents(pipe: Any, latents: Tensor) -> Tensor:
@@ -42,18 +43,17 @@ def unscale_latents(pipe: Any, latents: Tensor) -> Tensor:
 
 
 def latent_moments(pipe: Any, like: Tensor) -> list[Tensor]:
-    """Each channel's mean and spread, if the VAE gives them. Only SDXL's pipelines read those."""
+    """Each channel's mean and spread, if the VAE gives them."""
     moments = [pipe.vae.config.get(name) for name in ("latents_mean", "latents_std")]
-    if family_of(pipe) is not SDXL or None in moments:
+    if not family_of(pipe).heeds_vae_config or None in moments:
         return []
     return [torch.tensor(values).view(1, -1, 1, 1).to(like) for values in moments]
 
 
-def to_images(pixels: Tensor, meanwhile: Callable[[], None] = lambda: None) -> list[Image.Image]:
+def to_images(pixels: Tensor) -> list[Image.Image]:
     """Rounds as diffusers does, but on the device, and in Pillow's own layout of four bytes to a pixel."""
     levels = (pixels * 0.5 + 0.5).clamp(0, 1).float().mul(255).round().to(torch.uint8)
     arriving = _download(F.pad(channels_last(levels), (0, 1)))
-    meanwhile()
     # Fresh memory is slow to touch, so that happens before the wait for the device.
     images = [Image.new("RGB", (pixels.shape[3], pixels.shape[2])) for _ in range(len(pixels))]
     if pixels.is_cuda:
@@ -68,17 +68,12 @@ def _download(x: Tensor) -> Tensor:
     return x.to("cpu", non_blocking=x.is_cuda)
 
 
-def _in_float32(vae: Any) -> Any:
-    """A copy, since converting the VAE itself would move the weights that graphs point at."""
-    wide = copy.deepcopy(vae).float()
-    vars(wide.decoder).pop("forward", None)
-    return wide
-
-
-def _withhold_unsafe(pipe: Any, images: list[Image.Image], notices: list[str]) -> list[Image.Image]:
-    checker = pipe.safety_checker
-    views = pipe.feature_extractor(images, return_tensors="pt").pixel_values.to(checker.device, checker.dtype)
-    _, flags = checker(images=torch.zeros(len(images), 1), clip_input=views)
+def _withhold_unsafe(stages: Stages, images: list[Image.Image], notices: list[str]) -> list[Image.Image]:
+    checker, views = stages.pipe.safety_checker, stages.pipe.feature_extractor(images, return_tensors="pt")
+    # Diffusers' offloading moves it by itself. Ours leaves it in host memory.
+    with nullcontext() if hasattr(checker, "_hf_hook") else Fetching(stages.device):
+        pixels = views.pixel_values.to(stages.device, checker.dtype)
+        _, flags = checker(images=torch.zeros(len(images), 1), clip_input=pixels)
     if any(flags):
         notices.append(f"The safety checker withheld {sum(flags)} of {len(images)} pictures; they are black.")
     return [

@@ -1,89 +1,83 @@
-"""The fused denoising loop: what does not change between steps is computed once, and a step is a graph."""
+"""A denoising step as one graph. What does not change between steps is computed once."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from typing import Protocol
+from collections.abc import Callable, Mapping
 
-import torch
 from torch import Tensor
 
 from sdfast.backends.graphs import GraphCache, Recordable
 from sdfast.backends.operands import Activation
-from sdfast.backends.reference import Backend, channels_first
-from sdfast.blocks.packing import require
-from sdfast.blocks.unet import UNet
-from sdfast.sampling.conditioners import Conditioner, TimeAndText
-from sdfast.sampling.image_prompt import ImagePrompt
-from sdfast.sampling.spec import Batch, Progress, Timesteps
+from sdfast.backends.protocol import Backend
+from sdfast.networks.controlnet import ControlNet
+from sdfast.networks.layers import Conditioning
+from sdfast.networks.unet import UNet
+from sdfast.sampling.conditioners import (
+    Conditioner,
+    ControlNetConditioner,
+    ImagePromptConditioner,
+    Tensors,
+    TimeAndText,
+)
+from sdfast.sampling.encoders import ImageEncoder
+from sdfast.sampling.spec import Batch, Timesteps
 
-
-class Sampler(Protocol):
-    """What leads from one step's prediction to the next step's latents, both channels-last."""
-
-    timesteps: Timesteps
-
-    def start(self) -> Tensor: ...
-
-    def advance(self, ops: Backend, step: int, prediction: Tensor) -> Tensor: ...
+Predict = Callable[[int, Tensor], Tensor]  # from a step and its latents to the model's output, channels last
 
 
 class Denoiser(Recordable):
-    def __init__(self, unet: UNet, conditioners: Sequence[Conditioner], graphs: GraphCache) -> None:
-        require(not unet.model.config.time_cond_proj_dim, "the UNet takes its guidance as an embedding")
-        self.unet, self.conditioners, self.ops, self._graphs = unet, tuple(conditioners), unet.ops, graphs
-        self.device, self.dtype, self.fast = unet.device, unet.conv_in.weight.dtype, unet.fast
-        self._time_and_text = TimeAndText(unet)
-        self._image_prompt = lru_cache(maxsize=1)(partial(ImagePrompt, unet))
+    def __init__(
+        self,
+        graphs: GraphCache,
+        unet: UNet,
+        controlnets: Mapping[int, ControlNet],
+        images: ImageEncoder | None = None,
+    ) -> None:
+        self.unet, self.ops, self._graphs = unet, unet.ops, graphs
+        self._networks = (unet, *controlnets.values())
+        self.architecture = tuple(network.architecture for network in self._networks)
+        self._conditioners: dict[str, Conditioner] = {"text": TimeAndText(unet)}
+        for place, network in controlnets.items():
+            self._conditioners[f"control {place}"] = ControlNetConditioner(network, place)
+        if images:
+            self._conditioners["image"] = ImagePromptConditioner(unet, images)
 
     @property
     def capturable(self) -> bool:
-        return self.unet.capturable and all(conditioner.capturable for conditioner in self.conditioners)
+        return all(network.capturable for network in self._networks)
 
-    @property
-    def fallbacks(self) -> list[str]:
-        """Why some layers run on stock code."""
-        return [*self.unet.fallbacks, *(reason for each in self.conditioners for reason in each.fallbacks)]
+    def start(self, batch: Batch, timesteps: Timesteps) -> Predict:
+        prepared = {
+            name: each.prepare(self._graphs, batch, timesteps) for name, each in self._conditioners.items()
+        }
+        inputs = {name: each for name, each in prepared.items() if each}
+        graph = None
 
-    def __call__(
-        self,
-        batch: Batch,
-        sampler: Sampler,
-        progress: Progress | None,
-        verify: Callable[[], None] = lambda: None,
-    ) -> Tensor:
-        """Latents [images, channels, height, width]."""
-        timesteps, steps = sampler.timesteps, len(sampler.timesteps)
-        reference = [self._image_prompt(batch.adapter).prepare(self._graphs, batch)] if batch.adapter else []
-        inputs = [self._time_and_text.prepare(self._graphs, batch, timesteps)]
-        inputs[0].fixed.extend(reference)
-        inputs += [conditioner.prepare(self._graphs, batch, timesteps) for conditioner in self.conditioners]
+        def predict(step: int, latents: Tensor) -> Tensor:
+            nonlocal graph
+            rows = {
+                name: {key: table[step] for key, table in each.by_step.items()}
+                for name, each in inputs.items()
+            }
+            if graph:
+                return graph(latents=latents, rows=rows)
+            fixed = {name: each.fixed for name, each in inputs.items()}
+            graph = self._graphs.bind(self.predict, latents=latents, fixed=fixed, rows=rows)
+            return graph()
 
-        def rows(step: int) -> list[list[Tensor]]:
-            return [[table[step] for table in each.by_step] for each in inputs]
-
-        latents, pace = sampler.start(), _Pace(self.device, steps, progress)
-        predict = self._graphs.bind(
-            self.predict, latents=latents, fixed=[each.fixed for each in inputs], rows=rows(0)
-        )
-        for step in range(steps):
-            prediction = predict(latents=latents, rows=rows(step)) if step else predict()
-            latents = sampler.advance(self.ops, step, prediction)
-            if step == 4:
-                verify()  # it takes milliseconds, so the GPU gets some steps to go on with first
-            pace.queued(step + 1)
-        return channels_first(latents)
+        return predict
 
     def predict(
-        self, ops: Backend, latents: Tensor, fixed: list[list[Tensor]], rows: list[list[Tensor]]
+        self, ops: Backend, latents: Tensor, fixed: dict[str, Tensors], rows: dict[str, Tensors]
     ) -> Tensor:
-        """One step. The first of `fixed` and of `rows` are the UNet's, and the rest its conditioners'."""
+        """One step, from the inputs of each conditioner that is in use."""
         unet, side_by_side = self.unet, self._graphs.streams.side_by_side
-        conditioning = self._time_and_text.conditioning(fixed[0], rows[0])
-        in_use = [each for each in zip(self.conditioners, fixed[1:], rows[1:], strict=True) if each[1]]
-        shared = ops.paired() if in_use else ops
+        in_use = [(self._conditioners[name], fixed[name] | rows[name]) for name in fixed]
+        conditioning = Conditioning(
+            **{key: x for each, inputs in in_use for key, x in each.condition(inputs).items()}
+        )
+        shared = ops.paired() if any(isinstance(each, ControlNetConditioner) for each, _ in in_use) else ops
         features, steers = side_by_side(
             lambda: unet.encode(shared, conditioning, latents),
-            lambda: [conditioner.apply(shared, latents, *inputs) for conditioner, *inputs in in_use],
+            lambda: [steer for each, inputs in in_use if (steer := each.steer(shared, latents, inputs))],
         )
 
         def steered(part: slice) -> list[Activation]:
@@ -100,18 +94,21 @@ class Denoiser(Recordable):
         return unet.decode_rest(ops, conditioning, x, skips)
 
 
-class _Pace:
-    """Reports steps as the GPU finishes them, while the next one is already queued."""
+class Denoisers:
+    """One for each set of networks, so that its graphs last as long as they do."""
 
-    def __init__(self, device: torch.device, steps: int, progress: Progress | None) -> None:
-        self.device, self.steps, self.progress = device, steps, progress
-        self.previous: torch.cuda.Event | None = None
+    def __init__(self, graphs: GraphCache) -> None:
+        self._graphs, self._known = graphs, dict[tuple[object, ...], Denoiser]()
 
-    def queued(self, step: int) -> None:
-        if self.progress is None:
-            return
-        if self.device.type == "cuda":
-            previous, self.previous = self.previous, torch.cuda.current_stream(self.device).record_event()
-            if previous is not None:
-                previous.synchronize()
-        self.progress(step, self.steps)
+    def of(
+        self, unet: UNet, controlnets: Mapping[int, ControlNet], images: ImageEncoder | None = None
+    ) -> Denoiser:
+        """The ControlNets are by their places in the pipeline."""
+        if (parts := (unet, images, *controlnets, *controlnets.values())) not in self._known:
+            self._known[parts] = Denoiser(self._graphs, unet, controlnets, images)
+        return self._known[parts]
+
+    def forget(self, part: object) -> None:
+        self._known = {
+            parts: each for parts, each in self._known.items() if part is None or part not in parts
+        }

@@ -15,12 +15,12 @@ from sdfast.inputs.prompts.tokens import Prompts
 from sdfast.inputs.request import MAX_STEPS, Request
 from sdfast.inputs.sketches.scribble import control_map, output_size, scribble_notices
 from sdfast.models import Model
-from sdfast.models.family import Text
+from sdfast.models.family import Text, family_of
 from sdfast.models.parts.extras import check_modes
 from sdfast.models.parts.ip_adapter import IpAdapter
 from sdfast.sampling.schedule import Sampling
-from sdfast.sampling.spec import Batch, Control, ImageSpec, Reference
-from sdfast.sampling.stock import StockStages
+from sdfast.sampling.spec import Batch, Control, ImagePrompt, ImageSpec
+from sdfast.sampling.stages import Stages
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +52,13 @@ class PreparedRequest:
         if painting and (window := painting.window):
             controls = {key: replace(c, map=window.crop(c.map, painting.size)) for key, c in controls.items()}
         pixels = painting.pixels if painting and sampling.reads_image else None
-        reference = (
-            Reference(read_reference(r.pictures["reference"]), r.reference_strength)
+        image_prompt = (
+            ImagePrompt(read_reference(r.pictures["reference"]), r.reference_strength)
             if r.uses_reference
             else None
         )
-        first = ImageSpec(r.seed, r.guidance, r.guess_mode, controls, pixels, held, reference)
-        adapter = model.extras.adapter if reference else None
+        first = ImageSpec(r.seed, r.guidance, r.guess_mode, controls, pixels, held, image_prompt)
+        adapter = model.extras.adapter if image_prompt else None
         return cls(
             r, control, prompts, sampling, first, painting, adapter, 1e3 * (time.perf_counter() - start)
         )
@@ -131,12 +131,12 @@ def _steps_from(painting: Painting, denoise: float, sampling: Sampling) -> tuple
     return replace(sampling, steps=steps, first=first, holds=holds), [area for _, area in areas]
 
 
-def make_batch(stages: StockStages, wanted: Wanted) -> Batch:
+def make_batch(stages: Stages, wanted: Wanted) -> Batch:
     """Encodes each job's prompts once, for all of its images."""
     first = wanted[0][0]
     encoded = {job: stages.encode_prompts(job.prompts, job.request.clip_skip) for job in dict(wanted)}
     text = Text.join([encoded[job] for job, _ in wanted])
-    added = stages.family.added_conditioning(text, first.size)
+    added = family_of(stages.pipe).added_conditioning(text, first.size)
     return Batch(
         [job.spec(index) for job, index in wanted], first.size, first.sampling, text, added, first.adapter
     )

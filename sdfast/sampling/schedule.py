@@ -80,6 +80,18 @@ class Schedule:
     held: tuple[Tensor, ...] = ()  # the weights in each area that is held to the image
 
 
+def noise_schedule(scheduler: Any) -> dict[str, Any]:
+    """Its config. Diffusers still lists a value as a default, for others to ignore, after it was changed."""
+    config, defaults = dict(scheduler.config), _defaults(type(scheduler))
+    unset = [key for key in config.get("_use_default_values", ()) if config.get(key) == defaults.get(key)]
+    return config | {"_use_default_values": sorted(unset)}
+
+
+@cache
+def _defaults(kind: Any) -> dict[str, Any]:
+    return {name: each.default for name, each in inspect.signature(kind.__init__).parameters.items()}
+
+
 def make_scheduler(config: dict[str, Any], sampling: Sampling) -> Any:
     """The stock scheduler for a sampler, on the noise schedule that a model's `config` gives."""
     name, options = SCHEDULERS[sampling.sampler]

@@ -30,7 +30,7 @@ class Control:
 
 
 @dataclass(frozen=True)
-class Reference:
+class ImagePrompt:
     picture: np.ndarray  # uint8 [height, width, 3]
     strength: float
 
@@ -43,7 +43,7 @@ class ImageSpec:
     controls: dict[int, Control]  # by the ControlNet's place in the pipeline. The scribble's is the first
     image: np.ndarray | None = None  # uint8 [height, width, 3], if the sampling reads one
     held: Sequence[np.ndarray] = ()  # for each of `Sampling.holds`, a flag for each latent. Later areas win
-    reference: Reference | None = None
+    image_prompt: ImagePrompt | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Batch:
     sampling: Sampling
     text: Text
     added: dict[str, Tensor] | None  # the family's added conditioning
-    adapter: IpAdapter | None = None  # if the images have references
+    adapter: IpAdapter | None = None  # if the images have image prompts
 
     @property
     def guided(self) -> bool:

@@ -1,7 +1,6 @@
 """The stages of a picture on diffusers' own code: the reference, and side A of every comparison."""
 
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,41 +9,31 @@ from diffusers import ControlNetUnionModel
 from PIL import Image
 from torch import Tensor
 
-from sdfast.blocks.controlnet import SCRIBBLE_MODE
-from sdfast.blocks.text import encode_text
-from sdfast.inputs.prompts.tokens import Prompts
-from sdfast.models.family import Text, family_of
 from sdfast.models.pipeline import configured, controlnets
 from sdfast.models.upcast import in_float32, needs_upcast
+from sdfast.networks.controlnet import SCRIBBLE_MODE
+from sdfast.sampling.encoders import encode_text
 from sdfast.sampling.noise import seeded_generator
 from sdfast.sampling.pipelines import Task, pipeline_for
-from sdfast.sampling.schedule import Sampling, make_scheduler
+from sdfast.sampling.schedule import Sampling, make_scheduler, noise_schedule
 from sdfast.sampling.spec import Batch, Progress
+from sdfast.sampling.stages import Stages
 
 
-class StockStages:
-    def __init__(self, pipe: Any) -> None:
-        self.pipe, self.family = pipe, family_of(pipe)
-
-    @property
-    def mixes_requests(self) -> bool:
-        """Whether one batch may hold images that differ in more than their seeds."""
-        return False
-
-    def encode_prompts(self, prompts: Prompts, clip_skip: int | None) -> Text:
-        encoders = [partial(self.encode_text, name) for name in self.family.text_encoders]
-        return self.family.encode_prompts(encoders, prompts, clip_skip)
+class StockStages(Stages):
+    def __init__(self, pipe: Any, device: torch.device) -> None:
+        self.pipe, self.device, self.mixes_requests = pipe, device, False
 
     def encode_text(self, encoder: str, ids: Tensor, layer: int, normalised: bool) -> list[Tensor]:
         """One row at a time, as the pipeline does it."""
-        model, rows = getattr(self.pipe, encoder), ids.to(self.pipe._execution_device).split(1)
+        model, rows = getattr(self.pipe, encoder), ids.to(self.device).split(1)
         return [
             torch.cat(parts)
             for parts in zip(*(encode_text(model, row, layer, normalised) for row in rows), strict=True)
         ]
 
     def scheduler(self, sampling: Sampling) -> Any:
-        return make_scheduler(self.pipe.scheduler.config, sampling)
+        return make_scheduler(noise_schedule(self.pipe.scheduler), sampling)
 
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
         sampling, first = batch.sampling, batch.specs[0]
@@ -68,8 +57,8 @@ class StockStages:
                     undo.enter_context(network.register_forward_pre_hook(_fit_control_type, with_kwargs=True))
             if pipe is not self.pipe:  # which alone knows what is offloaded
                 undo.callback(self.pipe.maybe_free_model_hooks)
-            if batch.adapter and first.reference:
-                undo.enter_context(batch.adapter.installed(pipe.unet, first.reference.strength))
+            if batch.adapter and first.image_prompt:
+                undo.enter_context(batch.adapter.installed(pipe.unet, first.image_prompt.strength))
             return pipe(
                 num_inference_steps=sampling.steps,
                 eta=sampling.eta,
@@ -81,16 +70,21 @@ class StockStages:
                 **_text_arguments(batch),
                 **_image_arguments(batch),
                 **_control_arguments(pipe, batch),
-                **_reference_arguments(batch),
+                **_image_prompt_arguments(batch),
             ).images
 
-    def verify(self) -> None:
-        """Raises if the pipeline is no longer what the stages work on. These work on the pipeline itself."""
+    def encode(self, pixels: Tensor) -> Tensor:
+        """The means and then the logarithms of the variances; from TAESD, the latents."""
+        with self._vae() as vae:
+            output = vae.encode(pixels.to(vae.dtype), return_dict=False)[0]
+        return getattr(output, "parameters", output)
 
     def decode(self, latents: Tensor) -> Tensor:
-        """Unscaled latents to pixels from -1 to 1, both channels-first."""
-        with in_float32(self.pipe.vae) if needs_upcast(self.pipe) else nullcontext():
-            return self.pipe.vae.decode(latents, return_dict=False)[0]
+        with self._vae() as vae:
+            return vae.decode(latents, return_dict=False)[0]
+
+    def _vae(self) -> Any:
+        return (in_float32 if needs_upcast(self.pipe) else nullcontext)(self.pipe.vae)
 
 
 def _fit_control_type(union: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -131,10 +125,11 @@ def _image_arguments(batch: Batch) -> dict[str, Any]:
     return arguments | size | {"mask_image": mask}
 
 
-def _reference_arguments(batch: Batch) -> dict[str, Any]:
-    if not (batch.adapter and (reference := batch.specs[0].reference)):
+def _image_prompt_arguments(batch: Batch) -> dict[str, Any]:
+    if not (batch.adapter and (prompt := batch.specs[0].image_prompt)):
         return {}
-    embedding = batch.adapter.embed(batch.adapter.pixels(reference.picture))[None].to(batch.text.tokens)
+    text = batch.text.tokens
+    embedding = batch.adapter.embed(batch.adapter.pixels(prompt.picture, text.device))[None].to(text)
     return {
         "ip_adapter_image_embeds": [torch.cat([torch.zeros_like(embedding)] * batch.guided + [embedding])]
     }

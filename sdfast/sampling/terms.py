@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdfast.backends.reference import Backend, channels_first
-from sdfast.sampling.conditioners import upload
+from sdfast.backends.layout import channels_first
+from sdfast.backends.protocol import Backend
+from sdfast.backends.transfers import upload
 from sdfast.sampling.noise import Noise
 from sdfast.sampling.schedule import Schedule
 from sdfast.sampling.spec import Batch
@@ -26,17 +27,23 @@ class Encoded(NamedTuple):
 
 class Terms:
     def __init__(
-        self, batch: Batch, schedule: Schedule, shape: Sequence[int], like: Tensor, image: Encoded | None
+        self,
+        batch: Batch,
+        schedule: Schedule,
+        shape: Sequence[int],
+        device: torch.device,
+        dtype: torch.dtype,
+        image: Encoded | None,
     ) -> None:
-        """Begins to draw noise of this shape, channels first, for a model whose weights are `like`."""
+        """Begins to draw noise of this shape, channels first."""
         self._batch, self._schedule, self._shape, self._image = batch, schedule, shape, image
         self.timesteps = tuple(schedule.timesteps.tolist())
-        self._device, self._dtype = like.device, like.dtype
+        self._device, self._dtype = device, dtype
         # Diffusers samples the image before it draws the first noise, and the masked image after it.
         sample = [image.mean.dtype] if image and image.deviation is not None else []
-        later = [schedule.step_noise_dtype or like.dtype] * (schedule.draws - 1)
+        later = [schedule.step_noise_dtype or dtype] * (schedule.draws - 1)
         self._unused = sample if schedule.held and later else []
-        seeds, draws = [spec.seed for spec in batch.specs], [*sample, like.dtype, *self._unused, *later]
+        seeds, draws = [spec.seed for spec in batch.specs], [*sample, dtype, *self._unused, *later]
         self._noise = Noise(seeds, shape, draws, _NOISE_THREADS)
 
     def start(self) -> Tensor:

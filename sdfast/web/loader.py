@@ -221,7 +221,7 @@ def _warm_up(engine: Engine, show: Callable[[int, int], Any]) -> bool:
             raise Cancelled
 
     progress(0, 1)
-    if engine.pipe.device.type != "cpu":  # a CPU compiles nothing, and may need minutes for a picture
+    if engine.model.device.type != "cpu":  # a CPU compiles nothing, and may need minutes for a picture
         engine.generate(request, progress=progress)
     deadline = time.perf_counter() + _QUICK_SECONDS
     with suppress(Cancelled):

@@ -135,7 +135,7 @@ class ModelCache:
         with self._lock:
             engines = [loaded.engine for presets in self._loaded.values() for loaded in presets.values()]
         largest = max(engine.model.weight_bytes for engine in engines)
-        return _free_bytes(newest.engine.pipe.device) < 2 * largest
+        return _free_bytes(newest.engine.model.device) < 2 * largest
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -71,7 +71,7 @@ class Generation:
         """A prompt is read with its LoRAs in place, and only the worker may change those or load extras."""
         model = self.engine.model
         self.request = within_limits(self.request, self.engine)
-        if self.loras == model.loras and not model.extras.lack(model, self.request):
+        if self.loras == model.loras and not model.extras.lack(self.request):
             self._prepared = self.engine.prepare(self.request)
 
     def run(self, task: Task) -> Pictures:

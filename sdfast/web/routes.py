@@ -111,7 +111,7 @@ def page_routes(loader: Loader, reader: Worker, guards: list[Any]) -> fastapi.AP
 
             def time_sides(task: Task) -> Iterable[Event]:
                 use_loras(model.engine, loras, task)
-                if model.engine.pipe.device.type == "cuda":
+                if model.engine.model.device.type == "cuda":
                     model_cache.keep_only(model.choice)  # others' weights would count towards peak memory
                 return comparison_events(measure(model.engine, request, order.runs, task))
 

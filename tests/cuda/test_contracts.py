@@ -11,10 +11,10 @@ from sdfast.backends.contracts import OperandError
 from sdfast.backends.cuda import CudaBackend
 from sdfast.backends.cuda.filters import fold_upsampling
 from sdfast.backends.operands import Activation, Conv, Epilogue, Linear
-from sdfast.backends.reference import Backend
-from sdfast.blocks.controlnet import ControlNet
-from sdfast.blocks.packing import Packer
-from sdfast.blocks.unet import UNet
+from sdfast.backends.pytorch import TorchBackend
+from sdfast.networks.controlnet import ControlNet
+from sdfast.networks.packing import Packer
+from sdfast.networks.unet import UNet
 
 new = Maker("cpu", torch.float16, torch.float16)
 IMAGE, ROWS, TOKENS = new(2, 8, 8, 32), new(16, 32), new(2, 16, 32)
@@ -30,7 +30,7 @@ def cuda(mock):
 
 @pytest.fixture(params=["torch", "cuda"])
 def ops(request):
-    return Backend() if request.param == "torch" else request.getfixturevalue("cuda")
+    return TorchBackend() if request.param == "torch" else request.getfixturevalue("cuda")
 
 
 def conv(x=IMAGE, layer=CONV, **epilogue):
@@ -150,10 +150,13 @@ def test_a_folded_layer_norm_is_the_norm_and_the_layer(case):
 def test_four_folded_filters_are_upsampling_and_a_convolution():
     wide = Maker("cpu", torch.float16, torch.float64)
     x, weight = wide(1, 5, 7, 8), wide(16, 3, 3, 8)
-    expected = Backend().conv2d(x, Conv(weight, padding=(1, 1), upsample=True)).tensor
+    expected = TorchBackend().conv2d(x, Conv(weight, padding=(1, 1), upsample=True)).tensor
     for phase, taps in enumerate(fold_upsampling(weight)):
         down, right = divmod(phase, 2)
         padded = F.pad(x, (0, 0, 1 - right, right, 1 - down, down))
         torch.testing.assert_close(
-            Backend().conv2d(padded, Conv(taps)).tensor, expected[:, down::2, right::2], atol=1e-5, rtol=0
+            TorchBackend().conv2d(padded, Conv(taps)).tensor,
+            expected[:, down::2, right::2],
+            atol=1e-5,
+            rtol=0,
         )

@@ -80,7 +80,7 @@ def test_step_and_picture_are_within_twice_the_error_of_stock(engine, references
 
 def test_no_setting_compiles_or_records_again_and_bits_repeat(engine, base):
     expected = engine.generate(base).images
-    graphs, kernels = engine._accelerator.graphs_for(engine._device), engine.backend.device._modules
+    graphs, kernels = engine._accelerator.graphs(engine._device), engine.backend.device._modules
     before = graphs.recordings, len(kernels)
     changes = [{"sampler": sampler, "steps": 3 + index} for index, sampler in enumerate(SAMPLERS)]
     changes += [{"prompt": "two (red:1.3) turtles"}, {"guidance": 3}, {"strength": 0.3}, {"eta": 1}]
@@ -104,7 +104,7 @@ def test_kernels_keep_one_copy_of_the_weights_and_give_it_up_with_the_pipeline(b
     engine.generate(base.replace(steps=2))
     assert allocated() < 1.12 * weights
     assert engine.generate(base.replace(steps=2), kernels=False).images == stock
-    engine.pipe.to("cpu")
+    engine.model.pipe.to("cpu")
     assert allocated() < 0.05 * weights  # the libraries' workspaces stay
 
 
@@ -150,6 +150,6 @@ def test_fast_precision_strays_as_far_as_its_emulation_and_leaves_exact_as_it_wa
     before, fast = engine.generate(base).images, base.replace(precision="fast")
     ours = step_errors(engine, fast).ours
     assert any(key.endswith("fp8") for key in engine.backend.routes())
-    emulated = step_errors(Engine(copy.deepcopy(engine.pipe), backend="torch"), fast).ours
+    emulated = step_errors(Engine(copy.deepcopy(engine.model.pipe), backend="torch"), fast).ours
     assert ours == pytest.approx(emulated, rel=0.25)
     assert engine.generate(base).images == before

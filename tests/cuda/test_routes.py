@@ -11,10 +11,11 @@ from sdfast.backends.cuda import CudaBackend, tables
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.operands import Epilogue, Linear
 from sdfast.backends.precision import gains_from_fast_precision
-from sdfast.backends.reference import Backend
-from sdfast.blocks.packing import Packer
-from sdfast.blocks.unet import UNet
+from sdfast.backends.protocol import Backend
+from sdfast.backends.pytorch import TorchBackend
 from sdfast.errors import KernelError
+from sdfast.networks.packing import Packer
+from sdfast.networks.unet import UNet
 
 new = Maker("meta", torch.float16, torch.float16)
 PRODUCER, CONSUMER = "linear 256 64>64 row-statistics", "linear 256 64>64 normalise"
@@ -136,7 +137,7 @@ def test_kernels_that_cannot_run_give_way_with_a_notice_unless_they_were_asked_f
     make_pipe, scribble, monkeypatch
 ):
     monkeypatch.setattr(
-        accelerator, "create_backend", lambda name, *rest: Backend() if name == "torch" else Broken()
+        accelerator, "create_backend", lambda name, *rest: TorchBackend() if name == "torch" else Broken()
     )
     request = Request(scribble=scribble, size=16, steps=1, seed=1)
     engine = Engine(make_pipe())

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from sdfast.backends.operands import Conv, Epilogue, Linear, Norm
-from sdfast.backends.reference import Backend
+from sdfast.backends.pytorch import TorchBackend
 from sdfast.errors import SdfastError
 
 pytest.importorskip("pyopencl")
@@ -116,7 +116,7 @@ ATTENTIONS = {
 def check(device, case, precision, slack=4e-5):
     """The error allowed is the output's rounding, and `slack` times its typical size for the sums'."""
     dtype, ops = PRECISIONS[precision][0], OpenCLBackend(device)
-    expected = case(Backend(), Maker(precision, torch.float64))
+    expected = case(TorchBackend(), Maker(precision, torch.float64))
     output = case(ops, Maker(precision, dtype))
     assert (output.shape, output.dtype) == (expected.shape, dtype)
     allowed = torch.finfo(dtype).eps * expected.abs() + slack * expected.square().mean().sqrt()

@@ -33,7 +33,7 @@ def test_a_changed_weight_reaches_the_device(opencl, make_pipe, scribble):
     engine = sdfast.Engine(make_pipe(), backend="opencl")
     request = sdfast.Request(scribble=scribble, size=32, steps=1, seed=1)
     before = levels(engine.generate(request).images)
-    engine.pipe.unet.conv_out.weight.mul_(-1)
+    engine.model.pipe.unet.conv_out.weight.mul_(-1)
     after, stock = (levels(engine.generate(request, kernels).images) for kernels in (True, False))
     assert abs(after - stock).max() <= 1 and abs(after - before).max() > 10
 

@@ -173,7 +173,7 @@ def test_memory_that_runs_out_at_any_step_of_a_load_is_taken_from_idle_models(
     monkeypatch.setattr(loading, "_warm_up", lambda engine, show: engine.generate(SMALL))
     monkeypatch.setattr(Accelerator, "make_room", lambda *arguments: None)  # which collects garbage, slowly
     with closing(Worker(room=4)) as worker, closing(Loader(models, worker)) as loader:
-        idle = weakref.ref(open_model("mini").engine.pipe.unet)
+        idle = weakref.ref(open_model("mini").engine.model.pipe.unet)
         monkeypatch.setattr(owner, step, cramped)
         assert open_model("other").live and models.count == 1
         full = True

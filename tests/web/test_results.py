@@ -164,7 +164,7 @@ def test_compare_can_be_cancelled_and_names_a_fallback(page, spy):
     expect(page.locator("#findings")).to_be_hidden()
     spy.gate.set()
 
-    block = spy.engine.pipe.unet.down_blocks[0].resnets[0]
+    block = spy.engine.model.pipe.unet.down_blocks[0].resnets[0]
     with block.register_forward_hook(lambda *_: None):
         page.click("#compare")
         expect(page.locator("#findings")).to_contain_text("hooked ResnetBlock2D")

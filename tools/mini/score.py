@@ -57,7 +57,7 @@ def score(
     seconds = statistics.median(sum(result.timings.values()) for result in results) / 1000
     print(f"median IoU {statistics.median(overlaps):.3f}, lowest {min(overlaps):.3f}")
     print(f"both colours right in {right} of {count}")
-    print(f"{seconds:.2f} s a picture on {engine.pipe.device}", *results[-1].notices, sep="\n")
+    print(f"{seconds:.2f} s a picture on {engine.model.device}", *results[-1].notices, sep="\n")
 
     tiles = [tile for result in results[:_SHOWN] for tile in (result.control, result.images[0])]
     rows = [tiles[first : first + 8] for first in range(0, len(tiles), 8)]

@@ -2,7 +2,7 @@
 
 import statistics
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import numpy as np
 import torch
@@ -14,13 +14,15 @@ from transformers.models.vit.image_processing_pil_vit import ViTImageProcessorPi
 
 from sdfast import Engine, Request, accelerate
 from sdfast.backends import create_backend
-from sdfast.backends.reference import channels_first, channels_last
+from sdfast.backends.layout import channels_first, channels_last
 from sdfast.bench.check import step_errors
 from sdfast.bench.compare import distance
 from sdfast.bench.jobs import fresh_requests
-from sdfast.blocks.packing import Packer
-from sdfast.blocks.vae import Decoder
 from sdfast.models.devices.choice import choose_device, choose_dtype
+from sdfast.networks.packing import Packer
+from sdfast.networks.vae import Decoder
+from sdfast.precision import Precision
+from sdfast.readers.pipeline import read
 from sdfast.sampling.decode import to_images
 from tools.mini.trials import make_trial
 from tools.quality.measures import plant_outliers, ssim
@@ -49,7 +51,7 @@ def pictures(model: str = "mini", count: int = 50) -> None:
 def step(model: str = "sd15-random", size: int = 512, outliers: bool = False) -> None:
     """One guided step against float32."""
     engine = Engine.load(model)
-    for network in (engine.pipe.unet, engine.pipe.controlnet) if outliers else ():
+    for network in (engine.model.pipe.unet, engine.model.pipe.controlnet) if outliers else ():
         plant_outliers(network)
     (request,) = fresh_requests(1, {"size": size, "precision": "fast"}, engine.model.defaults)
     print(f"relative error {step_errors(engine, request).ours:.1e}, at guidance {request.guidance:g}")
@@ -63,10 +65,13 @@ def vae(photos: Photos, size: int = 256) -> None:
     originals = [ImageOps.fit(Image.open(path).convert("RGB"), (size, size)) for path in photos]
     pixels = channels_first(torch.from_numpy(np.stack(originals) / 127.5 - 1)).to(DEVICE, DTYPE)
     latents = [model.post_quant_conv(model.encode(x).latent_dist.mode()) for x in pixels.split(1)]
-    ops = create_backend(None, DEVICE, DTYPE)
+    ops, reading = create_backend(None, DEVICE, DTYPE), read(model.decoder)
     exact, fast = (
         [to_images(channels_first(decoder.forward(ops, channels_last(x))))[0] for x in latents]
-        for decoder in (Decoder(model.decoder, Packer(ops, fast=fast)) for fast in (False, True))
+        for decoder in (
+            Decoder(reading.config, Packer(reading.weights(model.device), ops, each))
+            for each in get_args(Precision)
+        )
     )
     _compare(fast, exact)
 

@@ -12,12 +12,11 @@ from sdfast.backends.cuda.call import Call
 from sdfast.backends.cuda.filters import pack_layer
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.graphs import GraphCache
-from sdfast.blocks import vae
-from sdfast.blocks.controlnet import ControlNet
-from sdfast.blocks.packing import Packer
-from sdfast.blocks.unet import UNet
 from sdfast.models.random.weights import random_pipeline, random_taesd
-from sdfast.sampling.conditioners import ControlNetConditioner
+from sdfast.networks import vae
+from sdfast.networks.controlnet import ControlNet
+from sdfast.networks.unet import UNet
+from sdfast.readers.pipeline import read
 from sdfast.sampling.loop import Denoiser
 
 META = torch.device("meta")
@@ -57,7 +56,8 @@ class _Nowhere:
 
 class _Counting(CudaBackend):
     def __init__(self) -> None:
-        self._paired, self._headroom, self.calls = False, None, list[Call]()
+        self._paired, self.calls = False, list[Call]()
+        self.fp8, self.half_sums = True, False
         self.device = self.planner = _Nowhere(self.calls)  # type: ignore[assignment]
 
     def pack(self, layer: Any) -> Any:
@@ -86,20 +86,22 @@ _OPS = _Counting()
 @cache
 def _networks(
     architecture: str, fast: bool
-) -> tuple[UNet, ControlNet, dict[bool, tuple[vae.Coder, vae.Coder]]]:
+) -> tuple[Any, UNet, ControlNet, dict[bool, tuple[vae.Coder, vae.Coder]]]:
     pipe, tiny = random_pipeline(architecture, META, torch.float16), random_taesd(META, torch.float16, META)
-    full = vae.Encoder(pipe.vae.encoder, Packer(_OPS)), vae.Decoder(pipe.vae.decoder, Packer(_OPS))
-    small = vae.TinyEncoder(tiny.encoder, Packer(_OPS)), vae.TinyDecoder(tiny.decoder, Packer(_OPS))
-    return (
-        UNet(pipe.unet, Packer(_OPS, fast=fast)),
-        ControlNet(pipe.controlnet, Packer(_OPS, fast=fast)),
-        {False: full, True: small},
-    )
+
+    def pack(module: Any) -> Any:
+        reading = read(module)
+        return reading.pack(reading.weights(META), _OPS, "fast" if fast else "exact")
+
+    coders = {
+        small: (pack(each.encoder), pack(each.decoder)) for small, each in ((False, pipe.vae), (True, tiny))
+    }
+    return pipe.unet.config, pack(pipe.unet), pack(pipe.controlnet), coders
 
 
 def census(picture: Picture) -> dict[str, tuple[Call, int]]:
     """One call of each shape, by its key, and how often the picture makes it."""
-    unet, controlnet, coders = _networks(picture.architecture, picture.fast)
+    config, unet, controlnet, coders = _networks(picture.architecture, picture.fast)
     (encoder, decoder), (width, height) = coders[picture.tiny_vae], picture.size
     calls: dict[str, Call] = {}
     counts: Counter[str] = Counter()
@@ -113,19 +115,21 @@ def census(picture: Picture) -> dict[str, tuple[Call, int]]:
             counts[call.key] += times
         _OPS.calls.clear()
 
-    config, texts = unet.model.config, picture.count * (1 + picture.guided)
+    texts = picture.count * (1 + picture.guided)
     text, latents = new(texts, picture.tokens, config.cross_attention_dim), new(1, height // 8, width // 8, 4)
-    fixed, rows = [], []
-    for network in (unet, controlnet):
+    fixed, rows = {}, {}
+    for name, network in {"text": unet, "control 0": controlnet}.items():
         time = new(texts if config.addition_embed_type else 1, 4 * config.block_out_channels[0])
-        fixed.append([text, network.project_text(_OPS, text)])
-        rows.append([torch.cat([network.project_time(time), time], dim=-1)])
-    fixed[1].append(controlnet.embed_hint(_OPS, new(1, height, width, 3)).repeat(picture.count, 1, 1, 1))
-    rows[1].append(new(len(controlnet.outputs), texts, dtype=torch.float32))
+        fixed[name] = {"text": text, "keys_values": network.project_text(_OPS, text)}
+        rows[name] = {"time": time, "shifts": network.project_time(time)}
+    fixed["control 0"]["hint"] = controlnet.embed_hint(_OPS, new(1, height, width, 3)).repeat(
+        picture.count, 1, 1, 1
+    )
+    rows["control 0"]["scales"] = new(len(controlnet.outputs), texts, dtype=torch.float32)
     if picture.painted:
         encoder.forward(_OPS, new(1, height, width, 3))
     count(1)
-    denoiser = Denoiser(unet, [ControlNetConditioner(controlnet, 0)], GraphCache(META))
+    denoiser = Denoiser(GraphCache(META), unet, {0: controlnet})
     prediction = denoiser.predict(_OPS, latents.repeat(picture.count, 1, 1, 1), fixed, rows)
     terms = new(2, picture.count, *latents.shape[1:], dtype=torch.float32)
     _OPS.sampler_step(prediction, terms.new_empty(picture.count), terms, terms.new_empty(2))

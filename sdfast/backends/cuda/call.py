@@ -10,9 +10,9 @@ from sdfast.backends.contracts import Contract
 from sdfast.backends.cuda.arch import Arch
 from sdfast.backends.cuda.device import Device, Launch
 from sdfast.backends.operands import Conv, Linear, Norm
-from sdfast.backends.reference import Backend
+from sdfast.backends.pytorch import TorchBackend
 
-VENDOR = Backend()
+VENDOR = TorchBackend()
 
 Plan = Any  # a named tuple of small integers: tile sizes, stages, splits
 

@@ -108,7 +108,7 @@ class Gemm(Call):
 
     @property
     def weight_bytes(self) -> int:
-        return self.layer.weight.nbytes + (0 if self.layer.bypass is None else self.layer.bypass.nbytes)
+        return self.layer.nbytes
 
     @property
     def bytes_moved(self) -> int:

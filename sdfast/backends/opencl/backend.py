@@ -1,4 +1,4 @@
-"""Products run on the device, which keeps the weights. Activations return to PyTorch, which does the rest."""
+"""Matrix multiplications run on the device, which keeps the weights. PyTorch does the rest, on the host."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +11,13 @@ from sdfast.backends import contracts
 from sdfast.backends.opencl.attention import attention
 from sdfast.backends.opencl.conv import Filter, conv2d
 from sdfast.backends.opencl.device import Array, Device
-from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Norm, Weights
-from sdfast.backends.reference import Backend
+from sdfast.backends.operands import PLAIN, Activation, AnyLayer, Conv, Epilogue, Linear, Norm
+from sdfast.backends.pytorch import TorchBackend
 
 _ON_HOST = "PyTorch (not covered)"
 
 
-class OpenCLBackend(Backend):
+class OpenCLBackend(TorchBackend):
     name = "opencl"
     capturable = fp8 = False
 
@@ -25,7 +25,7 @@ class OpenCLBackend(Backend):
         self.device = device
         self._routes: dict[str, str] = {}
 
-    def pack(self, layer: Weights) -> Weights:
+    def pack(self, layer: AnyLayer) -> AnyLayer:
         if isinstance(layer, Norm):
             return layer
         geglu = isinstance(layer, Linear) and layer.geglu

@@ -37,7 +37,7 @@ def doctor(*, settings: RequestFlags, model: ModelFlags) -> None:
     _show("Versions", ", ".join(f"{name} {version}" for name, version in environment.versions.items()))
     _show("Cache", typer.format_filename(cache_folder()))
     engine = model.load()
-    dtype = str(engine.pipe.unet.dtype).removeprefix("torch.")
+    dtype = str(engine.model.dtype).removeprefix("torch.")
     _show("Model", f"{engine.model.name} in {dtype}", *engine.model.notices)
 
     (request,) = fresh_requests(1, settings, engine.model.defaults)
@@ -77,9 +77,9 @@ def _fast_findings(engine: "Engine", request: Request) -> list[str]:
 def _show_kernels(engine: "Engine") -> None:
     from sdfast.backends import why_no_kernels
 
-    weight, backend = next(engine.pipe.unet.parameters()), engine.backend
+    model, backend = engine.model, engine.backend
     if backend.name == "torch":
-        reason = why_no_kernels(weight.device, weight.dtype) or "as asked"
+        reason = why_no_kernels(model.device, model.dtype) or "as asked"
         _show("Backend", f"torch: PyTorch serves every operation ({reason})")
     else:
         _show("Backend", backend.name)

@@ -47,7 +47,7 @@ def profile(
 
     engine = model.load()
     warm_up, request = fresh_requests(2, settings, engine.model.defaults)
-    device, job = engine.pipe._execution_device, describe("profile", engine.model, request)
+    device, job = engine.model.device, describe("profile", engine.model, request)
     environment = Environment.of(device)
     print_heading(job, environment.device)
     if only is not None:
@@ -55,7 +55,7 @@ def profile(
         print(f"Ran {only} once on the backend {engine.backend.name}.")
         return
 
-    ceilings = measure_ceilings(device, engine.pipe.unet.dtype)._asdict()
+    ceilings = measure_ceilings(device, engine.model.dtype)._asdict()
     result = profiling.Profile(environment=environment, job=job, backend=engine.backend.name, **ceilings)
     for notice in engine.generate(warm_up).notices:
         if notice not in job.notices:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sdfast.cli.options import ModelFlags, shared_flags
-from sdfast.inputs.request import Precision
+from sdfast.precision import Precision
 from sdfast.web.access import Access
 
 if TYPE_CHECKING:

@@ -1,8 +1,7 @@
-"""Choosing the device and the precision, and fitting into a small GPU."""
+"""Choosing the device and the dtype."""
 
 import sys
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -60,9 +59,6 @@ def _announce(obstacle: str) -> None:
     print("note:", _ON_THE_CPU, obstacle, file=sys.stderr, flush=True)
 
 
-def offload(pipe: Any, device: torch.device) -> None:
-    """Keep the weights in the computer's memory, and move each network to the GPU only while it works."""
-    # A network sends back the one before it, and denoising ends by sending back all. The VAE comes first
-    # because the engine decodes after that, so the next picture's text encoder has to clear it away.
-    pipe.model_cpu_offload_seq = "vae->safety_checker->text_encoder->text_encoder_2->unet"
-    pipe.enable_model_cpu_offload(device=device)
+def indexed(device: torch.device) -> torch.device:
+    """As a tensor on it names it: `cuda` is not equal to `cuda:0`."""
+    return torch.empty(0, device=device).device

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from peft import LoraConfig
 from peft.tuners import lora
@@ -22,20 +22,35 @@ from sdfast.models.lora.names import NETWORKS, LayerNames, Place
 from sdfast.models.sources.locations import reading
 
 
-class Adapters:
-    """One group of a pipeline's LoRAs. The pipeline's own weights are never written to, so nothing drifts."""
+class Lora(NamedTuple):
+    file: Path
+    strength: float
+    version: tuple[int, ...]  # of the file: it changes when that is rewritten
 
-    def __init__(self, group: str) -> None:
-        self._group = group
+
+class Adapters:
+    """The one record of a pipeline's LoRAs. Its own weights are never written to, so nothing drifts."""
+
+    def __init__(self) -> None:
+        self.applied: tuple[Lora, ...] = ()
+        self.changes = Counter[str]()  # how often each network's LoRAs have changed, by its name
         self._sizes: dict[str, int] = {}  # how many layers each adapter was put into
 
-    def replace(self, pipe: Any, loras: Sequence[tuple[Path, float]], *, alone: bool) -> None:
-        """Replace this group's adapters, or with `alone` all. If a file cannot be used, nothing changes."""
+    def identify(self, loras: Sequence[tuple[Path, float]]) -> tuple[Lora, ...]:
+        """As their files are now. One that is applied stays so, even if its file has gone."""
+        known = {each.file: each.version for each in self.applied}
+        return tuple(
+            Lora(file, strength, known[file] if file in known and not file.exists() else _version(file))
+            for file, strength in loras
+        )
+
+    def apply(self, pipe: Any, loras: tuple[Lora, ...]) -> None:
+        """Replaces all of the pipeline's adapters. If a file cannot be used, nothing changes."""
         networks = {name: network for name in NETWORKS if (network := getattr(pipe, name, None)) is not None}
         layers = {(name, path): layer for name in networks for path, layer in _layers(networks[name])}
-        wanted: dict[str, tuple[Path, float]] = {}
-        for file, strength in loras:
-            wanted[self._name(file, wanted)] = file, strength
+        wanted: dict[str, Lora] = {}
+        for each in loras:
+            wanted[_name(each, wanted)] = each
 
         # Counted afresh, since diffusers' own methods may have unloaded, fused or disabled an adapter.
         working = Counter(name for layer in layers.values() for name in _working_adapters(layer))
@@ -45,32 +60,33 @@ class Adapters:
             names = LayerNames(layers, pipe.unet)
             weights = {place: layer.weight for place, layer in layers.items()}
             added = {
-                name: read_updates(wanted[name][0], names, weights) for name in wanted if name not in kept
+                name: read_updates(wanted[name].file, names, weights) for name in wanted if name not in kept
             }
-
-        def stays(name: str) -> bool:
-            return name in wanted or not (alone or name in self._sizes)
 
         configs = {
             part: {
-                name: config for name, config in getattr(network, "peft_config", {}).items() if stays(name)
+                name: config for name, config in getattr(network, "peft_config", {}).items() if name in wanted
             }
             | {name: config for name in added if (config := _config(part, added[name]))}
             for part, network in networks.items()
         }
         builders = {name: Builder(name) for name in added}
-        strengths = {name: strength for name, (_, strength) in wanted.items()}
+        strengths = {name: each.strength for name, each in wanted.items()}
+        changed = set()
         for (part, path), old in layers.items():
-            spent = alone and isinstance(old, BaseTunerLayer) and not _working_adapters(old)
+            before = _scales(old)
+            spent = isinstance(old, BaseTunerLayer) and not _working_adapters(old)
             layer = old.get_base_layer() if spent else old
             for name, updates in added.items():
                 if update := updates.get((part, path)):
                     layer = builders[name].add(layer, update)
             if isinstance(layer, lora.LoraLayer):
                 activate(layer, strengths)
-                layer = without_adapters(layer, [name for name in layer.lora_A if not stays(name)])
+                layer = without_adapters(layer, [name for name in layer.lora_A if name not in wanted])
             if layer is not old:
                 networks[part].set_submodule(path, layer)
+            if layer is not old or _scales(layer) != before:
+                changed.add(part)
         for part, network in networks.items():
             if configs[part]:
                 network.peft_config = configs[part]  # where diffusers looks for adapters
@@ -78,17 +94,27 @@ class Adapters:
                 del network.peft_config
                 network._hf_peft_config_loaded = None
         self._sizes = {name: working[name] if name in kept else len(added[name]) for name in wanted}
+        self.applied = loras
+        self.changes.update(changed)
 
-    def _name(self, file: Path, taken: Mapping[str, Any]) -> str:
-        """A name that lasts as long as the file's contents, so that a new strength needs no reading."""
-        with reading(file):
-            status = file.stat()
-        version = repr((file.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        stem = re.sub(r"\W", "_", file.stem)
-        name = f"{self._group}_{stem}_{hashlib.sha256(version.encode()).hexdigest()[:8]}"
-        while name in taken:
-            name += "_"
-        return name
+
+def _version(file: Path) -> tuple[int, ...]:
+    with reading(file):
+        status = file.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _name(of: Lora, taken: Mapping[str, Any]) -> str:
+    """A name that lasts as long as the file's contents, so that a new strength needs no reading."""
+    stem, version = re.sub(r"\W", "_", of.file.stem), repr((of.file.absolute(), of.version))
+    name = f"lora_{stem}_{hashlib.sha256(version.encode()).hexdigest()[:8]}"
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _scales(layer: Any) -> dict[str, float]:
+    return {name: layer.scaling[name] for name in _working_adapters(layer) if name in layer.active_adapters}
 
 
 def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,12 +8,13 @@ import torch
 
 from sdfast.errors import SdfastError
 from sdfast.models.catalog import Recipe
-from sdfast.models.family import SDXL, Family
+from sdfast.models.family import Family
 from sdfast.models.parts import checks
 from sdfast.models.parts.networks import NetworkSource, load_feature_extractor, load_scheduler, load_tokenizer
 from sdfast.models.pipeline import make_pipeline
 from sdfast.models.random.architectures import find_architecture
 from sdfast.models.random.weights import random_parts, random_taesd, random_union
+from sdfast.models.residence import home_of
 from sdfast.models.sources.locations import Repository, locate
 
 _RANDOM = "random:"
@@ -46,8 +47,7 @@ class Assembly:
     """What the base lacks comes from `standard`, its family's standard model: the ControlNet, and the configs
     and tokenizers that single files leave out.
 
-    Random weights are drawn on `device`. All weights end up on `home`. The `loaded` networks, by role, are
-    taken as they are.
+    Random weights are drawn on `device`. The `loaded` networks, by role, are taken as they are.
     """
 
     def __init__(
@@ -56,11 +56,11 @@ class Assembly:
         recipe: Recipe,
         standard: Recipe,
         device: torch.device,
-        home: torch.device,
         dtype: torch.dtype,
         loaded: dict[str, Any],
     ) -> None:
-        self._family, self._standard, self._home, self._dtype = base.family, standard, home, dtype
+        self._family, self._standard, self._device, self._dtype = base.family, standard, device, dtype
+        home = home_of(device)
         self._located: dict[str | None, Path | Repository] = {}  # so that a repository is listed once
         self._ready: dict[str, Any] = {}
         self._to_load: dict[str, NetworkSource] = {}
@@ -102,7 +102,7 @@ class Assembly:
 
     def load(self) -> Any:
         lacking = {role: network for role, network in self._to_load.items() if role not in self._loaded}
-        new = {role: network.load(self._home, self._dtype) for role, network in lacking.items()}
+        new = {role: network.load(self._device, self._dtype) for role, network in lacking.items()}
         return make_pipeline(self._ready | new | self._loaded)
 
     def _add_base(self, base: Path | Repository) -> None:
@@ -115,8 +115,7 @@ class Assembly:
         self._to_load |= {role: NetworkSource(role, base, file) for role in roles}
         self._ready |= {name: load_tokenizer(base, name) for name in self._family.tokenizers}
         self._ready["scheduler"] = load_scheduler(base, file)
-        if self._family is SDXL:
-            self._ready[_ZEROS] = base.config("model_index.json").get(_ZEROS, True)
+        self._ready[_ZEROS] = base.config("model_index.json").get(_ZEROS, True)
         self._unet_config = self._to_load["unet"].config
 
     def _add(self, role: str, source: str) -> None:

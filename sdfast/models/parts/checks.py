@@ -13,7 +13,6 @@ from sdfast.models.sources.locations import Repository, label, reading
 _CONTROLNETS = ("ControlNetModel", "ControlNetUnionModel", "ControlNetModel_Union")
 _TINY_VAES = {"taesd": SD15, "taesdxl": SDXL}  # their configs are alike
 _BY_LATENT_SCALE = {family.latent_scale: family for family in FAMILIES.values()}
-_SPARE_VAES = {SD15: "stabilityai/sd-vae-ft-mse", SDXL: "madebyollin/sdxl-vae-fp16-fix"}
 _BOTH = "the SD 1.5 or SDXL family"
 
 
@@ -108,7 +107,7 @@ def check_file(file: Path, wanted: str, family: Family | None = None) -> Family 
 
 
 def check_has_vae(repository: Repository, file: Path | None, family: Family) -> None:
-    advice = f"give one with --vae, such as {_SPARE_VAES[family]}"
+    advice = f"give one with --vae, such as {family.spare_vae}"
     if file and not any(key.endswith("decoder.conv_in.weight") for key in tensor_shapes(file)):
         raise SdfastError(f"the vae of {file} is missing: {advice}")
     if not repository.has("vae"):
@@ -121,7 +120,7 @@ def tensor_shapes(file: Path) -> dict[str, list[int]]:
 
 
 def _check_text_width(source: object, width: Any, kind: str) -> None:
-    if (name := family_by_text_width(width)) not in (None, SD15.name, SDXL.name):
+    if (name := family_by_text_width(width)) not in (None, *(each.name for each in FAMILIES.values())):
         raise _foreign(source, f"an {name} {kind}")
 
 

@@ -1,10 +1,9 @@
 """The networks that only some requests need, loaded on first use: an IP-Adapter, and more ControlNets."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from diffusers import ControlNetUnionModel
@@ -13,15 +12,28 @@ from sdfast.errors import SdfastError
 from sdfast.inputs.controls import ControlInput
 from sdfast.inputs.request import Request
 from sdfast.models.catalog import Recipe, read_catalog
-from sdfast.models.family import family_by_text_width
+from sdfast.models.family import Family, family_by_text_width
 from sdfast.models.parts import checks
 from sdfast.models.parts.ip_adapter import IpAdapter, load_ip_adapter
 from sdfast.models.parts.networks import NetworkSource, without_progress_bars
 from sdfast.models.pipeline import add_controlnet, controlnets
+from sdfast.models.sources.folder import ModelFolder
 from sdfast.models.sources.locations import Repository, locate
 
-if TYPE_CHECKING:
-    from sdfast.models.model import Model
+
+class Owner(Protocol):
+    """What extras need to know of their model."""
+
+    pipe: Any
+    name: str
+    controlnet_name: str
+    folder: ModelFolder | None
+
+    @property
+    def family(self) -> Family: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
 
 @dataclass
@@ -30,40 +42,28 @@ class Extras:
     standard: Recipe | None = None  # its family's standard model, which has what the recipe leaves out
     adapter: IpAdapter | None = None
     _places: dict[tuple[str, int], int] = field(default_factory=dict)  # among the pipeline's ControlNets
-    _home: tuple[torch.device, torch.dtype] | None = None  # the UNet's, when these were last put beside it
 
-    def lack(self, model: "Model", request: Request) -> bool:
+    def lack(self, request: Request) -> bool:
         unloaded = any(key not in self._places for key in _keys(request.controls))
-        if unloaded or (request.uses_reference and not self.adapter):
-            return True
-        return bool(request.controls or request.uses_reference) and self._home != _home_of(model)
-
-    def networks(self, pipe: Any) -> list[torch.nn.Module]:
-        adapter = [self.adapter.encoder, self.adapter.own_networks] if self.adapter else []
-        return [*adapter, *controlnets(pipe)]
+        return unloaded or (request.uses_reference and not self.adapter)
 
     def places(self, request: Request) -> list[int]:
         return [self._places[key] for key in _keys(request.controls)]
 
-    def load(self, model: "Model", request: Request) -> None:
+    def load(self, model: Owner, request: Request) -> None:
         """All that a request needs. No picture may be under way."""
         standard = self.standard or read_catalog().recipe(model.family.key)
-        if request.uses_reference and not self.adapter:
-            with _loading("the IP-Adapter"):
+        with without_progress_bars():
+            if request.uses_reference and not self.adapter:
                 self.adapter = self._load_adapter(model, standard)
-        for source, use in _keys(request.controls):
-            if (source, use) not in self._places:
-                with _loading(f"the ControlNet {source}"):
+            for source, use in _keys(request.controls):
+                if (source, use) not in self._places:
                     network = self._find_controlnet(model, source) or _load_controlnet(
                         model, source, standard
                     )
-                self._places[source, use] = add_controlnet(model.pipe, network)
-        home = _home_of(model)
-        if self._home not in (None, home):  # they are no components, so `pipe.to` has left them behind
-            torch.nn.ModuleList(self.networks(model.pipe)).to(*home)
-        self._home = home
+                    self._places[source, use] = add_controlnet(model.pipe, network)
 
-    def _load_adapter(self, model: "Model", standard: Recipe) -> IpAdapter:
+    def _load_adapter(self, model: Owner, standard: Recipe) -> IpAdapter:
         unet, own = model.pipe.unet, self.recipe
         if not (own.ip_adapter or own.image_encoder) and (
             family_by_text_width(unet.config.cross_attention_dim) != model.family.name
@@ -73,9 +73,9 @@ class Extras:
                 "built otherwise. Leave the reference out, or choose another model"
             )
         sources = str(own.ip_adapter or standard.ip_adapter), str(own.image_encoder or standard.image_encoder)
-        return load_ip_adapter(unet, *sources, _home_of(model)[0])
+        return load_ip_adapter(unet, *sources, model.device)
 
-    def _find_controlnet(self, model: "Model", source: str) -> Any:
+    def _find_controlnet(self, model: Owner, source: str) -> Any:
         """One network can read several maps. A pipeline's own go by their places, the scribble's being 0."""
         networks = controlnets(model.pipe)
         if source.isdecimal() and int(source) < len(networks):
@@ -100,20 +100,13 @@ def check_modes(pipe: Any, modes: dict[int, int | None]) -> None:
             raise SdfastError(f"this Union ControlNet needs a mode from 0 to {count - 1}, such as mode=depth")
 
 
-def _home_of(model: "Model") -> tuple[torch.device, torch.dtype]:
-    """The low-memory mode takes its networks from the CPU."""
-    weight = next(model.pipe.unet.parameters())
-    device = model.pipe._execution_device if hasattr(model.pipe.unet, "_hf_hook") else weight.device
-    return torch.device("cpu") if model.low_memory and device.type == "cuda" else device, weight.dtype
-
-
 def _keys(controls: Sequence[ControlInput]) -> list[tuple[str, int]]:
     """Each one's model, and how many before it have the same."""
     sources = [control.model for control in controls]
     return [(source, sources[:index].count(source)) for index, source in enumerate(sources)]
 
 
-def _load_controlnet(model: "Model", source: str, standard: Recipe) -> Any:
+def _load_controlnet(model: Owner, source: str, standard: Recipe) -> Any:
     found = locate(model.folder.resolve("ControlNet", source) if model.folder else source)
     if isinstance(found, Path):
         checks.check_file(found, "ControlNet", model.family)
@@ -124,13 +117,4 @@ def _load_controlnet(model: "Model", source: str, standard: Recipe) -> Any:
     else:
         network = NetworkSource("controlnet", found)
     checks.check_controlnet(network, network.config, model.pipe.unet.config)
-    return network.load(_home_of(model)[0], model.pipe.unet.dtype)
-
-
-@contextmanager
-def _loading(what: str) -> Iterator[None]:
-    try:
-        with without_progress_bars():
-            yield
-    except torch.OutOfMemoryError:
-        raise SdfastError(f"out of memory while loading {what}: try the low-memory mode") from None
+    return network.load(model.device, model.pipe.unet.dtype)

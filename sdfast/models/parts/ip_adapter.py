@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from sdfast.backends.transfers import upload
 from sdfast.errors import SdfastError
 from sdfast.models.parts.networks import NetworkSource
 from sdfast.models.pipeline import configured
 from sdfast.models.random.weights import fill
+from sdfast.models.residence import home_of
 from sdfast.models.sources.locations import Repository, locate, reading
 
 _TOKENS = 4
@@ -29,27 +31,44 @@ _RANDOM_ENCODERS = {  # width, layers, heads, and the width of the embedding
 }
 
 
-class IpAdapter:
+class IpAdapter(nn.Module):
     def __init__(self, unet: Any, encoder: Any) -> None:
         """With no values in its own weights yet."""
+        super().__init__()
         self.encoder, width = encoder, unet.config.cross_attention_dim
-        layers = [
-            layer for layer in unet.modules() if isinstance(layer, Attention) and layer.is_cross_attention
-        ]
+        self._layers = {
+            name: layer
+            for name, layer in unet.named_modules()
+            if isinstance(layer, Attention) and layer.is_cross_attention
+        }
         with init_empty_weights():
-            self.projection = ImageProjection(encoder.config.projection_dim, width, _TOKENS)
-            self.processors = {
-                layer: IPAdapterAttnProcessor2_0(layer.inner_dim, width, (_TOKENS,)) for layer in layers
-            }
+            projection = ImageProjection(encoder.config.projection_dim, width, _TOKENS)
+            processors = [
+                IPAdapterAttnProcessor2_0(each.inner_dim, width, (_TOKENS,)) for each in self._layers.values()
+            ]
+        self.own_networks = nn.ModuleList([projection, *processors])
 
     @property
-    def own_networks(self) -> nn.Module:
-        return nn.ModuleList([self.projection, *self.processors.values()])
+    def projection(self) -> Any:
+        return self.own_networks[0]
 
-    def pixels(self, picture: np.ndarray) -> Tensor:
-        """What the encoder reads: as CLIP's processor makes it, but on the encoder's device."""
-        weight, side = next(self.encoder.parameters()), self.encoder.config.image_size
-        levels = torch.from_numpy(picture).to(weight.device, non_blocking=weight.is_cuda)
+    @property
+    def processors(self) -> dict[Any, Any]:
+        """By the UNet's layers that they serve."""
+        return dict(zip(self._layers.values(), list(self.own_networks)[1:], strict=True))
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The processors', by the names that they have when they are installed."""
+        return {
+            name: weight
+            for place, processor in zip(self._layers, self.processors.values(), strict=True)
+            for name, weight in processor.named_parameters(f"{place}.processor")
+        }
+
+    def pixels(self, picture: np.ndarray, device: torch.device) -> Tensor:
+        """What the encoder reads: as CLIP's processor makes it, but on the device."""
+        side, levels = self.encoder.config.image_size, upload(torch.from_numpy(picture), device)
         height, width = (int(side * length / min(picture.shape[:2])) for length in picture.shape[:2])
         small = F.interpolate(
             levels.permute(2, 0, 1)[None].float(), (height, width), mode="bicubic", antialias=True
@@ -103,7 +122,10 @@ def load_ip_adapter(unet: Any, source: str, encoder_source: str, device: torch.d
     for index in range(len(adapter.processors)):
         for layer in ("to_k_ip", "to_v_ip"):
             names[f"ip_adapter.{2 * index + 1}.{layer}.weight"] = f"{index + 1}.{layer}.0.weight"
-    state = {names.get(key, key): weight.to(device, unet.dtype, copy=True) for key, weight in weights.items()}
+    state = {
+        names.get(key, key): weight.to(home_of(device), unet.dtype, copy=True)
+        for key, weight in weights.items()
+    }
     try:
         adapter.own_networks.requires_grad_(False).load_state_dict(state, assign=True)
     except RuntimeError:
@@ -125,5 +147,5 @@ def _random_adapter(
     )
     with init_empty_weights():
         adapter = IpAdapter(unet, CLIPVisionModelWithProjection(config))
-    fill([adapter.encoder, adapter.own_networks], device, unet.dtype, device)
+    fill([adapter.encoder, adapter.own_networks], device, unet.dtype, home_of(device))
     return adapter

@@ -35,6 +35,7 @@ from sdfast.errors import SdfastError
 from sdfast.models.parts.checks import tensor_shapes
 from sdfast.models.parts.single_files import Weights, marked_schedule, read_weights
 from sdfast.models.random.weights import SCHEDULE
+from sdfast.models.residence import home_of, note_files
 from sdfast.models.sources.locations import Repository, reading
 
 _CLASSES = {
@@ -65,16 +66,18 @@ class NetworkSource:
         return self.repository.config(f"{self._subfolder}/config.json".lstrip("/"))
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """For use on `device`. With a GPU, weights of this dtype stay mapped from their files."""
         with reading(f"the {self.role} of {self}"):
             network, missing = self._from_file(self.file, dtype) if self.file else self._from_folder(dtype)
         if missing:  # the libraries would leave them empty or random, with at most a warning
             raise SdfastError(
                 f"the {self.role} of {self} lacks {len(missing)} weights, such as {min(missing)}"
             )
-        # Out of the mapped file even on a CPU, which rounds by alignment: a later copy would give other bits.
-        for weight in network.parameters():
-            weight.data = weight.data.to(device, copy=True)
-        return network.to(device).eval().requires_grad_(False)
+        if home_of(device) == device:
+            # A CPU rounds by alignment, so mapped weights and a later copy of them would give other bits.
+            for weight in network.parameters():
+                weight.data = weight.data.to(device, copy=True)
+        return network.to(home_of(device)).eval().requires_grad_(False)
 
     @property
     def _subfolder(self) -> str:
@@ -90,6 +93,7 @@ class NetworkSource:
         network, report = kind.from_pretrained(
             path, variant=variant, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
+        note_files(network, path.glob("*.safetensors"))
         return network, list(report["missing_keys"])
 
     def _from_file(self, file: Path, dtype: torch.dtype) -> tuple[Any, list[str]]:
@@ -101,6 +105,7 @@ class NetworkSource:
             network = _union(weights, self.config, dtype)
         else:
             network = kind.from_single_file(weights, **config, dtype=dtype)
+        note_files(network, [file])
         return network, [name for name, weight in network.named_parameters() if weight.is_meta]
 
 

@@ -51,13 +51,13 @@ class Architecture:
                 layers_per_block=self.layers_per_block,
                 sample_size=8 * self.latent_size,
                 scaling_factor=self.family.latent_scale,
-                force_upcast=self.family is SD15,  # as SD 1.5's own VAE has it, and SDXL's fp16-safe one
+                force_upcast=not self.family.heeds_vae_config,  # so it is never upcast
             ),
             **{name: kind(self._text_config(sizes)) for name, kind, sizes in kinds},
         }
 
     def union(self, modes: int) -> ControlNetUnionModel:
-        if self.family is not SDXL:
+        if not self.size_width:  # it embeds its modes as it does the sizes
             raise SdfastError(f"random:union {mismatch('ControlNet', SDXL.name, self.family)}")
         return ControlNetUnionModel(
             **self._encoder(),
@@ -79,7 +79,7 @@ class Architecture:
             "attention_head_dim": self.heads,  # misnamed in diffusers: it is the number of heads
             "cross_attention_dim": sum(text.width for text in self.texts),
         }
-        if self.family is SD15:
+        if not self.size_width:
             return config
         return config | {
             "transformer_layers_per_block": [max(depth, 1) for depth in self.depths],

@@ -11,7 +11,6 @@ from diffusers import AutoencoderTiny, DDIMScheduler
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTokenizer
 
-from sdfast.models.family import SD15
 from sdfast.models.pipeline import make_pipeline
 from sdfast.models.random.architectures import find_architecture
 
@@ -63,10 +62,11 @@ def random_parts(
     generator = _generator(device, 0)
     for role, network in networks.items():
         _fill(network, generator, dtype, "meta" if role in without else home)
-    if sizes.family is SD15:
-        return networks | {"tokenizer": _tokenizer(), "scheduler": DDIMScheduler(**SCHEDULE)}
-    tokenizers = {"tokenizer": _tokenizer(), "tokenizer_2": _tokenizer(pad_token="!")}
-    return networks | tokenizers | {"scheduler": DDIMScheduler(**SCHEDULE, timestep_spacing="leading")}
+    paddings: list[dict[str, str]] = [{}, {"pad_token": "!"}]  # OpenCLIP's is another
+    tokenizers = {
+        name: _tokenizer(**pad) for name, pad in zip(sizes.family.tokenizers, paddings, strict=False)
+    }
+    return networks | tokenizers | {"scheduler": DDIMScheduler(**SCHEDULE)}
 
 
 def random_taesd(device: Device, dtype: torch.dtype, home: Device) -> AutoencoderTiny:

@@ -14,7 +14,7 @@ from sdfast.cli.options import ModelFlags, RequestFlags, shared_flags
 from sdfast.cli.tables import figure, print_heading, print_table
 from sdfast.errors import SdfastError
 from sdfast.inputs.files.writing import check_writable, write_atomically
-from sdfast.inputs.request import checked_precision
+from sdfast.precision import checked_precision
 
 if TYPE_CHECKING:
     from sdfast.bench.report import Comparison, Measurement
@@ -75,13 +75,14 @@ def compare_jobs(
 
     from sdfast.bench.compare import describe
     from sdfast.bench.report import Environment, Report
-    from sdfast.bench.sides import default_sides, release_memory
+    from sdfast.bench.sides import default_sides
     from sdfast.bench.suite import measure_sides
+    from sdfast.memory import release
 
     report = None
     for preset, group in groupby(names, lambda name: JOBS[name].preset or model.preset):
         engine = dataclasses.replace(model, preset=preset).load()
-        report = report or Report(environment=Environment.of(engine.pipe._execution_device))
+        report = report or Report(environment=Environment.of(engine.model.device))
         for name in group:
             fields = JOBS[name].settings | settings | {"precision": "exact"}
             requests = fresh_requests(rounds + 1, fields, engine.model.defaults)
@@ -107,7 +108,7 @@ def compare_jobs(
                 print(f"{name}, {measurement.side}: {outcome:16}", file=sys.stderr)
             _print_comparison(comparison, report.environment.device)
         del engine
-        release_memory()
+        release()
 
     assert report is not None
     if failed := [f"{m.side} in {c.job}" for c in report.comparisons for m in c.measurements if m.error]:

@@ -43,9 +43,9 @@ def ops(
     from sdfast.bench.report import Environment
 
     engine = model.load()
-    device, backend = engine.pipe._execution_device, engine.backend
+    device, backend = engine.model.device, engine.backend
     if not hasattr(backend, "observed"):
-        reason = why_no_kernels(device, engine.pipe.unet.dtype) or f"the backend is {backend.name}"
+        reason = why_no_kernels(device, engine.model.dtype) or f"the backend is {backend.name}"
         raise SdfastError(f"bench ops times the CUDA kernels, but {reason}")
 
     from sdfast.bench.ops import OpsReport, measure_shapes  # its libraries are absent on a Mac

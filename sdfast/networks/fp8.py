@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sdfast.backends.operands import FP8_MAX, Conv, Linear, Norm, SomeProduct, to_fp8
+from sdfast.backends.operands import FP8_MAX, Conv, Linear, Norm, SomeMatMul, to_fp8
 
 _VECTOR = 16  # channels that the kernels move at once
 
@@ -57,7 +57,7 @@ def _behind_norm(layer: Linear, weight: Tensor) -> Linear:
     return _rounded(replace(layer, norm=norm), weight / gain)
 
 
-def _rounded(layer: SomeProduct, weight: Tensor) -> SomeProduct:
+def _rounded(layer: SomeMatMul, weight: Tensor) -> SomeMatMul:
     """The layer with `weight` in FP8. A bypass shares its unit, and must stay within half precision."""
     largest = weight.abs().max() / FP8_MAX
     if layer.bypass is not None:

@@ -2,46 +2,40 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.nn.functional as F
-from diffusers.models.downsampling import Downsample2D
-from diffusers.models.resnet import ResnetBlock2D
-from diffusers.models.upsampling import Upsample2D
-from torch import Tensor, nn
+from torch import Tensor
 
+from sdfast.backends.layout import channels_first, channels_last, join
 from sdfast.backends.operands import Activation, Epilogue
-from sdfast.backends.reference import Backend, channels_first, channels_last, join
-from sdfast.blocks import fp8
-from sdfast.blocks.packing import Packer, expect, require
+from sdfast.backends.protocol import Backend
+from sdfast.networks import fp8
+from sdfast.networks.config import Config
+from sdfast.networks.packing import Packer
 
 FOR_GROUP_NORM = Epilogue(statistics="groups")
 
 
 class Conditioning(NamedTuple):
-    """What layers read besides their input, each raw (for stock layers) and already projected."""
+    """What layers read besides their input, each raw (for the host's blocks) and already projected."""
 
     time: Tensor  # [batch or 1, embedding]
     shifts: Tensor  # [batch or 1, every ResNet's channels]
     text: Tensor  # [batch, tokens, width]
     keys_values: Tensor  # [batch, tokens, every cross-attention's keys and values]
-    reference: Tensor | None = None  # the same of an IP-Adapter's tokens, the values scaled by its strength
+    image_prompt: Tensor | None = None  # the same of an IP-Adapter, the values scaled by its strength
 
 
 Layer = Callable[..., Activation]  # takes a backend, the conditioning or None, and its inputs
 
 
 class ResNet:
-    def __init__(self, block: Any, packer: Packer) -> None:
-        expect(block, ResnetBlock2D)
-        expect(block.nonlinearity, nn.SiLU)
-        adds_time = block.time_embedding_norm == "default" or block.time_emb_proj is None
-        plain = adds_time and not (block.up or block.down or block.skip_time_act)
-        require(plain and block.output_scale_factor == 1, "a ResNet variant")
-        norm1, norm2 = packer.norm(block.norm1), packer.norm(block.norm2)
-        conv1, conv2 = packer.conv(block.conv1), packer.conv(block.conv2)
-        if block.conv_shortcut:  # it lengthens the second convolution's reduction
-            shortcut = packer.linear(block.conv_shortcut)
+    def __init__(self, name: str, config: Config, packer: Packer) -> None:
+        norm1, norm2 = (packer.norm(f"{name}.norm{n}", config.eps, config.groups) for n in "12")
+        conv1, conv2 = (packer.conv(f"{name}.conv{n}") for n in "12")
+        if packer.has(f"{name}.conv_shortcut"):  # it lengthens the second convolution's reduction
+            shortcut = packer.linear(f"{name}.conv_shortcut")
             biases = [bias for bias in (conv2.bias, shortcut.bias) if bias is not None]
             conv2 = replace(
                 conv2, bypass=shortcut.weight, bias=sum(biases[1:], biases[0]) if biases else None
@@ -50,7 +44,8 @@ class ResNet:
             (norm1, conv1), (norm2, conv2) = fp8.convolution(norm1, conv1), fp8.convolution(norm2, conv2)
         self.norm1, self.norm2 = packer.keep(norm1), packer.keep(norm2)
         self.conv1, self.conv2 = packer.keep(conv1), packer.keep(conv2)
-        self.shift = block.time_emb_proj and packer.time.add(packer.linear(block.time_emb_proj))
+        time = f"{name}.time_emb_proj"
+        self.shift = packer.time.add(packer.linear(time)) if packer.has(time) else None
 
     def __call__(self, ops: Backend, conditioning: Conditioning, *parts: Activation) -> Activation:
         """`parts` is the input, and in the UNet's decoder a skip connection; they are never joined."""
@@ -68,23 +63,18 @@ class ResNet:
 
 
 class Downsample:
-    def __init__(self, block: Any, packer: Packer) -> None:
-        expect(block, Downsample2D)
-        require(block.use_conv and block.norm is None, "a downsampling variant")
-        self.conv, self.lopsided = packer.keep(packer.conv(block.conv)), block.padding == 0
+    def __init__(self, name: str, config: Config, packer: Packer) -> None:
+        self.lopsided = config.lopsided
+        self.conv = packer.keep(packer.conv(f"{name}.conv", stride=2, padded=not self.lopsided))
 
     def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation) -> Activation:
-        """A VAE pads only below and to the right."""
         image = F.pad(x.tensor, (0, 0, 0, 1, 0, 1)) if self.lopsided else x.tensor
         return ops.conv2d(image, self.conv, FOR_GROUP_NORM)
 
 
 class Upsample:
-    def __init__(self, block: Any, packer: Packer) -> None:
-        expect(block, Upsample2D)
-        plain = block.use_conv and block.interpolate and not block.use_conv_transpose
-        require(plain and block.norm is None, "an upsampling variant")
-        self.plain = packer.keep(packer.conv(block.conv))
+    def __init__(self, name: str, config: Config, packer: Packer) -> None:
+        self.plain = packer.keep(packer.conv(f"{name}.conv"))
         self.doubling = packer.vary(self.plain, upsample=True)
 
     def __call__(self, ops: Backend, size: tuple[int, ...], x: Activation) -> Activation:
@@ -96,10 +86,9 @@ class Upsample:
 
 
 class OutputHead:
-    def __init__(self, model: Any, packer: Packer) -> None:
-        expect(model.conv_act, nn.SiLU)
-        self.norm = packer.keep(packer.norm(model.conv_norm_out))
-        self.conv = packer.keep(packer.conv(model.conv_out))
+    def __init__(self, config: Config, packer: Packer) -> None:
+        self.norm = packer.keep(packer.norm("conv_norm_out", config.eps, config.groups))
+        self.conv = packer.keep(packer.conv("conv_out"))
 
     def __call__(self, ops: Backend, x: Activation) -> Tensor:
         return ops.conv2d(ops.group_norm([x], self.norm, silu=True), self.conv).tensor

@@ -1,1 +1,0 @@
-"""diffusers' networks as packed layers: fused, channels-last, and made of a backend's operations."""

@@ -1,0 +1,207 @@
+"""From a request to its pictures."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from PIL import Image
+
+from sdfast import memory
+from sdfast.backends import BackendChoice, create_backend
+from sdfast.backends.precision import granted
+from sdfast.backends.protocol import Backend
+from sdfast.engine.card import Arrangement, Card, Work, too_large
+from sdfast.engine.takeover import take_over
+from sdfast.errors import KernelError, SdfastError
+from sdfast.inputs.request import Request
+from sdfast.models import Model, load_model
+from sdfast.models.devices.choice import choose_device, choose_dtype
+from sdfast.models.pipeline import controlnets
+from sdfast.precision import Precision, checked_precision
+from sdfast.sampling.decode import decode_images
+from sdfast.sampling.prepared import PreparedRequest, Wanted, make_batch
+from sdfast.sampling.spec import Progress
+from sdfast.sampling.stages import Stages
+from sdfast.stopwatch import Stopwatch
+
+
+@dataclass(frozen=True)
+class Result:
+    images: list[Image.Image]  # image i has the seed `request.seed + i`
+    control: Image.Image  # what the model saw: white strokes on black, or all black with no scribble
+    timings: dict[str, float]  # milliseconds by stage: inputs, prompt, denoise, decode
+    request: Request  # with every default and the seed filled in, and the precision that it got
+    notices: list[str]  # what the user should know, fallbacks to stock code included
+
+
+class Engine:
+    """Generates pictures from a ControlNet pipeline. Safe to call from several threads."""
+
+    def __init__(
+        self, pipe: Any, *, backend: str | None = None, force: bool = False, beside: "Engine | None" = None
+    ) -> None:
+        """Takes the pipeline over, and packs what it holds now. The options are those of `load`."""
+        self.model = model = pipe if isinstance(pipe, Model) else Model(pipe)
+        if not hasattr(model.pipe, "controlnet"):
+            raise SdfastError(f"the engine needs a ControlNet pipeline, not {type(model.pipe).__name__}")
+        if getattr(model.pipe.unet, "encoder_hid_proj", None) is not None:
+            raise SdfastError("call unload_ip_adapter first: the engine loads its own for a `reference`")
+        self.card: Card = beside.card if beside else Card(model, BackendChoice(backend, force))
+        self._tokenizer_lock = threading.Lock()
+        self.backend  # noqa: B018 (a backend that cannot run is refused now, not at the first picture)
+        if not beside:
+            take_over(model.pipe, self.card.residence)
+        if model is not pipe:  # its owner may go on to change it
+            every_place = tuple(range(len(controlnets(model.pipe))))
+            with torch.no_grad():
+                self.card.arrange(model, Work((64, 64), places=every_place, reads_image=True))
+
+    @classmethod
+    def load(
+        cls,
+        name: str | Path = "sd15",
+        *,
+        backend: str | None = None,
+        force: bool = False,
+        precision: Precision | None = None,
+        beside: "Engine | None" = None,
+        **options: Any,
+    ) -> Self:
+        """Loads a model by name, hub id or path; docs/models.md lists the options.
+
+        `precision` is for the requests that name none. `beside` is an idle engine of the same model under
+        another preset, whose networks this one shares.
+        """
+        defaults = {} if precision is None else {"precision": checked_precision(precision)}
+        device = choose_device(options.get("device"))
+        with suppress(SdfastError):  # its kernels compile while the weights load, and its faults wait
+            create_backend(backend, device, choose_dtype(options.get("dtype"), device))
+        model = load_model(name, beside=beside.model if beside else None, **options)
+        model.defaults |= defaults
+        return cls(model, backend=backend, force=force, beside=beside)
+
+    @property
+    def backend(self) -> Backend:
+        return self.card.backend
+
+    def set_loras(self, loras: Sequence[str]) -> None:
+        """Replaces the LoRAs, each `FILE` or `FILE:WEIGHT`, between two pictures."""
+        with self.card.lock:
+            self.model.set_loras(loras)
+
+    def generate(self, request: Request, kernels: bool = True, progress: Progress | None = None) -> Result:
+        """`kernels=False` runs the stock pipeline on the same weights.
+
+        `progress(done, total)` is called at each step, and may raise `Cancelled` to stop.
+        """
+        return self.run([self.prepare(request)], kernels, progress)[0]
+
+    def prepare(self, request: Request) -> PreparedRequest:
+        """The CPU's part of a request, which can proceed while another one has the GPU."""
+        start, request = time.perf_counter(), request.with_defaults(self.model.defaults)
+        if self.model.extras.lack(request):
+            with self.card.lock:
+                self.model.extras.load(self.model, request)
+            start = time.perf_counter()  # loading is no part of a picture's time
+        with self._tokenizer_lock:
+            prompts = self.model.read_prompts(request)
+        return PreparedRequest.of(request, self.model, prompts, start)
+
+    def run(
+        self, jobs: Sequence[PreparedRequest], kernels: bool = True, progress: Progress | None = None
+    ) -> list[Result]:
+        """Generates jobs of one shape as one batch. Their results share the batch's timings."""
+        if len({job.shape for job in jobs}) != 1:
+            raise ValueError("the jobs of a batch must have one shape")
+        precision, remarks = granted(jobs[0].request.precision, self.backend if kernels else None)
+        work, frugally = _work(jobs, precision, kernels), False
+
+        def make_room() -> None:
+            nonlocal frugally
+            if frugally:
+                raise too_large(work)
+            frugally = True
+
+        with self.card.lock:
+            try:
+                return memory.as_last_resort(
+                    lambda: self._run(jobs, work, frugally, remarks, progress), make_room
+                )
+            except KernelError as error:
+                self.card.backends.do_without_kernels(error)
+            return self.run(jobs, kernels, progress)
+
+    def images_at_once(self, job: PreparedRequest, wanted: int, kernels: bool = True) -> int:
+        """How many of so many images like the job's fit in one batch."""
+        with self.card.lock:
+            work = replace(_work([job], job.request.precision, kernels), images=wanted)
+            return max(self.card.plan(self.model, work).images, 1)
+
+    @contextmanager
+    def stages(self, job: PreparedRequest, kernels: bool) -> Iterator[Stages]:
+        """For running a job's stages one by one."""
+        precision = granted(job.request.precision, self.backend if kernels else None)[0]
+        with self.card.lock, self._arranged(job, _work([job], precision, kernels)) as arrangement:
+            yield arrangement.stages
+
+    @contextmanager
+    def _arranged(self, job: PreparedRequest, work: Work, frugally: bool = False) -> Iterator[Arrangement]:
+        with torch.no_grad():
+            self.model.use_prompt_loras(job.prompts.loras)
+            arrangement = self.card.arrange(self.model, work, frugally)
+            with self.card.graphs.streams.working() if work.kernels else nullcontext():
+                yield arrangement
+
+    def _run(
+        self,
+        jobs: Sequence[PreparedRequest],
+        work: Work,
+        frugally: bool,
+        remarks: list[str],
+        progress: Progress | None,
+    ) -> list[Result]:
+        with self._arranged(jobs[0], work, frugally) as (stages, at_once, fallbacks):
+            stopwatch, notices = Stopwatch(self.model.device), self.model.notices + remarks + fallbacks
+            by_job = [[(job, index) for index in range(job.request.count)] for job in jobs]
+            groups = [sum(by_job, [])] if stages.mixes_requests else by_job  # noqa: RUF017
+            batches = (
+                group[start : start + at_once] for group in groups for start in range(0, len(group), at_once)
+            )
+            images = (
+                image for batch in batches for image in _render(stages, batch, stopwatch, progress, notices)
+            )
+            pictures = [[next(images) for _ in range(job.request.count)] for job in jobs]
+            timings = dict.fromkeys(("inputs", "prompt", "denoise", "decode"), 0.0) | stopwatch.read()
+            timings["inputs"] = sum(job.milliseconds for job in jobs)
+        requests = [job.request.replace(precision=work.precision) if remarks else job.request for job in jobs]
+        return [
+            Result(images, job.control, timings, request, list(dict.fromkeys(notices + job.notices)))
+            for job, request, images in zip(jobs, requests, pictures, strict=True)
+        ]
+
+
+def _work(jobs: Sequence[PreparedRequest], precision: Precision, kernels: bool) -> Work:
+    job, images = jobs[0], sum(each.request.count for each in jobs)
+    places, guided = tuple(sorted(job.first.controls)), job.request.guidance > 1
+    return Work(job.size, images, guided, places, job.sampling.reads_image, job.adapter, precision, kernels)
+
+
+def _render(
+    stages: Stages, wanted: Wanted, stopwatch: Stopwatch, progress: Progress | None, notices: list[str]
+) -> list[Image.Image]:
+    jobs = [job for job, _ in wanted]
+    if jobs[0].sampling.first == jobs[0].sampling.steps:
+        return [job.unchanged() for job in jobs]
+    batch = make_batch(stages, wanted)
+    stopwatch.finish("prompt")
+    latents = stages.denoise(batch, progress)
+    stopwatch.finish("denoise")
+    works = decode_images(stages, latents, notices)
+    images = [job.finish(work) for job, work in zip(jobs, works, strict=True)]
+    stopwatch.finish("decode")
+    return images
