@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+from packing import packed
 from PIL import Image
 from safetensors.torch import save_file
 from test_painting import BASE, IMAGE, MASK, distance, noise
@@ -12,7 +13,6 @@ from sdfast import Engine, Request, SdfastError
 from sdfast.models import Model
 from sdfast.models.catalog import Recipe
 from sdfast.models.parts.extras import Extras
-from sdfast.models.pipeline import controlnets
 from sdfast.models.random.weights import random_union
 
 PLAIN = BASE.replace(image=None, steps=2, guidance=3)
@@ -71,7 +71,7 @@ def from_diffusers(pipe, **options):
 
 def test_a_reference_gives_the_picture_of_diffusers_and_changes_no_other(engine, files, make_pipe):
     before = [engine.generate(PLAIN, kernels).images for kernels in (True, False)]
-    packed, request = engine._accelerator.packed_model(engine.model.pipe), PLAIN.replace(reference=REFERENCE)
+    networks, request = packed(engine), PLAIN.replace(reference=REFERENCE)
     ours, stock = (engine.generate(request, kernels) for kernels in (True, False))
     pipe = make_pipe()
     pipe.load_ip_adapter(files, subfolder="", weight_name="adapter.safetensors")
@@ -81,7 +81,7 @@ def test_a_reference_gives_the_picture_of_diffusers_and_changes_no_other(engine,
     assert distance(ours.images, before[0]) > 20
     assert distance(ours.images, engine.generate(request.replace(reference=IMAGE)).images) > 20
     assert [engine.generate(PLAIN, kernels).images for kernels in (True, False)] == before
-    assert engine._accelerator.packed_model(engine.model.pipe) is packed
+    assert packed(engine) == networks
 
 
 def test_references_of_any_strength_share_a_batch_and_its_graphs(place):
@@ -89,24 +89,13 @@ def test_references_of_any_strength_share_a_batch_and_its_graphs(place):
     base = PLAIN.replace(reference=REFERENCE, steps=1)
     for _ in range(2):
         engine.run([engine.prepare(base), engine.prepare(base)])
-    graphs = engine._accelerator.graphs(engine._device)
+    graphs = engine.card.graphs
     requests = [base.replace(reference_strength=1.5), base.replace(reference=IMAGE, reference_strength=0.2)]
     recordings, together = graphs.recordings, engine.run(list(map(engine.prepare, requests)))
     assert graphs.recordings == recordings
     for request, result in zip(requests, together, strict=True):
         limit = 1 if place.device == "cpu" else 8
         assert distance(result.images, engine.generate(request, kernels=False).images) <= limit
-
-
-def test_what_was_loaded_follows_the_pipeline_to_another_type(files, make_pipe):
-    engine = with_random_adapter(make_pipe())
-    request = PLAIN.replace(reference=REFERENCE, controls={"model": files / "depth", "map": IMAGE}, steps=1)
-    engine.prepare(request)
-    engine.model.pipe.to(torch.float64)
-    assert {weight.dtype for weight in engine.prepare(request).adapter.encoder.parameters()} == {
-        torch.float64
-    }
-    assert [network.dtype for network in controlnets(engine.model.pipe)] == [torch.float64] * 2
 
 
 def test_another_controlnet_gives_the_picture_of_diffusers(engine, files, make_pipe):

@@ -11,10 +11,9 @@ from diffusers import UNet2DConditionModel
 from safetensors.torch import save_file
 from torch import nn
 
-from sdfast.backends import create_backend
 from sdfast.models import Model
 from sdfast.models.lora.names import LayerNames
-from sdfast.networks.packing import Packer
+from sdfast.readers.modules import ModuleWeights
 
 ATTENTION = "down_blocks.0.attentions.0"
 LINEAR = f"{ATTENTION}.transformer_blocks.0.ff.net.0.proj"  # 32 to 256
@@ -84,11 +83,7 @@ def assert_weight(model, path, expected):
     """Both as the kernels' packer merges the layer and as stock code runs it."""
     layer = model.pipe.unet.get_submodule(path)
     assert isinstance(layer, peft.tuners.lora.LoraLayer)
-    packer = Packer(create_backend("torch", torch.device("cpu"), torch.float32))
-    packed = (
-        packer.linear(layer).weight if expected.ndim == 2 else packer.conv(layer).weight.permute(0, 3, 1, 2)
-    )
-    torch.testing.assert_close(packed, expected)
+    torch.testing.assert_close(ModuleWeights({path: layer}, model.device)[f"{path}.weight"], expected)
     plain, x = copy.deepcopy(layer.base_layer), noise(1, expected.shape[1], *[6] * (expected.ndim - 2))
     plain.weight.data = expected
     torch.testing.assert_close(layer(x), plain(x))

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from sdfast import Engine, Request, SdfastError
 from sdfast.backends import create_backend
 from sdfast.models import load_model, read_catalog
-from sdfast.models.devices.choice import choose_device, choose_dtype, device_notices, offload
+from sdfast.models.devices.choice import choose_device, choose_dtype, device_notices
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -250,13 +250,3 @@ def test_mps_and_rocm_get_the_torch_backend_and_are_marked_untested(monkeypatch,
     assert create_backend(None, device, choose_dtype(None, device)).name == "torch"
     (notice,) = device_notices(device)
     assert name in notice and "untested" in notice
-
-
-def test_an_offloaded_pipeline_gives_the_same_picture_and_says_it_is_stock(make_pipe, scribble):
-    request = Request(scribble=scribble, size=32, steps=2, seed=1, count=2)
-    pipe = make_pipe()
-    offload(pipe, torch.device("cpu"))
-    engine, expected = Engine(pipe), Engine(make_pipe()).generate(request)
-    for result in (engine.generate(request), engine.generate(request)):
-        assert abs(np.array(result.images, int) - np.array(expected.images, int)).max() <= 1
-        assert any("stock code" in notice for notice in result.notices)

@@ -4,6 +4,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from packing import packed
 from PIL import Image, ImageDraw
 
 from sdfast import Engine, Request, SdfastError
@@ -100,7 +101,7 @@ def test_different_paintings_share_a_batch_and_a_graph(place):
     requests = [base, base.replace(image=IMAGE.rotate(90), mask=MASK.rotate(90))]
     for _ in range(2):
         engine.run([engine.prepare(base)] * 2)
-    graphs = engine._accelerator.graphs(engine._device)
+    graphs = engine.card.graphs
     recordings, together = graphs.recordings, engine.run(list(map(engine.prepare, requests)))
     assert graphs.recordings == recordings
     for request, result in zip(requests, together, strict=True):
@@ -113,9 +114,9 @@ def test_a_vae_that_stock_upcasts_gives_its_picture_and_stays_packed(make_sdxl_p
     pipe = make_sdxl_pipe(dtype=torch.float16)
     pipe.vae.register_to_config(force_upcast=True)
     engine, request = Engine(pipe), BASE.replace(size=32, steps=20, denoise=0.05, guidance=1)
-    ours, packed = engine.generate(request).images, engine._accelerator.packed_model(pipe)
+    ours, before = engine.generate(request).images, packed(engine)
     assert np.abs(np.array(ours, int) - engine.generate(request, kernels=False).images).mean() < 2
-    assert engine._accelerator.packed_model(pipe) is packed
+    assert packed(engine) == before
 
 
 def test_denoise_runs_from_keeping_the_image_to_ignoring_it(engines):

@@ -1,5 +1,6 @@
 """SDXL against diffusers' own pipelines, at a small width."""
 
+import copy
 import json
 
 import numpy as np
@@ -9,7 +10,7 @@ from diffusers import StableDiffusionXLControlNetImg2ImgPipeline
 from loops import on_diffusers_loop
 from peft import LoraConfig
 
-from sdfast import Engine, Request, accelerate, restore
+from sdfast import Engine, Request, accelerate, restore, status
 from sdfast.adapter.tracker import tracker_of
 from sdfast.bench.check import step_errors
 from sdfast.models.pipeline import make_pipeline
@@ -121,7 +122,7 @@ def test_accelerate_covers_the_pipelines_and_a_lora_scale(make_sdxl_pipe, base, 
     options["cross_attention_kwargs"] = {"scale": 0.5}
     expected = call(pipe, base, **options)
     assert distance(call(accelerate(pipe), base, **options), expected) <= 1
-    assert not tracker_of(pipe.unet).accelerator.fallbacks
+    assert not tracker_of(pipe.unet).accelerator.logged
 
 
 def test_doctor_judges_a_union_controlnet_against_float32(make_sdxl_pipe, base):
@@ -154,7 +155,7 @@ def with_an_overflowing_vae(pipe):
 
 def test_an_overflowing_vae_is_rescaled_and_keeps_its_graphs(make_sdxl_pipe, place, base):
     pipe = with_an_overflowing_vae(make_sdxl_pipe(place.device, torch.float16))
-    request, engine = base.replace(size=64, steps=1, guidance=1), Engine(pipe)
+    request, engine = base.replace(size=64, steps=1, guidance=1), Engine(copy.deepcopy(pipe))
     control = engine.prepare(request).control
     pixels = torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(place.device) * 2 - 1
     with torch.no_grad():
@@ -165,7 +166,7 @@ def test_an_overflowing_vae_is_rescaled_and_keeps_its_graphs(make_sdxl_pipe, pla
         expected = call(pipe, request, image=control)
 
     fused = engine.generate(request)
-    decoder = tracker_of(pipe.vae.decoder).network()
+    decoder = tracker_of(accelerate(pipe).vae.decoder).network()
     assert distance(engine.generate(request, kernels=False).images, expected) == 0
     assert distance(fused.images, expected) <= 3
     for loop in (pipe, on_diffusers_loop(pipe)):
@@ -173,7 +174,7 @@ def test_an_overflowing_vae_is_rescaled_and_keeps_its_graphs(make_sdxl_pipe, pla
     with torch.no_grad():
         assert (pipe.vae.encoder(pixels.half()) - exact).abs().max() < 0.02
     assert tracker_of(pipe.vae.decoder).network() is decoder
-    assert not fused.notices and not engine._accelerator.fallbacks
+    assert not fused.notices and not status(pipe).stock
 
     assert (pipe.vae.encoder(pixels.half()) - exact).abs().max() < 0.02  # with gradients, on stock code
     assert json.loads(pipe.vae.to_json_string())["force_upcast"] is True

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from packing import packed
 from safetensors.torch import save_file
 
 from sdfast import Engine, Request
-from sdfast.adapter.tracker import tracker_of
 
 LAYER = "mid_block.attentions.0.transformer_blocks.0.attn2.to_v"
 
@@ -29,20 +29,21 @@ def test_presets_share_networks_and_give_the_pictures_of_models_loaded_apart(
     def picture(engine):
         return engine.generate(request).images[0].tobytes(), engine.model.labels
 
-    def packed():
-        parts = live.pipe.controlnet, live.pipe.vae.decoder, plain.pipe.vae.decoder
-        return [tracker_of(part).network() for part in parts]
-
     expected = picture(live := load("live"))
     plain = load(None, beside=live)
-    assert all(plain.pipe.components[role] is live.pipe.components[role] for role in ("unet", "text_encoder"))
+    assert all(
+        plain.model.pipe.components[role] is live.model.pipe.components[role]
+        for role in ("unet", "text_encoder")
+    )
     assert picture(plain) == picture(load(None)) != expected
-    before = packed()
+    before = packed(live)
     assert picture(live) == expected
-    assert packed() == before
+    assert [module for module, each in packed(live).items() if each is not before[module]] == [
+        live.model.pipe.unet
+    ]
 
 
 def test_a_cpu_has_every_weight_aligned_as_a_copy_would_be(tiny_model):
-    pipe = Engine.load(tiny_model, device="cpu").pipe
+    pipe = Engine.load(tiny_model, device="cpu").model.pipe
     networks = pipe.unet, pipe.controlnet, pipe.vae, pipe.text_encoder
     assert {weight.data_ptr() % 64 for network in networks for weight in network.parameters()} == {0}

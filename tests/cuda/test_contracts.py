@@ -6,15 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import CASES, Maker
+from packing import pack
 
 from sdfast.backends.contracts import OperandError
 from sdfast.backends.cuda import CudaBackend
 from sdfast.backends.cuda.filters import fold_upsampling
-from sdfast.backends.operands import Activation, Conv, Epilogue, Linear
+from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Norm
 from sdfast.backends.pytorch import TorchBackend
-from sdfast.networks.controlnet import ControlNet
-from sdfast.networks.packing import Packer
-from sdfast.networks.unet import UNet
 
 new = Maker("cpu", torch.float16, torch.float16)
 IMAGE, ROWS, TOKENS = new(2, 8, 8, 32), new(16, 32), new(2, 16, 32)
@@ -107,7 +105,7 @@ def test_a_layout_that_the_kernels_cannot_read_is_named(cuda, call, message):
     ],
 )
 def test_a_network_refuses_inputs_of_another_shape(make_pipe, ops, operand, shape, message):
-    network = ControlNet(make_pipe(dtype=torch.float16).controlnet, Packer(ops))
+    network = pack(make_pipe(dtype=torch.float16).controlnet, ops)
     shapes = {"latents": (1, 8, 8, 4), "time": (1, 128), "text": (1, 77, 32), "control": (1, 64, 64, 3)}
     inputs = {name: new(*each) for name, each in (shapes | {operand: shape}).items()}
     with pytest.raises(OperandError, match=message):
@@ -117,10 +115,10 @@ def test_a_network_refuses_inputs_of_another_shape(make_pipe, ops, operand, shap
 def test_no_weight_is_written_after_packing_has_waited(make_pipe, mock):
     """By dependent launch a kernel reads its weights before the kernel ahead of it has ended."""
     ops, weights = CudaBackend(torch.device("cpu"), torch.float16), set()
-    pack, launch = ops.pack, ops.device.launch
+    plain_pack, launch = ops.pack, ops.device.launch
 
     def packing(layer):
-        waits, layer = mock.wait_for_stream.call_count, pack(layer)
+        waits, layer = mock.wait_for_stream.call_count, plain_pack(layer)
         assert mock.wait_for_stream.call_count == waits + 1
         weights.update(weight.data_ptr() for weight in layer.packed if weight is not None)
         return layer
@@ -131,7 +129,7 @@ def test_no_weight_is_written_after_packing_has_waited(make_pipe, mock):
         launch(how, arguments, *maps)
 
     ops.pack, ops.device.launch = packing, launching
-    unet = UNet(make_pipe(dtype=torch.float16).unet, Packer(ops))
+    unet = pack(make_pipe(dtype=torch.float16).unet, ops)
     unet.forward(ops, new(1, 8, 8, 4), new(1, 128), new(1, 77, 32), [])
     assert mock.driver.cuLaunchKernelEx.call_count > 100
 
@@ -145,6 +143,24 @@ def test_a_folded_layer_norm_is_the_norm_and_the_layer(case):
     spread = (x.var(1, correction=0, keepdim=True) + layer.norm.eps).sqrt()
     as_the_kernel_does = x @ layer.weight.double().T / spread + layer.bias
     torch.testing.assert_close(as_the_kernel_does, apart.run_vendor().tensor, atol=4e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_folding_keeps_within_twice_stocks_error_with_an_outlier_in_any_channel(dtype):
+    generator = torch.Generator().manual_seed(0)
+    weight, scale, shift, rows = (
+        torch.randn(shape, generator=generator) for shape in [(64, 320), 320, 320, (320, 8, 320)]
+    )
+    weight, norm = (weight / 18).to(dtype), Norm((1 + scale / 10).to(dtype), (shift / 20).to(dtype), 1e-5)
+    x = (rows + 100 * torch.eye(320)[:, None]).to(dtype).double()  # by the outlier's channel
+    normalised = F.layer_norm(x, [320], norm.weight.double(), norm.bias.double())
+    exact, stock = (each.double() @ weight.double().T for each in (normalised, normalised.to(dtype)))
+    layer = Linear(weight).after(norm)
+    ours = (
+        x @ layer.weight.double().T / (x.var(-1, correction=0, keepdim=True) + norm.eps).sqrt() + layer.bias
+    )
+    errors = [(each.to(dtype) - exact).flatten(1).norm(dim=1) for each in (ours, stock)]
+    assert (errors[0] / errors[1].mean()).max() < 2
 
 
 def test_four_folded_filters_are_upsampling_and_a_convolution():

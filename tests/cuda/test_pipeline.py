@@ -1,6 +1,5 @@
 """The full-size architecture on our kernels, against stock diffusers."""
 
-import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +14,7 @@ from sdfast import Engine, Request
 from sdfast.bench.check import step_errors
 from sdfast.inputs.request import SAMPLERS
 from sdfast.models import load_model
+from sdfast.models.random.weights import random_pipeline
 
 pytestmark = pytest.mark.gpu
 
@@ -36,8 +36,8 @@ def model():
 
 @pytest.fixture(scope="module", params=ROUTES)
 def engine(model, request):
-    yield Engine(model, **ROUTES[request.param])
-    sdfast.restore(model.pipe)
+    yield (engine := Engine(model, **ROUTES[request.param]))
+    engine.card.clear()
 
 
 @pytest.fixture
@@ -48,10 +48,10 @@ def base(scribble):
 @pytest.fixture(scope="module")
 def references(model):
     """Stock's pictures in float32 and in float16. They take seconds, so the routes share them."""
-    wide = Engine(copy.deepcopy(model.pipe).to(dtype=torch.float32), backend="torch")
-    draw, known = wide.pipe.prepare_latents, {}
+    wide = Engine(load_model("sd15-random").pipe.to("cuda", torch.float32), backend="torch")
+    draw, known = wide.model.pipe.prepare_latents, {}
     # A generator gives other noise in another dtype.
-    wide.pipe.prepare_latents = lambda *args: draw(*args[:4], torch.float16, *args[5:]).float()
+    wide.model.pipe.prepare_latents = lambda *args: draw(*args[:4], torch.float16, *args[5:]).float()
 
     def pictures(name, engine, request):
         if name not in known:
@@ -80,7 +80,7 @@ def test_step_and_picture_are_within_twice_the_error_of_stock(engine, references
 
 def test_no_setting_compiles_or_records_again_and_bits_repeat(engine, base):
     expected = engine.generate(base).images
-    graphs, kernels = engine._accelerator.graphs(engine._device), engine.backend.device._modules
+    graphs, kernels = engine.card.graphs, engine.backend.device._modules
     before = graphs.recordings, len(kernels)
     changes = [{"sampler": sampler, "steps": 3 + index} for index, sampler in enumerate(SAMPLERS)]
     changes += [{"prompt": "two (red:1.3) turtles"}, {"guidance": 3}, {"strength": 0.3}, {"eta": 1}]
@@ -91,7 +91,7 @@ def test_no_setting_compiles_or_records_again_and_bits_repeat(engine, base):
     assert engine.generate(base).images == expected
 
 
-def test_kernels_keep_one_copy_of_the_weights_and_give_it_up_with_the_pipeline(base):
+def test_the_gpu_holds_one_copy_of_the_weights_until_stock_runs(base):
     def allocated():
         gc.collect()
         return torch.cuda.memory_allocated() - before
@@ -99,12 +99,12 @@ def test_kernels_keep_one_copy_of_the_weights_and_give_it_up_with_the_pipeline(b
     before = 0
     before = allocated()
     engine = Engine.load("sd15-random")
-    weights = allocated()
-    stock = engine.generate(base.replace(steps=2), kernels=False).images
+    weights = engine.model.weight_bytes
     engine.generate(base.replace(steps=2))
-    assert allocated() < 1.12 * weights
-    assert engine.generate(base.replace(steps=2), kernels=False).images == stock
-    engine.model.pipe.to("cpu")
+    assert 0.9 * weights < allocated() < 1.12 * weights
+    engine.generate(base.replace(steps=2), kernels=False)
+    assert allocated() > 1.8 * weights
+    del engine
     assert allocated() < 0.05 * weights  # the libraries' workspaces stay
 
 
@@ -129,18 +129,19 @@ def test_an_accelerated_network_can_leave_the_gpu(make_pipe):
     assert (after - before).norm() < 0.02 * before.norm()
 
 
-def test_an_accelerated_pipe_gives_the_stock_picture_and_restores_its_bits(model, base, loops):
-    def picture(call=model.pipe, seed=1):
+def test_an_accelerated_pipe_gives_the_stock_picture_and_restores_its_bits(base, loops):
+    pipe = random_pipeline("sd15", "cuda", torch.float16)
+
+    def picture(call=pipe, seed=1):
         generator = torch.Generator().manual_seed(seed)
         return call("a house", base.scribble, num_inference_steps=4, generator=generator).images
 
-    sdfast.restore(model.pipe)
     stock, other = picture(), picture(seed=2)
-    sdfast.accelerate(model.pipe)
-    for call in (model.pipe, on_diffusers_loop(model.pipe)):
+    sdfast.accelerate(pipe)
+    for call in (pipe, on_diffusers_loop(pipe)):
         assert 0 < error(picture(call), stock) < 0.05 * error(other, stock)
     assert loops == ["ours"] + ["theirs"] * 4
-    sdfast.restore(model.pipe)
+    sdfast.restore(pipe)
     assert picture() == stock
 
 
@@ -150,6 +151,6 @@ def test_fast_precision_strays_as_far_as_its_emulation_and_leaves_exact_as_it_wa
     before, fast = engine.generate(base).images, base.replace(precision="fast")
     ours = step_errors(engine, fast).ours
     assert any(key.endswith("fp8") for key in engine.backend.routes())
-    emulated = step_errors(Engine(copy.deepcopy(engine.model.pipe), backend="torch"), fast).ours
+    emulated = step_errors(Engine.load("sd15-random", backend="torch"), fast).ours
     assert ours == pytest.approx(emulated, rel=0.25)
     assert engine.generate(base).images == before

@@ -4,6 +4,7 @@ import pytest
 import torch
 from cards import CARDS
 from cases import Maker
+from packing import pack
 
 from sdfast import Engine, Request, SdfastError
 from sdfast.adapter import accelerator
@@ -14,8 +15,6 @@ from sdfast.backends.precision import gains_from_fast_precision
 from sdfast.backends.protocol import Backend
 from sdfast.backends.pytorch import TorchBackend
 from sdfast.errors import KernelError
-from sdfast.networks.packing import Packer
-from sdfast.networks.unet import UNet
 
 new = Maker("meta", torch.float16, torch.float16)
 PRODUCER, CONSUMER = "linear 256 64>64 row-statistics", "linear 256 64>64 normalise"
@@ -70,7 +69,7 @@ def test_tuning_refines_the_rule_until_the_kernels_change(mock, monkeypatch):
 def test_the_real_run_needs_no_kernel_that_precompiling_did_not_order(make_pipe, mock):
     cpu = Maker("cpu", torch.float16, torch.float16)
     ops = CudaBackend(torch.device("cpu"), torch.float16)
-    unet = UNet(make_pipe("cpu", torch.float16).unet, Packer(ops))
+    unet = pack(make_pipe("cpu", torch.float16).unet, ops)
     inputs = cpu(2, 32, 32, 4), cpu(1, 128), cpu(2, 77, 32), []
 
     unet.forward(ops.precompiling(), *inputs)
@@ -95,7 +94,7 @@ def test_the_real_run_needs_no_kernel_that_precompiling_did_not_order(make_pipe,
 def test_fast_precision_takes_the_products_that_a_card_is_faster_at(make_pipe, mock, card, dtype, kinds):
     mock.properties, cpu = CARDS[card], Maker("cpu", dtype, dtype)
     ops = CudaBackend(torch.device("cpu"), dtype, force=True)
-    unet = UNet(make_pipe("cpu", dtype).unet, Packer(ops, fast=True))
+    unet = pack(make_pipe("cpu", dtype).unet, ops, "fast")
     unet.forward(ops, cpu(2, 32, 32, 4), cpu(1, 128), cpu(2, 77, 32), [])
     fast = {key: route for key, route in ops.routes().items() if key.endswith(("fp8", "half-sums"))}
     assert {key.split()[-1] for key in fast} == kinds and gains_from_fast_precision(ops) == bool(kinds)

@@ -30,11 +30,16 @@ def test_the_engine_gives_stocks_pictures_with_every_product_on_the_device(openc
 
 
 def test_a_changed_weight_reaches_the_device(opencl, make_pipe, scribble):
-    engine = sdfast.Engine(make_pipe(), backend="opencl")
-    request = sdfast.Request(scribble=scribble, size=32, steps=1, seed=1)
-    before = levels(engine.generate(request).images)
-    engine.model.pipe.unet.conv_out.weight.mul_(-1)
-    after, stock = (levels(engine.generate(request, kernels).images) for kernels in (True, False))
+    def picture():
+        image, generator = scribble.resize((32, 32)), torch.Generator().manual_seed(1)
+        return levels(pipe("a house", image, num_inference_steps=1, generator=generator).images)
+
+    pipe = sdfast.accelerate(make_pipe(), backend="opencl")
+    before = picture()
+    pipe.unet.conv_out.weight.mul_(-1)
+    after = picture()
+    sdfast.restore(pipe)
+    stock = picture()
     assert abs(after - stock).max() <= 1 and abs(after - before).max() > 10
 
 

@@ -18,9 +18,8 @@ from PIL import Image
 from test_server import TEAPOT, render, sketch, until
 
 from sdfast import Request, SdfastError
-from sdfast.adapter.accelerator import Accelerator
-from sdfast.adapter.tracker import Tracker
 from sdfast.backends.streams import WHOLE_DEVICE
+from sdfast.engine.packs import Packs
 from sdfast.models.parts.assembly import Assembly
 from sdfast.models.parts.extras import Extras
 from sdfast.models.sources.waits import report, waiting
@@ -157,7 +156,7 @@ def test_a_model_that_lacks_only_memory_takes_the_place_of_the_oldest(visit, mak
     assert not visit.models.get(ModelChoice("a"))
 
 
-@pytest.mark.parametrize(("owner", "step"), [(Extras, "__init__"), (Tracker, "_pack")])
+@pytest.mark.parametrize(("owner", "step"), [(Extras, "__init__"), (Packs, "network")])
 def test_memory_that_runs_out_at_any_step_of_a_load_is_taken_from_idle_models(
     make_model_cache, monkeypatch, owner, step
 ):
@@ -171,7 +170,6 @@ def test_memory_that_runs_out_at_any_step_of_a_load_is_taken_from_idle_models(
 
     models, roomy, full = make_model_cache(), getattr(owner, step), False
     monkeypatch.setattr(loading, "_warm_up", lambda engine, show: engine.generate(SMALL))
-    monkeypatch.setattr(Accelerator, "make_room", lambda *arguments: None)  # which collects garbage, slowly
     with closing(Worker(room=4)) as worker, closing(Loader(models, worker)) as loader:
         idle = weakref.ref(open_model("mini").engine.model.pipe.unet)
         monkeypatch.setattr(owner, step, cramped)
