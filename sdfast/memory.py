@@ -21,15 +21,17 @@ VaeMode = Literal["graph", "direct", "alone", "strips"]
 
 MARGIN = 3 << 26  # bytes, for the libraries' workspaces and the allocator's gaps
 _ROOM_STEP = 1 << 26  # so that nearly equal budgets give one plan, and nothing is packed again
+_IN_TRANSIT = 3 << 27  # for the offloaded layers that are visiting the GPU
+_WORTH_OFFLOADING = 1 << 29  # for the VAE's sake: so many weights cross the bus faster than strips do
 _MOST_PLANS = 64
-# The peak of working memory, in feature maps at the full size: on our kernels, and on PyTorch's.
-_STEP_MAPS = {True: 32, False: 48}
+# The peak of working memory, in feature maps at the full size. The VAE's is on our kernels, or on PyTorch's.
+_STEP_MAPS = 36
 _VAE_MAPS = {True: 6.5, False: 10}
 
 
-def step_bytes(latents: int, width: int, dtype: torch.dtype, on_kernels: bool) -> int:
+def step_bytes(latents: int, width: int, dtype: torch.dtype) -> int:
     """For a UNet of this first `width`, with a ControlNet. `latents` counts both guidance halves."""
-    return _STEP_MAPS[on_kernels] * latents * width * dtype.itemsize
+    return _STEP_MAPS * latents * width * dtype.itemsize
 
 
 def vae_bytes(pixels: int, width: int, dtype: torch.dtype, on_kernels: bool) -> int:
@@ -59,19 +61,21 @@ class Plan:
     idle_stays: bool = True
 
 
-def frugal(plan: Plan) -> Plan:
-    """For a job that ran out of memory although it had this plan."""
-    return Plan(1, "strips", plan.denoiser_room, encoders_stay=False, idle_stays=False)
-
-
 def plan_memory(needs: Needs, budget: int) -> Plan:
     """The fastest way to do a job in so many bytes."""
-    spare = budget - MARGIN - needs.vae - needs.denoiser
-    if spare < needs.step:
-        room = max(needs.denoiser + spare - needs.step, 0) // _ROOM_STEP * _ROOM_STEP
-        vae: VaeMode = "alone" if needs.coding <= needs.step else "strips"
-        return Plan(int(needs.step <= budget), vae, room, encoders_stay=False, idle_stays=False)
-    least = max(needs.step, needs.coding) if needs.coding <= spare else needs.step
+    spare, small_vae = budget - MARGIN - needs.vae - needs.denoiser, needs.coding <= _WORTH_OFFLOADING
+    working = needs.step + needs.coding * small_vae
+    if spare < working:
+        room = max(needs.denoiser + spare - working - _IN_TRANSIT, 0) // _ROOM_STEP * _ROOM_STEP
+        fits = needs.coding + needs.step <= budget - MARGIN - needs.vae - room
+        return Plan(
+            int(needs.step <= budget),
+            "direct" if fits else "strips",
+            room,
+            encoders_stay=False,
+            idle_stays=False,
+        )
+    least = max(working, needs.coding) if needs.coding <= spare else working
     encoders_stay = spare - needs.encoders >= least
     spare -= needs.encoders * encoders_stay
     batches = math.ceil(needs.images / max((spare - needs.coding) // needs.step, 1))
@@ -84,6 +88,12 @@ def plan_memory(needs: Needs, budget: int) -> Plan:
     }
     vae = next((mode for mode, peak in peaks.items() if peak <= spare), "strips")
     return Plan(images, vae, math.inf, encoders_stay, peaks["graph"] + needs.idle <= spare)
+
+
+def plan_frugally(needs: Needs, budget: int) -> Plan:
+    """For a job that ran out of memory although it had a plan."""
+    room = plan_memory(needs, budget - max(budget // 8, _IN_TRANSIT)).denoiser_room
+    return Plan(1, "strips", room, encoders_stay=False, idle_stays=False)
 
 
 def left_out(sizes: Mapping[str, int], room: int) -> frozenset[str]:
@@ -157,7 +167,6 @@ def worth_keeping(packed_for: float, room: float) -> bool:
 def release() -> None:
     """Gives the driver back all that no tensor or graph holds."""
     with WHOLE_DEVICE:
-        gc.collect()
         torch.cuda.empty_cache()
 
 
@@ -168,4 +177,6 @@ def as_last_resort(work: Callable[[], Outcome], make_room: Callable[[], None]) -
             return work()
         except torch.OutOfMemoryError:
             pass  # the traceback holds tensors until this block ends
+        with WHOLE_DEVICE:
+            gc.collect()
         make_room()

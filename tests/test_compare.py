@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from PIL import Image
-from sdfast.networks.originals import Originals
 
 from sdfast import Cancelled, Engine, Request
 from sdfast.bench import compare
@@ -54,7 +53,7 @@ def test_fast_precision_is_a_third_side_and_leaves_the_others_exact(engine, smal
     assert fast.side == "fast" and ours.largest_difference <= 1 < fast.largest_difference
 
 
-def test_both_sides_have_one_clock_which_leaves_out_only_the_switch(engine, small, monkeypatch):
+def test_both_sides_have_one_clock(engine, small, monkeypatch):
     def taking(seconds, function):
         def slow(*arguments):
             now[0] += seconds
@@ -66,7 +65,6 @@ def test_both_sides_have_one_clock_which_leaves_out_only_the_switch(engine, smal
     engine.generate(small)
     monkeypatch.setattr(compare, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(Model, "use_prompt_loras", taking(1, Model.use_prompt_loras))  # in no stage
-    monkeypatch.setattr(Originals, "restored", taking(100, Originals.restored))
     stock, ours = compare_engine(engine, small, rounds=2).comparisons[0].measurements
     assert stock.rounds_ms == ours.rounds_ms == [1000, 1000]
     assert stock.images == expected and ours.largest_difference <= 1

@@ -97,10 +97,11 @@ def with_union(pipe, modes):
 
 def test_a_union_controlnet_reads_a_scribble_in_a_graph(make_sdxl_pipe, place, base):
     dtype = torch.float16 if place.device == "cuda" else torch.float32
-    engine = Engine(with_union(make_sdxl_pipe(place.device, dtype), 6))
+    pipe = with_union(make_sdxl_pipe(place.device, dtype), 6)
+    engine = Engine(copy.deepcopy(pipe))
     request, tolerance = base.replace(count=2, strength=0.8), 1 if dtype == torch.float32 else 8
     options = {"control_image": engine.prepare(request).control, "controlnet_conditioning_scale": 0.8}
-    scribbled, depth = (call(engine.model.pipe, request, control_mode=mode, **options) for mode in (2, 1))
+    scribbled, depth = (call(pipe, request, control_mode=mode, **options) for mode in (2, 1))
     fused = engine.generate(request)
     assert not fused.notices
     assert distance(fused.images[:1], scribbled) <= tolerance < distance(depth, scribbled)

@@ -66,7 +66,7 @@ JOB = Needs(images=8, step=GIB // 4, coding=GIB, denoiser=3 * GIB, vae=GIB // 4,
         (5.25, Plan(1, "alone", idle_stays=False)),
         (4.75, Plan(2, "direct", encoders_stay=False, idle_stays=False)),
         (3.75, Plan(1, "strips", encoders_stay=False, idle_stays=False)),
-        (2, Plan(1, "strips", 1.5 * GIB, encoders_stay=False, idle_stays=False)),
+        (2, Plan(1, "strips", 1.125 * GIB, encoders_stay=False, idle_stays=False)),
         (0, Plan(0, "strips", 0, encoders_stay=False, idle_stays=False)),
     ],
 )
@@ -81,7 +81,7 @@ def test_the_plan_needs_no_error_and_its_notice_ends_with_the_shortage(make_pipe
         Denoiser, "start", lambda *given: batches.append(len(given[1].specs)) or start(*given)
     )
     with monkeypatch.context() as short:
-        short.setattr(memory, "measure", lambda *_: memory.Budget(MARGIN + 2_000_000, 0))
+        short.setattr(memory, "measure", lambda *_: memory.Budget(MARGIN + 1_000_000, 0))
         result = engine.generate(request)
         assert abs(np.array(result.images, int) - np.array(expected, int)).max() <= 1
         assert batches == [1, 1, 1] and ["in strips" in notice for notice in result.notices] == [True]

@@ -68,9 +68,9 @@ class FusedForward:
 
 
 def step_bytes(tracker: Tracker, latents: int) -> int:
-    """The working memory of a step on so many latent pixels. Blocks that do not fit run on stock code."""
+    """The working memory of a step on so many latent pixels."""
     return memory.step_bytes(
-        latents, tracker.module.config.block_out_channels[0], tracker.module.conv_in.weight.dtype, False
+        latents, tracker.module.config.block_out_channels[0], tracker.module.conv_in.weight.dtype
     )
 
 

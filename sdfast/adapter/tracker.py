@@ -124,9 +124,9 @@ class Tracker:
         self.drop()
         attributes = vars(self.module)
         del attributes["_apply"]
-        if getattr(attributes.get("forward"), "tracker", None) is self:
+        if hasattr(type(attributes.get("forward")), "stock_forward"):
             del attributes["forward"]
-        if getattr(attributes.get("_old_forward"), "tracker", None) is self:  # under an offloading hook
+        if hasattr(type(attributes.get("_old_forward")), "stock_forward"):  # under an offloading hook
             attributes["_old_forward"] = attributes["_old_forward"].stock_forward
 
 

@@ -1,5 +1,6 @@
 """The sides of `sdfast bench`. Each starts from the stock pipeline and leaves nothing behind."""
 
+import gc
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -39,7 +40,7 @@ def default_sides(engine: Engine, request: Request) -> list[str]:
 
 def open_side(name: str, model: Model, backend: str | None, force: bool) -> AbstractContextManager[Side]:
     """`backend` and `force` apply to the sides `kernels`, `fast` and `pipe`."""
-    release()
+    release_memory()
     match name:
         case "stock":
             return _stock(name, model)
@@ -56,6 +57,11 @@ def open_side(name: str, model: Model, backend: str | None, force: bool) -> Abst
         case "sm80":
             return _engine(name, model, "cuda-sm80", True)
     raise ValueError(f"unknown side {name!r}")
+
+
+def release_memory() -> None:
+    gc.collect()
+    release()
 
 
 @contextmanager

@@ -71,17 +71,20 @@ class Card:
     def backend(self) -> Backend:
         return self.backends.get(self.device, self._dtype)
 
-    def plan(self, model: Model, work: Work) -> memory.Plan:
+    def plan(self, model: Model, work: Work, frugally: bool = False) -> memory.Plan:
         if work.kernels:
             self._stop_offloading()
-        return self._plans.get((id(model), work), self.device, lambda: self._plan(model, work))
+        if frugally:
+            return memory.plan_frugally(*self._weigh(model, work))
+        return self._plans.get(
+            (id(model), work), self.device, lambda: memory.plan_memory(*self._weigh(model, work))
+        )
 
     def arrange(self, model: Model, work: Work, frugally: bool = False) -> Arrangement:
         """Frees what has to go before it brings or packs anything."""
-        plan, parts = self.plan(model, work), self._parts(model, work)
+        plan, parts = self.plan(model, work, frugally), self._parts(model, work)
         if not plan.images:
             raise too_large(work)
-        plan = memory.frugal(plan) if frugally else plan
         offloads = self._own_memory and plan.denoiser_room < math.inf
         by_diffusers = not work.kernels and (offloads or (self._own_memory and self._low_memory))
         staying = parts.stock + parts.encoders * plan.encoders_stay
@@ -147,18 +150,19 @@ class Card:
         )
         return _Parts(denoiser, coders, [], networks(pipe) + added + adapter)
 
-    def _plan(self, model: Model, work: Work) -> memory.Plan:
+    def _weigh(self, model: Model, work: Work) -> tuple[memory.Needs, int]:
+        """What a job needs, and the bytes that it could have if all else of ours left."""
         parts, pipe, pixels = self._parts(model, work), model.pipe, math.prod(work.size)
         ours = work.kernels and not parts.stock and self.backend.name.startswith("cuda")
         latents = pixels // pipe.vae_scale_factor**2 * (1 + work.guided)
-        step = memory.step_bytes(latents, pipe.unet.config.block_out_channels[0], self._dtype, ours)
+        step = memory.step_bytes(latents, pipe.unet.config.block_out_channels[0], self._dtype)
         coding = memory.vae_bytes(pixels, pipe.vae.config.block_out_channels[0], self._dtype, ours)
         if not work.kernels:  # stock decodes a whole batch at once
             step, coding = max(step, coding * (1 + needs_upcast(pipe))), 0
         needs = memory.Needs(1 if self._low_memory else work.images, step, coding)
         budget = memory.measure(self.device, self.graphs.pool)
         if not self._own_memory:
-            return memory.plan_memory(needs, budget.free)
+            return needs, budget.free
 
         held = {pack: pack.nbytes for pack in self.packs.known.values()}
         held |= {each: weight_bytes(each, self.device) for each in self.residence.present}
@@ -171,7 +175,7 @@ class Card:
             encoders=sum(map(weight_bytes, parts.encoders)),
             idle=sum(size for each, size in held.items() if each not in used) + budget.graphs,
         )
-        return memory.plan_memory(needs, budget.free + sum(held.values()))
+        return needs, budget.free + sum(held.values())
 
     def _packed_stages(self, model: Model, work: Work, parts: _Parts, plan: memory.Plan) -> PackedStages:
         pipe, packs, ops = model.pipe, self.packs, self.backend

@@ -40,7 +40,7 @@ KINDS: dict[type, Any] = {
 _BLOCK = re.compile(r".*?\b(resnets|attentions|(down|up)samplers)\.\d+|(time|add|control_add)_embedding")
 _RUN_BY_THE_HOST = re.compile(r"encoder_hid_proj|pooler|.*\.activation_fn")
 _SHARED = (".to_out.0", ".proj_in", ".proj_out", ".conv_shortcut", ".net.2")  # read as they lie
-_PACKED_SHARE = {"exact": 1.04, "fast": 0.7}
+_PACKED_SHARE = {"exact": 1.025, "fast": 0.7}
 
 
 @dataclass
@@ -77,9 +77,12 @@ class Reading:
 
     @cached_property
     def _weight_bytes(self) -> int:
-        return sum(
-            weight.nbytes for layer in self.layers.values() for weight in base_of(layer).parameters(False)
-        )
+        sizes = {
+            name: sum(x.nbytes for x in base_of(layer).parameters(False))
+            for name, layer in self.layers.items()
+        }
+        # An upsampler also has four 2x2 filters, folded from its 3x3 one.
+        return sum(size + size * 16 // 9 * (".upsamplers." in name) for name, size in sizes.items())
 
     @cached_property
     def copied_bytes(self) -> dict[str, int]:

@@ -75,9 +75,8 @@ def compare_jobs(
 
     from sdfast.bench.compare import describe
     from sdfast.bench.report import Environment, Report
-    from sdfast.bench.sides import default_sides
+    from sdfast.bench.sides import default_sides, release_memory
     from sdfast.bench.suite import measure_sides
-    from sdfast.memory import release
 
     report = None
     for preset, group in groupby(names, lambda name: JOBS[name].preset or model.preset):
@@ -108,7 +107,7 @@ def compare_jobs(
                 print(f"{name}, {measurement.side}: {outcome:16}", file=sys.stderr)
             _print_comparison(comparison, report.environment.device)
         del engine
-        release()
+        release_memory()
 
     assert report is not None
     if failed := [f"{m.side} in {c.job}" for c in report.comparisons for m in c.measurements if m.error]:
