@@ -18,6 +18,7 @@ test: .venv/has-dev
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 

@@ -86,7 +86,7 @@ def plan_memory(needs: Needs, budget: int) -> Plan:
         "direct": steps + needs.coding,
         "alone": needs.coding,
     }
-    vae = next((mode for mode, peak in peaks.items() if peak <= spare), "strips")
+    vae: VaeMode = next((mode for mode, peak in peaks.items() if peak <= spare), "strips")
     return Plan(images, vae, math.inf, encoders_stay, peaks["graph"] + needs.idle <= spare)
 
 

@@ -24,6 +24,7 @@ from sdfast.batch.shard import Shard
 from sdfast.cli.main import app
 from sdfast.cli.options import ModelFlags
 from sdfast.engine import Engine, Result
+from sdfast.engine import engine as engine_module
 from sdfast.errors import SdfastError
 from sdfast.inputs.parameters.png import read_parameters
 from sdfast.inputs.request import Request
@@ -397,7 +398,7 @@ def test_a_write_that_the_system_cuts_short_leaves_the_manifest_whole(idle):
 
 
 def test_running_out_of_memory_fails_only_the_job_that_cannot_fit(studio, monkeypatch):
-    render = studio.engine._render
+    render = engine_module._render
 
     def render_little(stages, batch, *rest):
         if len(batch) > 2 or any(job.request.prompt == "house 3" for job, _ in batch):
@@ -406,7 +407,7 @@ def test_running_out_of_memory_fails_only_the_job_that_cannot_fit(studio, monkey
 
     studio.write_many(6)
     with monkeypatch.context() as small:
-        small.setattr(studio.engine, "_render", render_little)
+        small.setattr(engine_module, "_render", render_little)
         small.setattr(gc, "collect", lambda: 0)
         assert "line 5: out of memory" in studio.run("--batch-size", "4", status=1)
     kept = studio.stamps()

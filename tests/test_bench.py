@@ -27,7 +27,7 @@ NOTICE = "These are random weights."
 def bench(tmp_path):
     config = tmp_path / "models.toml"
     config.write_text(f'[models.tiny]\nbase = "random:tiny"\nnotice = "{NOTICE}"')
-    common = ["--config", config, "--model", "tiny", "--size", "32", "--steps", "2", "--rounds", "2"]
+    common = ["--config", config, "--model", "tiny", "--size", "64", "--steps", "2", "--rounds", "2"]
     return lambda *flags: CliRunner().invoke(app, ["bench", *map(str, [*common, *flags])])
 
 

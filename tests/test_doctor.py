@@ -5,7 +5,7 @@ import torch
 from typer.testing import CliRunner
 
 from sdfast import Engine, Request
-from sdfast.backends.protocol import Backend
+from sdfast.backends.pytorch import TorchBackend
 from sdfast.bench.check import StepErrors, step_errors
 from sdfast.cli.main import app
 
@@ -21,7 +21,7 @@ def test_a_healthy_model_passes(doctor):
     run = doctor()
     assert run.exit_code == 0, run.output
     topics = [line.split("  ")[0] for line in run.stdout.splitlines()]
-    assert {"Device", "Versions", "Cache", "Model", "Backend", "One step"} <= set(topics)
+    assert {"Device", "Versions", "Cache", "Model", "TorchBackend", "One step"} <= set(topics)
     assert "PyTorch serves every operation (the model is on cpu" in run.stdout and "OK:" in run.stdout
 
 
@@ -32,8 +32,8 @@ def test_fast_precision_is_measured_beside_the_verdict_on_exact(doctor):
 
 
 def test_a_slightly_wrong_operation_fails(doctor, monkeypatch):
-    attention = Backend.attention
-    monkeypatch.setattr(Backend, "attention", lambda *arguments: attention(*arguments) * 1.01)
+    attention = TorchBackend.attention
+    monkeypatch.setattr(TorchBackend, "attention", lambda *arguments: attention(*arguments) * 1.01)
     run = doctor()
     assert run.exit_code == 1 and "FAILED: sdfast strays" in run.stdout
 
@@ -42,7 +42,7 @@ def test_a_crashing_operation_is_one_line(doctor, monkeypatch):
     def crash(*arguments):
         raise RuntimeError("the driver is too old\nand more")
 
-    monkeypatch.setattr(Backend, "attention", crash)
+    monkeypatch.setattr(TorchBackend, "attention", crash)
     run = doctor()
     assert run.exit_code == 1 and run.stderr.endswith("error: RuntimeError: the driver is too old\n")
 

@@ -169,7 +169,7 @@ def test_diffusers_own_methods_see_the_adapters_and_are_undone(engine, merged, w
     (name,) = pipe.get_active_adapters()
     assert pipe.get_list_adapters() == {"unet": [name], "text_encoder": [name]}
     pipe.set_adapters(name, 0.8)
-    assert abs(draw(engine) - expected).max() <= 1
+    assert abs(draw(engine, kernels=False) - expected).max() <= 1
     for edit in (
         pipe.disable_lora,
         pipe.unet.unload_lora,
@@ -179,7 +179,7 @@ def test_diffusers_own_methods_see_the_adapters_and_are_undone(engine, merged, w
         ),
     ):
         edit()
-        assert abs(draw(engine) - expected).max() > 3
+        assert abs(draw(engine, kernels=False) - expected).max() > 3
         engine.set_loras(loras)
         assert abs(draw(engine) - expected).max() <= 1
     engine.set_loras([])

@@ -85,9 +85,9 @@ def plain(make_pipe):
 @pytest.fixture(scope="module")
 def vectors(plain):
     """An embedding that means just what PHRASE does."""
-    ids = plain.pipe.tokenizer(PHRASE, add_special_tokens=False).input_ids
+    ids = plain.model.pipe.tokenizer(PHRASE, add_special_tokens=False).input_ids
     assert len(ids) > 2
-    return plain.pipe.text_encoder.get_input_embeddings().weight[ids]
+    return plain.model.pipe.text_encoder.get_input_embeddings().weight[ids]
 
 
 @pytest.fixture(scope="module")
@@ -142,9 +142,9 @@ def draw(scribble):
 def test_the_flags_take_the_folders_names(hub, plain, vectors, root, tmp_path):
     shutil.copytree(root / "loras", tmp_path / "Lora")
     for name, weights in {
-        "Stable-diffusion/sd/Dream": original_layout.checkpoint(plain.pipe),
-        "ControlNet/Lines": original_layout.controlnet(plain.pipe),
-        "VAE/Ft": original_layout.vae(plain.pipe),
+        "Stable-diffusion/sd/Dream": original_layout.checkpoint(plain.model.pipe),
+        "ControlNet/Lines": original_layout.controlnet(plain.model.pipe),
+        "VAE/Ft": original_layout.vae(plain.model.pipe),
     }.items():
         (tmp_path / name).parent.mkdir(parents=True)
         save_file(weights, tmp_path / f"{name}.safetensors")
@@ -264,11 +264,11 @@ def test_an_unusable_embedding_is_read_as_words_with_a_notice(engine, plain, nam
 
 def test_two_encoders_get_their_own_vectors_and_still_pool_at_the_end_token(plain, vectors, tmp_path):
     """As in SDXL, whose configs name a wrong end token, so that CLIP takes the highest id for it."""
-    config = copy.deepcopy(plain.pipe.text_encoder.config)
+    config = copy.deepcopy(plain.model.pipe.text_encoder.config)
     config.eos_token_id = 2
-    first, second = (type(plain.pipe.text_encoder)(copy.deepcopy(config)).eval() for _ in range(2))
+    first, second = (type(plain.model.pipe.text_encoder)(copy.deepcopy(config)).eval() for _ in range(2))
     pipe = SimpleNamespace(text_encoder=first, text_encoder_2=second, config={})
-    pipe.tokenizer = pipe.tokenizer_2 = plain.pipe.tokenizer
+    pipe.tokenizer = pipe.tokenizer_2 = plain.model.pipe.tokenizer
     pipe.unet = SimpleNamespace(config={"addition_embed_type": "text_time"})
     save_file({"clip_g": -vectors, "clip_l": vectors}, tmp_path / "fox.safetensors")
     model = Model(pipe, embeddings=add_embeddings(pipe, {"fox": tmp_path / "fox.safetensors"}, []))

@@ -100,7 +100,7 @@ def test_the_pipelines_own_call_has_the_precision_of_accelerate(make_pipe, fast,
 def test_a_picture_that_stays_exact_is_not_called_fast(make_pipe, exact, fast):
     engine = Engine(make_pipe())
     engine.backend.fp8 = False
-    for kernels, reason in ((False, "needs the kernels"), (True, "no faster products")):
+    for kernels, reason in ((False, "needs the kernels"), (True, "no faster arithmetic")):
         result = engine.generate(fast, kernels=kernels)
         assert result.request.precision == "exact" and reason in result.notices[-1]
         assert result.images == engine.generate(exact, kernels=kernels).images

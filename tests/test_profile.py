@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 
 from sdfast import Engine, Request
 from sdfast.backends.operands import Epilogue, Linear
-from sdfast.backends.protocol import Backend
 from sdfast.backends.pytorch import TorchBackend
 from sdfast.bench import profile
 from sdfast.bench.work import Work, counting
@@ -41,8 +40,10 @@ def test_profile_writes_blocks_kernels_plot_and_traces(sdfast, tmp_path):
 
 @pytest.mark.parametrize(("name", "attentions"), [("unet.down.1.transformer", 2), ("model", 21)])
 def test_only_the_chosen_part_runs_under_the_profiler(make_pipe, scribble, monkeypatch, name, attentions):
-    calls, seen, attention = [], [], Backend.attention
-    monkeypatch.setattr(Backend, "attention", lambda *arguments: calls.append(1) or attention(*arguments))
+    calls, seen, attention = [], [], TorchBackend.attention
+    monkeypatch.setattr(
+        TorchBackend, "attention", lambda *arguments: calls.append(1) or attention(*arguments)
+    )
 
     @contextmanager
     def profiled(engine):

@@ -74,7 +74,7 @@ def test_long_and_weighted_requests_share_a_batch(engine, base):
 def test_weights_reach_both_encoders_and_the_first_chunk_is_pooled(engine, base):
     def encode(prompt):
         prompts = engine.model.read_prompts(base.replace(prompt=prompt, added_prompt=""))
-        return StockStages(engine.model.pipe).encode_prompts(prompts, None)
+        return StockStages(engine.model.pipe, engine.model.device).encode_prompts(prompts, None)
 
     plain, long = encode("a red house"), encode("a (red:1.5) house BREAK a tree")
     assert long.tokens.shape == (2, 154, 96)

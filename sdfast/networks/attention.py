@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from sdfast.backends.layout import repeat_batch
 from sdfast.backends.operands import Activation, Epilogue, Linear, Norm
 from sdfast.backends.protocol import Backend
 from sdfast.networks import fp8
@@ -44,13 +45,19 @@ class CrossAttention:
         # The sum of two attentions needs no pass of its own: the second is a bypass with the same weights.
         self.out_of_two = packer.vary(self.out, bypass=self.out.weight)
         self.keys_values = packer.text.add(_projections(name, packer, "kv"))
+        # A host may attend by itself: from queries, keys and values, each [batch, tokens, width].
+        self.hosted = packer.hosted.get(f"{name}.attend")
 
     def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation) -> Activation:
         epilogue, prompt = replace(FOR_LAYER_NORM, residual=x.tensor), self._own(conditioning.keys_values)
-        if conditioning.image_prompt is None:
+        if conditioning.image_prompt is None and not self.hosted:
             attended = ops.prompt_attention(x.tensor, self.query, *prompt, self.heads, x.row_statistics)
             return ops.linear(attended, self.out, epilogue)
         query = ops.linear(x.tensor, self.query, row_statistics=x.row_statistics).tensor
+        if self.hosted:
+            attended = self.hosted(repeat_batch(query, len(prompt[0])).flatten(1, 2), *prompt)
+            return ops.linear(attended.contiguous().unflatten(1, query.shape[1:3]), self.out, epilogue)
+        assert conditioning.image_prompt is not None
         to_text, to_image = (
             ops.attention(query.flatten(1, 2), key, value, self.heads).unflatten(1, query.shape[1:3])
             for key, value in (prompt, self._own(conditioning.image_prompt))

@@ -82,13 +82,13 @@ class Schedule:
 
 def noise_schedule(scheduler: Any) -> dict[str, Any]:
     """Its config. Diffusers still lists a value as a default, for others to ignore, after it was changed."""
-    config, defaults = dict(scheduler.config), _defaults(type(scheduler))
+    config, defaults = dict(scheduler.config), _defaults(type(scheduler).__init__)
     unset = [key for key in config.get("_use_default_values", ()) if config.get(key) == defaults.get(key)]
     return config | {"_use_default_values": sorted(unset)}
 
 
 @cache
-def _defaults(kind: Any) -> dict[str, Any]:
+def _defaults(constructor: Any) -> dict[str, Any]:
     return {name: each.default for name, each in inspect.signature(kind.__init__).parameters.items()}
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from cards import CARDS
 from cases import CASES, Maker
 from packing import pack
 
@@ -114,6 +115,7 @@ def test_a_network_refuses_inputs_of_another_shape(make_pipe, ops, operand, shap
 
 def test_no_weight_is_written_after_packing_has_waited(make_pipe, mock):
     """By dependent launch a kernel reads its weights before the kernel ahead of it has ended."""
+    mock.properties = CARDS["H100"]
     ops, weights = CudaBackend(torch.device("cpu"), torch.float16), set()
     plain_pack, launch = ops.pack, ops.device.launch
 

@@ -6,13 +6,11 @@ from cards import CARDS
 from cases import Maker
 from packing import pack
 
-from sdfast import Engine, Request, SdfastError
-from sdfast.adapter import accelerator
+from sdfast import Engine, Request, SdfastError, backends
 from sdfast.backends.cuda import CudaBackend, tables
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.operands import Epilogue, Linear
 from sdfast.backends.precision import gains_from_fast_precision
-from sdfast.backends.protocol import Backend
 from sdfast.backends.pytorch import TorchBackend
 from sdfast.errors import KernelError
 
@@ -125,7 +123,7 @@ def test_attention_to_a_prompt_is_one_kernel_or_two_of_ours(mock, card, side, pr
     assert kernels == (["gemm"] if fused else ["gemm", "attention"])
 
 
-class Broken(Backend):
+class Broken(TorchBackend):
     name = "cuda"
 
     def attention(self, *arguments):
@@ -136,7 +134,7 @@ def test_kernels_that_cannot_run_give_way_with_a_notice_unless_they_were_asked_f
     make_pipe, scribble, monkeypatch
 ):
     monkeypatch.setattr(
-        accelerator, "create_backend", lambda name, *rest: TorchBackend() if name == "torch" else Broken()
+        backends, "create_backend", lambda name, *rest: TorchBackend() if name == "torch" else Broken()
     )
     request = Request(scribble=scribble, size=16, steps=1, seed=1)
     engine = Engine(make_pipe())
