@@ -3,12 +3,18 @@
 // Defined by the host: HEAD (its size), QUERY_TILE, KEY_TILE, and
 //   VALUES       the part of a head that one block computes; less than HEAD only if that would not fit in registers
 //   SUM_COLUMN   1 if the values get a column of ones, so that the tensor cores add up each row's weights
+//   INT8         only if the keys come from quantise_keys.cu, and the queries are to be rounded likewise
 
 #include "primitives.cuh"
+
+#ifndef INT8
+#define INT8 0
+#endif
 
 struct Arguments {
   const half* inputs[3];  // query, key and value, each [batch, tokens, heads * HEAD] with strides of its own
   half* output;           // [batch, queries, heads * HEAD]
+  const float* key_scales;
   long long batch_strides[3];
   int token_strides[3];
   int query_batch;  // the queries repeat if there are fewer of them than of keys
@@ -21,14 +27,15 @@ struct Arguments {
 enum Input { QUERY, KEY, VALUE };
 
 constexpr int SUMS = VALUES / 2 + 4 * SUM_COLUMN;
+constexpr int KEY_COLUMNS = INT8 ? 8 * ceil_div(HEAD, 16) : HEAD;  // of a head, in halves
 constexpr bool WHOLE_PROMPT = KEY_TILE == 80;  // that tile is for a prompt's 77 keys, and needs no loop
 
 // Where a token's part for this block starts.
 template <Input INPUT>
 __device__ inline const half* token_of(const Arguments& p, int token) {
-  constexpr int COLUMNS = INPUT == VALUE ? VALUES : HEAD;
+  const int column = INPUT == VALUE ? blockIdx.y * VALUES : blockIdx.y / (HEAD / VALUES) * (INPUT == KEY ? KEY_COLUMNS : HEAD);
   const int batch = INPUT == QUERY ? blockIdx.z % p.query_batch : blockIdx.z;
-  return p.inputs[INPUT] + batch * p.batch_strides[INPUT] + blockIdx.y / (COLUMNS / VALUES) * COLUMNS + (long long)token * p.token_strides[INPUT];
+  return p.inputs[INPUT] + batch * p.batch_strides[INPUT] + column + (long long)token * p.token_strides[INPUT];
 }
 
 using Logits = float[KEY_TILE / 2];
@@ -48,6 +55,11 @@ struct Softmax {
   float reference[2] = {-INFINITY, -INFINITY}, total[2] = {};
 
   __device__ void weigh(Weights& weights, const Logits& logits, float (&sums)[SUMS], float scale, bool first) {
+    weigh(weights, logits, sums, {scale, scale}, first);
+  }
+
+  // With a scale for each of the two rows.
+  __device__ void weigh(Weights& weights, const Logits& logits, float (&sums)[SUMS], const float (&scale)[2], bool first) {
     float added[2];
     if (!first) exponentiate(weights, added, logits, scale);
     if (first || __any_sync(ALL_LANES, too_large(weights, added))) {
@@ -61,10 +73,10 @@ struct Softmax {
     total[0] += added[0], total[1] += added[1];
   }
 
-  __device__ void exponentiate(Weights& weights, float (&added)[2], const Logits& logits, float scale) const {
+  __device__ void exponentiate(Weights& weights, float (&added)[2], const Logits& logits, const float (&scale)[2]) const {
     UNROLL for (int i = 0; i < KEY_TILE / 4; ++i) {
-      const float low = fast_exp2(logits[2 * i] * scale - reference[i % 2]);
-      const float high = fast_exp2(logits[2 * i + 1] * scale - reference[i % 2]);
+      const float low = fast_exp2(logits[2 * i] * scale[i % 2] - reference[i % 2]);
+      const float high = fast_exp2(logits[2 * i + 1] * scale[i % 2] - reference[i % 2]);
       added[i % 2] = i < 2 ? low + high : added[i % 2] + low + high;
       weights[i / 4][i % 4] = pack(low, high);
     }
@@ -78,11 +90,11 @@ struct Softmax {
   }
 
   // Returns each row's factor for what it has summed so far.
-  __device__ float2 follow_maximum(const Logits& logits, float scale) {
+  __device__ float2 follow_maximum(const Logits& logits, const float (&scale)[2]) {
     float fade[2], peaks[4] = {logits[0], logits[1], logits[2], logits[3]};
     UNROLL for (int i = 4; i < KEY_TILE / 2; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], logits[i]);
     UNROLL for (int h = 0; h < 2; ++h) {
-      float peak = fmaxf(fmaxf(peaks[2 * h], peaks[2 * h + 1]) * scale, reference[h]);
+      float peak = fmaxf(fmaxf(peaks[2 * h], peaks[2 * h + 1]) * scale[h], reference[h]);
       peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
       fade[h] = fast_exp2(reference[h] - peak);

@@ -41,10 +41,10 @@ struct AttendingStrip {
     UNROLL for (int j = 0; j < OCTETS; ++j) bias[j] = reinterpret_cast<const u32*>(p.bias + min(place.column + 8 * j, p.outputs - 8))[threadIdx.x % 4];
   }
 
-  __device__ void take_queries(const Strip<TILE_N>& strip, const RowSpreads& spreads) {
+  __device__ void take_queries(const Strip<TILE_N>& strip, const RowScales& spreads) {
     UNROLL for (int i = 0; i < 2 * OCTETS; ++i) {
       const float2 shift = unpack(bias[i / 2]);
-      const float inverse = spreads.inverse[i % 2];
+      const float inverse = spreads.at[i % 2];
       pairs[i % 2][i / 2] = pack(strip.sums[2 * i] * inverse + shift.x, strip.sums[2 * i + 1] * inverse + shift.y);
     }
   }

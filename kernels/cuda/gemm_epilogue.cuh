@@ -13,6 +13,9 @@
 
 enum Finish { PLAIN, GEGLU, ACTIVATE_OR_SCALE };
 
+// In INT8 the sums' registers hold integers. They stay so until the epilogue, unless a bypass has to add floats.
+constexpr bool INTEGER_SUMS = INT8 && !BYPASS_APART;
+
 // The weight row behind column n of the accumulators. With TMA a tensor map's strides do the same.
 __device__ inline int weight_row(const Arguments& p, u32 n) {
   const int block = n / 32, j = n / 8 % 4, quarter = n / 2 % 4, e = n % 2;
@@ -32,9 +35,20 @@ struct Place {
 
   // Rows and columns past the edge are clamped, not branched around, so that all loads are in flight at once.
   __device__ u32 output_row(const Arguments& p, int h) const {
-    const u32 pixel = pixel_of(p, min(own_row(h), p.rows - 1));
+    const u32 pixel = Pixel(p, own_row(h)).index;
     return p.phases == 4 ? 2 * pixel + 2 * p.width * (pixel / p.windows_x + phase / 2) + phase % 2 : pixel;
   }
+
+  // A thread's 8 of the values that go with each column, such as the bias.
+  __device__ uint4 load_columns(const Arguments& p, const half* values, int block) const {
+    if (FINISH != GEGLU) return load_vector(values + min(own_output(block), p.outputs - 8));
+    const half* first = values + min(own_output(block), p.outputs - 4);
+    const uint2 own = *reinterpret_cast<const uint2*>(first), gates = *reinterpret_cast<const uint2*>(first + p.outputs);
+    return {own.x, own.y, gates.x, gates.y};
+  }
+
+  // Which of those belongs to a thread's accumulator i.
+  __device__ static constexpr int column_of(int i) { return FINISH == GEGLU ? i / 2 + i % 2 * 4 : i; }
 };
 
 __device__ inline float inverse_spread(const Arguments& p, float sum, float squares) {
@@ -42,11 +56,17 @@ __device__ inline float inverse_spread(const Arguments& p, float sum, float squa
   return count * rsqrtf(fmaxf(fmaf(count, squares, -sum * sum), 0) + count * count * p.eps);
 }
 
-// The spread of a thread's two input rows, from the sums that the kernel which wrote them left.
-struct RowSpreads {
-  float inverse[2];
+// A factor for each of a thread's two rows.
+struct RowScales {
+  float at[2];
 
-  __device__ void load(const Arguments& p, const Place& place) {
+  // For INT8: what a 1 in the sums stands for, before each column's weight peak.
+  __device__ void load_input_scales(const Arguments& p, const Place& place) {
+    UNROLL for (int h = 0; h < 2; ++h) at[h] = p.input_scales[min(place.own_row(HALOS ? 0 : h), p.rows - 1) / (HALOS ? 64 : 1)] * (1.f / 127);
+  }
+
+  // For NORMALISE: the inverse of the input's spread, from the sums that the kernel which wrote it left.
+  __device__ void load_spreads(const Arguments& p, const Place& place) {
     float2 sums[2] = {};
     _Pragma("unroll 1") for (int first = threadIdx.x % 4; first < p.input_strips; first += 16) {
       float2 parts[8];
@@ -56,7 +76,7 @@ struct RowSpreads {
       }
       UNROLL for (int i = 0; i < 8; ++i) sums[i % 2].x += parts[i].x, sums[i % 2].y += parts[i].y;
     }
-    UNROLL for (int h = 0; h < 2; ++h) inverse[h] = inverse_spread(p, sum_over_lanes<4>(sums[h].x), sum_over_lanes<4>(sums[h].y));
+    UNROLL for (int h = 0; h < 2; ++h) at[h] = inverse_spread(p, sum_over_lanes<4>(sums[h].x), sum_over_lanes<4>(sums[h].y));
   }
 };
 
@@ -67,14 +87,8 @@ struct Addends {
   float scale[2];
 
   __device__ void load(const Arguments& p, const Place& place, int block) {
-    const int output = min(place.own_output(block), p.outputs - (FINISH == GEGLU ? 4 : 8));
-    if constexpr (FINISH == GEGLU) {
-      const half* first = p.bias + output;
-      const uint2 values = *reinterpret_cast<const uint2*>(first), gates = *reinterpret_cast<const uint2*>(first + p.outputs);
-      bias[block] = {values.x, values.y, gates.x, gates.y};
-    } else {
-      bias[block] = load_vector(p.bias + output);
-    }
+    const int output = min(place.own_output(block), p.outputs - 8);
+    bias[block] = place.load_columns(p, p.bias, block);
     UNROLL for (int h = 0; h < 2; ++h) {
       const u32 row = place.output_row(p, h);
       if (FINISH == ACTIVATE_OR_SCALE && block == 0) scale[h] = p.scale ? p.scale[row / p.image_rows] : 1;
@@ -87,6 +101,13 @@ struct Addends {
   }
 };
 
+// Few tiles leave registers to hold these while the products run, so they wait in the L1 cache.
+__device__ inline void prefetch_weight_peaks(const Arguments& p, const Tile& tile) {
+  const int lane = threadIdx.x % 32, column = tile.column + 16 * (lane / 2 * 2 + (FINISH != GEGLU) * (lane % 2));
+  const int output = FINISH == GEGLU ? min(column / 2, p.outputs - 1) + lane % 2 * p.outputs : min(column, p.outputs - 1);
+  if (16 * lane < TILE_N) asm volatile("prefetch.global.L1 [%0];" ::"l"(p.weight_peaks + output));
+}
+
 // One warp's accumulators for 16 rows.
 template <int WIDTH>
 struct Strip {
@@ -96,28 +117,40 @@ struct Strip {
   // Value i of the 8 that a thread holds in a block of columns.
   __device__ float& at(int block, int h, int i) { return sums[16 * block + 4 * (i / 2) + 2 * h + i % 2]; }
 
+  __device__ auto& integers() { return reinterpret_cast<int(&)[WIDTH / 2]>(sums); }
+
+  __device__ void dequantise(int block, const Floats& peaks, const RowScales& scales) {
+    UNROLL for (int i = 0; i < 16; ++i) {
+      float& sum = at(block, i / 8, i % 8);
+      sum = __float_as_int(sum) * peaks.at[Place::column_of(i % 8)] * scales.at[i / 8];
+    }
+  }
+
   // Partial sums travel between blocks four at a time.
   __device__ float4 quad(int i) const { return {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}; }
 
   __device__ void add_quad(int i, float4 v) {
-    sums[4 * i] += v.x, sums[4 * i + 1] += v.y, sums[4 * i + 2] += v.z, sums[4 * i + 3] += v.w;
+    const auto add = [](float& sum, float x) { sum = INTEGER_SUMS ? __int_as_float(__float_as_int(sum) + __float_as_int(x)) : sum + x; };
+    add(sums[4 * i], v.x), add(sums[4 * i + 1], v.y), add(sums[4 * i + 2], v.z), add(sums[4 * i + 3], v.w);
   }
 
-  // In order: divide by the spread or multiply by the unit, add the bias, SiLU, scale, add the addend, ReLU or GEGLU,
+  // In order: dequantise or divide by the spread, add the bias, SiLU, scale, add the addend, ReLU or GEGLU,
   // round, store. Addends that are not LOADED yet are loaded so many blocks AHEAD.
   template <bool LOADED, int AHEAD = 1>
-  __device__ void finish(const Arguments& p, const Place& place, Addends<WIDTH>& addends, const RowSpreads& spreads) {
+  __device__ void finish(const Arguments& p, const Place& place, Addends<WIDTH>& addends, const RowScales& scales) {
     UNROLL for (int block = 0; !LOADED && block < AHEAD; ++block) addends.load(p, place, block);
-    Output* outputs[2];
+    half* outputs[2];
+    const bool exists[2] = {Pixel(p, place.own_row(0)).exists, Pixel(p, place.own_row(1)).exists};
     float2 row_sums[2] = {};
     UNROLL for (int h = 0; h < 2; ++h) outputs[h] = p.output + u64(place.output_row(p, h)) * p.outputs + place.own_output(0);
     UNROLL for (int block = 0; block < BLOCKS; ++block) {
       if (!LOADED && block + AHEAD < BLOCKS) addends.load(p, place, block + AHEAD);
+      if (INTEGER_SUMS) dequantise(block, Floats(place.load_columns(p, p.weight_peaks, block)), scales);
       const Floats bias(addends.bias[block]);
       UNROLL for (int h = 0; h < 2; ++h) {
         Floats y;
         UNROLL for (int i = 0; i < 8; ++i)
-          y.at[i] = at(block, h, i) * (NORMALISE ? spreads.inverse[h] : FP8 ? p.unit : 1) + bias.at[FINISH == GEGLU ? i / 2 + i % 2 * 4 : i];
+          y.at[i] = at(block, h, i) * (NORMALISE ? scales.at[h] : 1) + bias.at[Place::column_of(i)];
         if (FINISH == ACTIVATE_OR_SCALE) {
           if (p.silu) {
             UNROLL for (float& value : y.at) value = silu(value);
@@ -131,13 +164,13 @@ struct Strip {
         if (FINISH == ACTIVATE_OR_SCALE) {
           UNROLL for (float& value : y.at) value = p.relu ? relu(value) : value;
         }
-        const bool inside = place.own_row(h) < p.rows && place.own_output(block) < p.outputs;
+        const bool inside = exists[h] && place.own_output(block) < p.outputs;
         if constexpr (FINISH == GEGLU) {
           const auto gated = [&](int i) { return y.at[2 * i] * gelu(y.at[2 * i + 1]); };
           store_if(inside, outputs[h] + 16 * block, float4{gated(0), gated(1), gated(2), gated(3)});
         } else {
-          store_if(inside, reinterpret_cast<half*>(outputs[h]) + 32 * block, y.packed());
-          UNROLL for (int i = 0; GROUP_STATISTICS && i < 8; ++i) at(block, h, i) = y.at[i];  // for measure
+          store_if(inside, outputs[h] + 32 * block, y.packed());
+          UNROLL for (int i = 0; GROUP_STATISTICS && i < 8; ++i) at(block, h, i) = !HALOS || exists[h] ? y.at[i] : 0;  // for measure
         }
         if (ROW_STATISTICS) {
           float2 more = row_sums[h];
@@ -172,6 +205,15 @@ struct Strip {
     }
   }
 };
+
+// Before a bypass. The strips have the same columns.
+template <int WIDTH, int COUNT>
+__device__ inline void dequantise(const Arguments& p, const Place& place, Strip<WIDTH> (&strips)[COUNT], const RowScales (&scales)[COUNT]) {
+  UNROLL for (int block = 0; block < WIDTH / 32; ++block) {
+    const Floats peaks(place.load_columns(p, p.weight_peaks, block));
+    UNROLL for (int s = 0; s < COUNT; ++s) strips[s].dequantise(block, peaks, scales[s]);
+  }
+}
 
 // 128 threads add up the statistics of four strips, which start at `row`, and store them.
 __device__ inline void store_group_statistics(const Arguments& p, const Tile& tile, int row, const float (*strips)[TILE_N]) {

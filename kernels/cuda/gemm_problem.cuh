@@ -6,16 +6,19 @@
 // Defined by the host: TILE_M, TILE_N, TILE_K, STAGES, and
 //   HALOS   above 0 if each 64 rows are a cell of 8x8 pixels. One halo tile of the input, the cell and its rim, then
 //           serves all taps, so the reduction takes taps before channels. This many are in flight
-//   PRODUCTS   for fast precision only. In FP8, inputs[0] and weights[0] have two values in each half, and their
-//           channels are counted in halves: so all loads stay as they are, and only the instruction changes
+//   INT8    for fast precision only. inputs[0] and weights[0] then have two values in each half, and their channels are
+//           counted in halves: so all loads stay as they are, and only the instruction changes. With HALOS, inputs[0]
+//           holds each cell's halo tile in turn
+//   BYPASS_APART   if the bypass has a loop of its own, since the taps' takes other numbers or other loads
 
 #include "primitives.cuh"
 
-enum Products { EXACT, HALF_SUMS, ALL_FP8, FP8_BUT_BYPASS };
-#ifndef PRODUCTS
-#define PRODUCTS EXACT
+#ifndef INT8
+#define INT8 0
 #endif
-constexpr bool FP8 = PRODUCTS == ALL_FP8 || PRODUCTS == FP8_BUT_BYPASS;
+#ifndef BYPASS_APART
+#define BYPASS_APART 0
+#endif
 
 // What the first load needs comes first, to lie in few lines of the constant cache.
 struct Arguments {
@@ -32,6 +35,8 @@ struct Arguments {
   int pointwise;      // windows are the input's own pixels
   Divisor windows_x;  // in an image
   Divisor windows_y;
+  Divisor cells_x;
+  Divisor cells_y;
   Divisor inner_steps;  // a tap's steps, or with halo tiles the taps
   Divisor taps_x;
   int taps_y;
@@ -54,9 +59,11 @@ struct Arguments {
   const half* inputs[3];
   const half* weights[2];
   const half* bias;
+  const half* weight_peaks;   // INT8: what 127 stands for, in each output's weights
+  const float* input_scales;  // and what 1 does, in each row or cell of the input
   const half* addend;
   const float* scale;
-  Output* output;
+  half* output;
   float* group_statistics;        // [bands of 64 rows, outputs / 2, 2]
   float* row_statistics;          // [strips across, rows, 2]: the output's sums and sums of squares
   const float* input_statistics;  // the same of the input
@@ -64,7 +71,6 @@ struct Arguments {
   Divisor split;    // mma.sync's split K: the blocks that share a tile,
   float* partials;  // each block's sums,
   int* arrivals;    // and a counter for each tile, zero between launches
-  float unit;       // FP8: what a 1 in the sums stands for
   int keys;         // for gemm_attend.cuh
   float logit_scale;  // to base 2
 };
@@ -81,33 +87,52 @@ struct Tile {
   }
 };
 
-// One block's part of the reduction.
+// One block's part of some steps of the reduction.
 struct Share {
   int first_step, steps;
 
   template <typename Count>
-  __device__ Share(const Arguments& p, u32 rank, const Count& split) {
-    first_step = rank * p.steps / split;
-    steps = (rank + 1) * p.steps / split - first_step;
-  }
-
-  __device__ bool in_fp8(const Arguments& p, int step) const { return FP8 && (PRODUCTS == ALL_FP8 || first_step + step < p.tap_steps); }
-
-  // Splits off at most so many steps from the front.
-  __device__ Share take(int most) {
-    Share front = *this;
-    front.steps = min(steps, most);
-    first_step += front.steps, steps -= front.steps;
-    return front;
+  __device__ Share(u32 first, u32 count, u32 rank, const Count& split) {
+    first_step = rank * count / split;
+    steps = (rank + 1) * count / split - first_step;
+    first_step += first;
   }
 };
 
-// The pixel behind a row of the product.
-__device__ inline u32 pixel_of(const Arguments& p, u32 row) {
-  if (!HALOS) return row;
-  const u32 along = row / 64 * 8;  // with the image's lines of cells laid end to end
-  return along + (7 * (along / p.windows_x) + row / 8 % 8) * p.windows_x.value + row % 8;
+// With BYPASS_APART each block has a part of the taps and a part of the bypass, so that both of its loops run.
+template <typename Count>
+__device__ inline Share main_share(const Arguments& p, u32 rank, const Count& split) {
+  return {0, u32(BYPASS_APART ? p.tap_steps : p.steps), rank, split};
 }
+
+template <typename Count>
+__device__ inline Share bypass_share(const Arguments& p, u32 rank, const Count& split) {
+  return {u32(p.tap_steps), u32(BYPASS_APART ? p.steps - p.tap_steps : 0), rank, split};
+}
+
+// A cell's top left pixel. The last cells of a line or a column may reach past the image.
+struct Cell {
+  u32 image, y, x;
+
+  __device__ Cell(const Arguments& p, u32 index) {
+    const u32 line = index / p.cells_x;
+    image = line / p.cells_y, y = line % p.cells_y * 8, x = index % p.cells_x * 8;
+  }
+};
+
+// The pixel behind a row of the product. A row that has none gets one near by, which it may read but not write.
+struct Pixel {
+  u32 index;
+  bool exists;
+
+  __device__ Pixel(const Arguments& p, int row) : index(min(row, p.rows - 1)), exists(row < p.rows) {
+    if (!HALOS) return;
+    const Cell cell(p, index / 64);
+    const int y = cell.y + index / 8 % 8, x = cell.x + index % 8;
+    index = (cell.image * p.height + min(y, p.height - 1)) * p.width + min(x, p.width - 1);
+    exists &= y < p.height && x < p.width;
+  }
+};
 
 // The top left corner, in the input, of a pixel's convolution window.
 struct Window {

@@ -32,7 +32,7 @@ constexpr int CELL = (HALOS ? HALO_BYTES : 64 * 128) >> 4;  // from 64 rows to t
 constexpr int EARLY_STEPS = 2;  // whose weights are requested before the previous kernel ends; more delay the inputs
 constexpr bool WIDE = STRIPS * TILE_M * TILE_N > 128 * 160;  // then a whole warpgroup stands by the loader, only to give up its registers
 using Registers = RegisterShares<GROUPS, 1>;
-constexpr int OTHER_REGISTERS = 28 + 8 * (NORMALISE + ROW_STATISTICS) + (FINISH == ACTIVATE_OR_SCALE) * (TILE_N < 128 ? 8 : 32);
+constexpr int OTHER_REGISTERS = 28 + 8 * INT8 + 8 * (NORMALISE + ROW_STATISTICS) + (FINISH == ACTIVATE_OR_SCALE) * (TILE_N < 128 ? 8 : 32);
 constexpr bool EARLY_ADDENDS = TILE_N / 8 * (4 * STRIPS + 1 + 2 * ADDEND) + OTHER_REGISTERS <= (WIDE ? Registers::CONSUMER : REGISTERS);
 static_assert(TILE_K == 64 && (!PING_PONG || (GROUPS == 2 && SPLIT == 1)));
 
@@ -74,9 +74,10 @@ __device__ void load_halos(const Arguments& p, const Maps& maps, Shared& shared,
   halos.wait_until_empty();
   halos.full().arrive_expecting(GROUPS * side * side * 128);
   UNROLL for (int group = 0; group < GROUPS; ++group) {
-    const Window corner(p, pixel_of(p, tile.row + 64 * group));
-    maps.inputs[cursor.input].load_pixels(shared.halo(halos.stage, group), halos.full(), cursor.channel,
-                                          corner.x + 1 - rim, corner.y + 1 - rim, corner.image);
+    const u32 index = tile.row / 64 + group, target = shared.halo(halos.stage, group);
+    const Cell cell(p, index);
+    if (INT8 && rim) maps.inputs[0].load_pixels(target, halos.full(), cursor.channel, 0, 0, index);
+    else maps.inputs[cursor.input].load_pixels(target, halos.full(), cursor.channel, cell.x - rim, cell.y - rim, cell.image);
   }
   halos.advance();
 }
@@ -103,7 +104,7 @@ struct Taps {
 
 __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pipeline<STAGES> ring, Pipeline<HALOS> halos) {
   const Run run(p);
-  const Share share(p, run.rank, SPLIT);
+  const Share share = main_share(p, run.rank, SPLIT), bypass = bypass_share(p, run.rank, SPLIT);
   const auto load_weights = [&](const Tile& tile, const Cursor& cursor, const Pipeline<STAGES>& slot) {
     slot.full().arrive_expecting(STAGE_BYTES);
     maps.weights[cursor.input > 0].load_reordered(shared.stage(slot.stage) + INPUT_BYTES, slot.full(), cursor.weight_column,
@@ -118,7 +119,8 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
     _Pragma("unroll 1") for (int step = 0; step < loaded; ++step, early.advance(p)) load_weights(tile, early, {ring.barriers, step});
     const Window window(p, tile.row);
     if (loaded) wait_for_predecessor();
-    _Pragma("unroll 1") for (int step = 0; step < share.steps; ++step, cursor.advance(p), ring.advance()) {
+    _Pragma("unroll 1") for (int step = 0; step < share.steps + bypass.steps; ++step, cursor.advance(p), ring.advance()) {
+      if (BYPASS_APART && SPLIT > 1 && step == share.steps) cursor = Cursor(p, bypass.first_step);
       if (HALOS && (step == 0 || cursor.starts_halo())) load_halos(p, maps, shared, tile, cursor, halos);
       if (step >= loaded) {
         ring.wait_until_empty();
@@ -165,25 +167,22 @@ __device__ void gather_split(Shared& shared, int rank, int warp, int owner, Stri
 }
 
 // Queues a step's products. A descriptor counts in 16 bytes, so 2 moves it on by 16 channels.
-template <bool IN_FP8>
-__device__ void multiply(Strip<TILE_N> (&strips)[STRIPS], u64 inputs, u64 weights, int step) {
+template <typename Sums>
+__device__ void multiply(Sums sums_of, u64 inputs, u64 weights, int step) {
   wgmma_begin();
   UNROLL for (int k = 0; k < TILE_K / 16; ++k) {
-    UNROLL for (int s = 0; s < STRIPS; ++s) {
-      if (IN_FP8) wgmma_fp8(strips[s].sums, inputs + s * CELL + 2 * k, weights + 2 * k, step + k > 0);
-      else wgmma(strips[s].sums, inputs + s * CELL + 2 * k, weights + 2 * k, step + k > 0);
-    }
+    UNROLL for (int s = 0; s < STRIPS; ++s) wgmma(sums_of(s), inputs + s * CELL + 2 * k, weights + 2 * k, step + k > 0);
   }
   wgmma_commit();
 }
 
 __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> ring, Pipeline<HALOS> halos, int warp) {
   const Run run(p);
-  const Share share(p, run.rank, SPLIT);
+  const Share share = main_share(p, run.rank, SPLIT), bypass = bypass_share(p, run.rank, SPLIT);
   const int group = warp / 4, first_cell = PING_PONG ? 0 : group, owner = warp * SPLIT / WARPS;
   const bool owns = SPLIT == 1 || run.rank == owner;
   const u64 first_stage = tile_descriptor(shared.stage(0));
-  RowSpreads spreads[STRIPS];
+  RowScales scales[STRIPS];
   int index = run.first + PING_PONG * group * p.run_stride;
   if (PING_PONG && index >= run.end) return;
   wait_for_predecessor();
@@ -192,7 +191,7 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
     const Tile tile(p, index);
     const auto place = [&](int s) { return Place{tile.row + 64 * (first_cell + s) + 16 * (warp % 4), tile.column, tile.phase}; };
     if (NORMALISE && owns && (index < run.first + STRIPS || p.run_stride > 1 || tile.column < STRIPS * TILE_N)) {  // new rows
-      UNROLL for (int s = 0; s < STRIPS; ++s) spreads[s].load(p, place(s));
+      UNROLL for (int s = 0; s < STRIPS; ++s) scales[s].load_spreads(p, place(s));
     }
     if (PING_PONG && index > run.first) {  // past the other's tile
       ring.skip(p.steps);
@@ -209,40 +208,50 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
     Strip<TILE_N> strips[STRIPS];
     Addends<TILE_N> addends;
 #endif
-    Taps taps;
 
     // A stage is released one step late, so that the tensor cores always have a product queued.
     Pipeline<STAGES> previous = ring;
     Pipeline<HALOS> halo = halos, previous_halo = halos;
     int step = 0;
-    _Pragma("unroll 1") do {  // a loop that might not run would make the assembler serialise the products
-      const bool new_halo = HALOS && taps.left == 0;
-      if (new_halo) {
-        previous_halo = halo, halo = halos, halos.advance();
-        taps.start(p, tile, shared.halo(halo.stage, first_cell), share.first_step + step);
-        halo.wait_until_full();
-      }
-      const u64 stage = first_stage + ring.stage * (STAGE_BYTES >> 4), weights = stage + (INPUT_BYTES >> 4);
-      const u64 inputs = HALOS ? taps.descriptor : stage + first_cell * CELL;
-      ring.wait_until_full();
-      if (share.in_fp8(p, step)) {
-        multiply<true>(strips, inputs, weights, step);
-      } else {
-        if (FP8 && share.in_fp8(p, step - 1)) wgmma_wait<0>();  // only products of one shape may queue on the same sums
-        multiply<false>(strips, inputs, weights, step);
-      }
-      if (EARLY_ADDENDS && step == 0 && owns) addends.load(p, place(0));
-      if (HALOS) taps.advance(p);
-      wgmma_wait<1>();  // the previous step has read its operands
-      if (step > 0) previous.release();
-      if (step > 0 && new_halo) previous_halo.release();
-      previous = ring, ring.advance();
-    } while (++step < share.steps);
+    const auto take_steps = [&](auto sums_of, const Share& part, bool last) {
+      const int before = step;
+      Taps taps;
+      _Pragma("unroll 1") do {  // a loop that might not run would make the assembler serialise the products
+        const bool new_halo = HALOS && taps.left == 0;
+        if (new_halo) {
+          previous_halo = halo, halo = halos, halos.advance();
+          taps.start(p, tile, shared.halo(halo.stage, first_cell), part.first_step + step - before);
+          halo.wait_until_full();
+        }
+        const u64 stage = first_stage + ring.stage * (STAGE_BYTES >> 4), weights = stage + (INPUT_BYTES >> 4);
+        const u64 inputs = HALOS ? taps.descriptor : stage + first_cell * CELL;
+        ring.wait_until_full();
+        multiply(sums_of, inputs, weights, step);
+        if (EARLY_ADDENDS && last && step == before && owns) addends.load(p, place(0));
+        if (HALOS) taps.advance(p);
+        wgmma_wait<1>();  // the previous step has read its operands
+        if (step > 0) previous.release();
+        if (step > 0 && new_halo) previous_halo.release();
+        previous = ring, ring.advance();
+      } while (++step < before + part.steps);
+      // With PING_PONG the other warpgroup takes the tensor cores during the epilogue.
+      if (PING_PONG && last && index + p.run_stride < run.end) pass(TURN + 1 - group, 256);
+      wgmma_wait<0>();
+      UNROLL for (int s = 0; s < STRIPS; ++s) pin(sums_of(s));
+    };
+    const auto floats = [&](int s) -> auto& { return strips[s].sums; };
 
-    // The epilogue. With PING_PONG the other warpgroup takes the tensor cores now.
-    if (PING_PONG && index + p.run_stride < run.end) pass(TURN + 1 - group, 256);
-    wgmma_wait<0>();
-    UNROLL for (auto& strip : strips) pin(strip.sums);
+    if constexpr (INT8) {
+      if (!PING_PONG) scales[0].load_input_scales(p, place(0));
+      prefetch_weight_peaks(p, tile);
+      take_steps([&](int s) -> auto& { return strips[s].integers(); }, share, !BYPASS_APART);
+      UNROLL for (int s = 0; PING_PONG && s < STRIPS; ++s) scales[s].load_input_scales(p, place(s));  // it had no registers for them
+      if (BYPASS_APART) dequantise(p, place(0), strips, scales);
+      UNROLL for (int s = 0; BYPASS_APART && s < STRIPS; ++s) pin(strips[s].sums);
+      if constexpr (BYPASS_APART) take_steps(floats, bypass, true);
+    } else {
+      take_steps(floats, share, true);
+    }
     if (SPLIT == 1) previous.release();
     if (SPLIT == 1 && HALOS) halo.release();
 
@@ -250,11 +259,11 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
     if (!owns) return;
 #ifdef HEAD
     static_assert(EARLY_ADDENDS && !PING_PONG && SPLIT == 1);
-    addends.take_queries(strips[0], spreads[0]);
+    addends.take_queries(strips[0], scales[0]);
     addends.finish(p, place(0), ring, first_stage, STAGE_BYTES >> 4);
 #else
-    strips[0].finish<EARLY_ADDENDS>(p, place(0), addends, spreads[0]);
-    if (PING_PONG) strips[PING_PONG].finish<false>(p, place(1), addends, spreads[PING_PONG]);
+    strips[0].finish<EARLY_ADDENDS>(p, place(0), addends, scales[0]);
+    if (PING_PONG) strips[PING_PONG].finish<false>(p, place(1), addends, scales[PING_PONG]);
 #endif
     // A band of 64 rows is four warps' strips, which meet in shared memory.
     UNROLL for (int s = 0; GROUP_STATISTICS && s < STRIPS; ++s) {

@@ -8,6 +8,11 @@
 // Defined by the host: KERNELS (1, 2, or 0 with statistics), THREADS, HELD (the vectors that a thread has in flight,
 // and keeps between measuring and applying), GROUP (its channels), SLAB (a multiple of GROUP and of 8), and UNIT,
 // the greatest common divisor of GROUP and 8: a run of channels that never straddles two groups or two vectors.
+// With AFFINE it only works out each channel's gain and offset, for quantise_cells.cu to apply.
+
+#ifndef AFFINE
+#define AFFINE 0
+#endif
 
 #include "primitives.cuh"
 #if HAS_CLUSTERS
@@ -18,9 +23,13 @@ struct Arguments {
   const half* inputs[2];
   const half* weight;
   const half* bias;
-  Output* output;
-  const float* statistics[2];  // [images, pixels / 64, channels / 2, 2]: sums and sums of squares
+  half* output;
+  const float* statistics[2];  // [images, bands, channels / 2, 2]: sums and sums of squares
+  float* affine;               // [images, channels, 2]
+  float* peaks;                // [images, image_peaks], to be cleared
   float* partials;  // [images, groups, chunks, 2], between the two kernels
+  int bands[2];
+  int image_peaks;
   int first_channels;
   int channels;
   int pixels;
@@ -84,9 +93,10 @@ struct Block {
     }
   }
 
-  // The producer's sums are about zero, for 128 values each. They are moved to the pivot as they are added.
+  // The producer's sums are about zero, for up to 128 values each. They are moved to the pivot as they are added.
   __device__ void read_statistics() {
-    const int bands = p.pixels / 64, width = width_of(channel);
+    const int bands = channel < p.first_channels ? p.bands[0] : p.bands[1], width = width_of(channel);
+    const float count = 2.f * p.pixels / bands;  // on average, which gives the right total
     const float* source = channel < p.first_channels ? p.statistics[0] + channel : p.statistics[1] + (channel - p.first_channels);
     source += blockIdx.z * bands * width;
     for (int first = row; first < bands; first += 3 * ROWS) {
@@ -96,7 +106,7 @@ struct Block {
       UNROLL for (int i = 0; i < 12; ++i) {
         const float4 both = pairs[i / 4][i / 2 % 2];
         const float sum = i % 2 ? both.z : both.x, squares = i % 2 ? both.w : both.y, pivot = pivots[i % 4 * 2 / UNIT];
-        const float offsets = fmaf(-128, pivot, sum), offset_squares = fmaf(-pivot, offsets, fmaf(-pivot, sum, squares));
+        const float offsets = fmaf(-count, pivot, sum), offset_squares = fmaf(-pivot, offsets, fmaf(-pivot, sum, squares));
         if (first + i / 4 * ROWS < bands) sums[i % 4 * 2 / UNIT].x += offsets, sums[i % 4 * 2 / UNIT].y += offset_squares;
       }
     }
@@ -122,6 +132,14 @@ struct Block {
     return {sum_over_lanes<32>(sums.x), sum_over_lanes<32>(sums.y)};
   }
 
+  __device__ void store_affine(const Floats& gain, const Floats& offset) const {
+    if (blockIdx.x > 0) return;
+    float4* pairs = reinterpret_cast<float4*>(p.affine) + (blockIdx.z * p.channels + channel) / 2;
+    UNROLL for (int c = 0; c < 8; c += 2)
+      if (row == 0) pairs[c / 2] = {gain.at[c], offset.at[c], gain.at[c + 1], offset.at[c + 1]};
+    for (int i = blockIdx.y * THREADS + threadIdx.x; i < p.image_peaks; i += gridDim.y * THREADS) p.peaks[blockIdx.z * p.image_peaks + i] = 0;
+  }
+
   // The last round must be held already. `totals` has `parts` rows that add up to each group's sums.
   __device__ void apply(const float2 (*totals)[GROUPS], int parts) {
     const float inverse_count = reciprocal(float(p.pixels) * GROUP);
@@ -139,7 +157,8 @@ struct Block {
         offset.at[c] -= (pivots[u] + mean) * gain.at[c];
       }
     }
-    Output* output = p.output + u64(blockIdx.z) * p.pixels * p.channels + channel;
+    if (AFFINE) return store_affine(gain, offset);
+    half* output = p.output + u64(blockIdx.z) * p.pixels * p.channels + channel;
     for (int round = rounds - 1; round >= 0; --round) {
       if (round < rounds - 1) load(round);
       UNROLL for (int i = 0; i < HELD; ++i) {
@@ -195,7 +214,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_norm_apply(const __g
   __shared__ float2 totals[1][GROUPS];
   Block block{p};
   block.start();
-  block.load(block.rounds - 1);
+  if (!AFFINE) block.load(block.rounds - 1);
   for (int group = threadIdx.x / 32; group < GROUPS; group += THREADS / 32) {
     const float2 sums = block.add_up(block.partials_of(group), gridDim.x);
     if (block.lane == 0) totals[0][group] = sums;
@@ -208,7 +227,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_norm_from_statistics
   __shared__ float2 totals[1][GROUPS];
   Block block{p};
   block.start();
-  block.load(block.rounds - 1);
+  if (!AFFINE) block.load(block.rounds - 1);
   block.read_statistics();
   block.gather([&](int group, float2 sums) {
     if (block.lane == 0) totals[0][group] = sums;

@@ -123,7 +123,7 @@ struct alignas(64) TensorMap {
   }
 };
 
-// wgmma: four warps multiply a[64 x 16] by b[16 x N], asynchronously. In FP8 the same bytes are 32 deep.
+// wgmma: four warps multiply a[64 x 16] by b[16 x N], asynchronously. In INT8 the same bytes are 32 deep.
 
 // Describes a tile as TMA wrote it. `panel_bytes` separates 64-column panels, and matters only when transposed.
 // The swizzle follows the address alone, so a tile may start at any row, and its runs of 8 rows lie `pitch` rows apart.
@@ -147,24 +147,29 @@ __device__ inline void pin(float (&sums)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int COUNT>
+__device__ inline void pin(int (&sums)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
 // Inline PTX cannot loop over its operands, so the prelude spells them out for each width N that a kernel uses:
-// SUMS is the accumulators' placeholders, P0 to P6 the ones after them, and the rest their constraints.
+// SUMS is the accumulators' placeholders, P0 to P6 the ones after them, and EACH applies a constraint to them all.
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF "." HALF
-#define WGMMA_FP8(N) "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3"
-#define DEFINE_WGMMA(N, SUMS, P0, P1, P2, P3, P4, P5, P6, ...)                                                  \
+#define WGMMA_INT8(N) "wgmma.mma_async.sync.aligned.m64n" #N "k32.s32.s8.s8"
+#define DEFINE_WGMMA(N, SUMS, P0, P1, P2, P3, P4, P5, P6, EACH)                                                 \
   __device__ inline void wgmma(float (&sums)[N / 2], u64 a, u64 b, bool accumulate = true) {                    \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " P2 ", 0; " WGMMA(N) " {" SUMS "}, " P0 ", " P1 ", p, 1, 1, 0, 0; }" \
-                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(accumulate)));                                         \
+                 : EACH("+f")  : "l"(a), "l"(b), "r"(int(accumulate)));                                         \
   }                                                                                                             \
-  __device__ inline void wgmma_fp8(float (&sums)[N / 2], u64 a, u64 b, bool accumulate) {                       \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, " P2 ", 0; " WGMMA_FP8(N) " {" SUMS "}, " P0 ", " P1 ", p, 1, 1; }" \
-                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(accumulate)));                                         \
+  __device__ inline void wgmma(int (&sums)[N / 2], u64 a, u64 b, bool accumulate) {                             \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " P2 ", 0; " WGMMA_INT8(N) " {" SUMS "}, " P0 ", " P1 ", p; }"     \
+                 : EACH("+r")  : "l"(a), "l"(b), "r"(int(accumulate)));                                         \
   }                                                                                                             \
   template <bool TRANSPOSED>                                                                                    \
   __device__ inline void wgmma(float (&sums)[N / 2], const u32 (&a)[4], u64 b, bool accumulate = true) {        \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " P5 ", 0; " WGMMA(N) " {" SUMS "}, "                          \
                  "{" P0 ", " P1 ", " P2 ", " P3 "}, " P4 ", p, 1, 1, " P6 "; }"                                 \
-                 : __VA_ARGS__                                                                                  \
+                 : EACH("+f")                                                                                   \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)), "n"(int(TRANSPOSED))); \
   }
 WGMMA_DEFINITIONS

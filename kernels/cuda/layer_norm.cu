@@ -7,7 +7,7 @@ struct Arguments {
   const half* input;
   const half* weight;
   const half* bias;
-  Output* output;
+  half* output;
   int rows;
   float eps;
 };

@@ -1,9 +1,8 @@
-// PTX that every card from sm_80 up has. The compiler's prelude defines, as 0 or 1, BFLOAT16 and what the card
-// has: HAS_WGMMA, HAS_CLUSTERS and HAS_DEPENDENT_LAUNCH.
+// PTX that every card from sm_75 up has. The compiler's prelude defines, as 0 or 1, BFLOAT16 and what the card has:
+// HAS_WGMMA, HAS_CLUSTERS and HAS_DEPENDENT_LAUNCH. TURING has no cp.async, and smaller tensor-core instructions.
 // No CUDA header is included: NVRTC alone compiles these files, and quickly.
 
 using half = unsigned short;  // the bits of an fp16 or a bf16
-using fp8 = unsigned char;    // the bits of an e4m3
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
@@ -11,12 +10,6 @@ using u64 = unsigned long long;
 #define HALF "bf16"
 #else
 #define HALF "f16"
-#endif
-
-#if FP8_OUTPUT  // defined for a kernel that feeds a product in FP8
-using Output = fp8;
-#else
-using Output = half;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -53,16 +46,22 @@ __device__ inline float2 unpack(u32 pair) {
 
 __device__ inline u32 pack(float low, float high) {
   u32 pair;
+#if TURING
+  asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %2; cvt.rn.f16.f32 high, %1; mov.b32 %0, {low, high}; }"
+      : "=r"(pair) : "f"(high), "f"(low));
+#else
   asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#endif
   return pair;
 }
 
-// From sm_89 up. It saturates, but keeps a NaN.
-__device__ inline u32 pack_fp8(float a, float b, float c, float d) {
-  u32 bytes;
-  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
-      : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));
-  return bytes;
+// Adding this to a float of less than 2^22 leaves the nearest integer in its low bits, faster than a conversion does.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// Four values times `gain`, which must bring them within 127, as signed bytes.
+__device__ inline u32 pack_int8(const float* values, float gain) {
+  const auto rounded = [&](int i) { return __float_as_uint(fmaf(values[i], gain, ROUNDER)); };
+  return __byte_perm(__byte_perm(rounded(0), rounded(1), 0x40), __byte_perm(rounded(2), rounded(3), 0x40), 0x5410);
 }
 
 struct Floats {
@@ -78,9 +77,6 @@ struct Floats {
   }
   __device__ uint4 packed() const { return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])}; }
   __device__ void store(half* target) const { *reinterpret_cast<uint4*>(target) = packed(); }
-  __device__ void store(fp8* target) const {
-    *reinterpret_cast<uint2*>(target) = {pack_fp8(at[0], at[1], at[2], at[3]), pack_fp8(at[4], at[5], at[6], at[7])};
-  }
 };
 
 __device__ inline uint4 load_vector(const half* source) { return *reinterpret_cast<const uint4*>(source); }
@@ -94,11 +90,6 @@ __device__ inline void store_if(bool wanted, half* target, uint4 v) {
 __device__ inline void store_if(bool wanted, half* target, float4 v) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }"
                ::"r"(int(wanted)), "l"(target), "r"(pack(v.x, v.y)), "r"(pack(v.z, v.w)));
-}
-
-__device__ inline void store_if(bool wanted, fp8* target, float4 v) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }"
-               ::"r"(int(wanted)), "l"(target), "r"(pack_fp8(v.x, v.y, v.z, v.w)));
 }
 
 // Arithmetic
@@ -117,8 +108,12 @@ __device__ inline float silu(float x) { return x * reciprocal(1 + fast_exp2(-1.4
 
 // Unlike fmaxf it keeps a NaN, so that an overflow shows.
 __device__ inline float relu(float x) {
+#if TURING
+  return x < 0 ? 0 : x;
+#else
   asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
   return x;
+#endif
 }
 
 // The erf form, to within 2e-6. The normal distribution's tail is 2 to the power of a fitted polynomial.
@@ -143,6 +138,12 @@ __device__ inline u32 max_of_positive_pairs(u32 a, u32 b) {
 template <int COUNT>
 __device__ inline float sum_over_lanes(float x) {
   UNROLL for (int distance = COUNT / 2; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
+  return x;
+}
+
+template <int COUNT>
+__device__ inline float max_over_lanes(float x) {
+  UNROLL for (int distance = COUNT / 2; distance; distance /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
   return x;
 }
 
@@ -176,24 +177,56 @@ __device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_ge
 __device__ inline void pass(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 __device__ inline void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
+#if TURING
+// Copies go through registers: a Copy is on its way from start until land.
+struct Copy {
+  uint4 vector;
+  u32 target;
+  bool wanted;
+
+  __device__ void start(bool wanted, u32 target, const void* source, bool valid) {
+    this->wanted = wanted, this->target = target, vector = {};
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.cg.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w) : "l"(source), "r"(int(wanted && valid)) : "memory");
+  }
+  __device__ void land() const {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5}; }"
+                 ::"r"(int(wanted)), "r"(target), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w) : "memory");
+  }
+};
+
+__device__ inline void commit_copies() {}
+__device__ inline void wait_for_all_copies() {}
+
+template <int PENDING>
+__device__ inline void wait_for_copies() {}
+#else
 // Copies 16 bytes, or writes zeros without reading.
 __device__ inline void copy_async(u32 target, const half* source, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0) : "memory");
 }
 
-// The same, or nothing. It brings the whole line into L2, for the step that will want the rest.
-__device__ inline void copy_async_if(bool wanted, u32 target, const void* source, bool valid) {
-  asm volatile("{ .reg .pred p, zero; setp.ne.b32 p, %2, 0; setp.eq.b32 zero, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zero; }"
-               ::"r"(target), "l"(source), "r"(int(wanted)), "r"(int(valid)) : "memory");
-}
+// The same, if it is wanted. It brings the whole line into L2, for the step that will want the rest.
+struct Copy {
+  __device__ void start(bool wanted, u32 target, const void* source, bool valid) {
+    asm volatile("{ .reg .pred p, zero; setp.ne.b32 p, %2, 0; setp.eq.b32 zero, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zero; }"
+                 ::"r"(target), "l"(source), "r"(int(wanted)), "r"(int(valid)) : "memory");
+  }
+  __device__ void land() const {}  // it does so by itself
+};
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
 __device__ inline void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 template <int PENDING>
 __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+#endif
+
+template <int COUNT>
+__device__ inline void land(const Copy (&copies)[COUNT]) {
+  UNROLL for (const Copy& copy : copies) copy.land();
 }
 
 // Tensor cores. In a 16-row accumulator, element 4 * j + 2 * h + e of a thread is at row lane / 4 + 8 * h and
@@ -227,7 +260,25 @@ __device__ inline void half_mma(float* sums, const u32* a, u32 b) {
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
 }
 
-// sums[16 x 8] += a[16 x 16] * b[16 x 8]
+// The same in INT8, with two values where that has each half.
+__device__ inline void half_mma(int* sums, const u32* a, u32 b) {
+#if TURING
+  UNROLL for (int h = 0; h < 2; ++h)
+    asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(sums[2 * h]), "+r"(sums[2 * h + 1]) : "r"(a[h]), "r"(b));
+#else
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
+#endif
+}
+
+// sums[16 x 8] += a[16 x 16] * b[16 x 8], or 32 deep in INT8
+#if TURING
+template <typename Sum>
+__device__ inline void mma(Sum* sums, const u32* a, const u32* b) {
+  half_mma(sums, a, b[0]), half_mma(sums, a + 2, b[1]);
+}
+#else
 __device__ inline void mma(float* sums, const u32* a, const u32* b) {
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -235,15 +286,9 @@ __device__ inline void mma(float* sums, const u32* a, const u32* b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// The same with sums in fp16, two to a register, which a GeForce card adds twice as fast.
-__device__ inline void mma(u32* sums, const u32* a, const u32* b) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
-      : "+r"(sums[0]), "+r"(sums[1]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
-// sums[16 x 8] += a[16 x 32] * b[32 x 8], with two values where `mma` has each half. From sm_89 up.
-__device__ inline void mma_fp8(float* sums, const u32* a, const u32* b) {
-  asm volatile("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+__device__ inline void mma(int* sums, const u32* a, const u32* b) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
+#endif

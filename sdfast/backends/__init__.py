@@ -1,5 +1,7 @@
 """The handful of operations that networks call, and the backends that implement them."""
 
+import re
+
 import torch
 
 from sdfast.backends.opencl import opencl_backend
@@ -7,15 +9,20 @@ from sdfast.backends.protocol import Backend
 from sdfast.backends.pytorch import TorchBackend
 from sdfast.errors import KernelError, SdfastError
 
-BACKENDS = ("cuda", "cuda-sm80", "opencl", "torch")
+BACKENDS = ("cuda", "cuda-sm80", "cuda-sm75", "opencl", "torch")
+_NO_TENSOR_CORES = r"GTX 16|MX\d|\bT\d{3,4}\b"  # the Turing cards that lack them
 
 
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     """What keeps our CUDA kernels from serving a model, if anything."""
     if device.type != "cuda" or torch.version.cuda is None:
         return f"the model is on {device.type}, not on an NVIDIA GPU"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return f"{torch.cuda.get_device_name(device)} is older than sm_80"
+    if (capability := torch.cuda.get_device_capability(device)) < (7, 5):
+        return f"{torch.cuda.get_device_name(device)} is older than sm_75"
+    if capability == (7, 5) and re.search(_NO_TENSOR_CORES, card := torch.cuda.get_device_name(device)):
+        return f"{card} has no tensor cores"
+    if capability == (7, 5) and dtype == torch.bfloat16:
+        return f"{torch.cuda.get_device_name(device)} has no bfloat16"
     if dtype not in (torch.float16, torch.bfloat16):
         return f"the model is {str(dtype).removeprefix('torch.')}, not float16 or bfloat16"
     return None
@@ -35,9 +42,7 @@ def create_backend(
         return opencl_backend()
     obstacle = why_no_kernels(device, dtype)
     if name == "torch" or (obstacle and name is None and not force):
-        ops = TorchBackend()
-        ops.fp8 = device.type in ("cpu", "cuda")  # Metal has no such type
-        return ops
+        return TorchBackend()
     if obstacle:
         raise SdfastError(f"the CUDA kernels cannot run: {obstacle}")
 
@@ -45,7 +50,7 @@ def create_backend(
         from sdfast.backends.cuda import CudaBackend  # its libraries are absent on a Mac
     except ImportError as error:
         raise KernelError(f"cuda-core or cuda-bindings is missing or too old ({error})") from None
-    return CudaBackend(device, dtype, force=force, wgmma=name != "cuda-sm80")
+    return CudaBackend(device, dtype, force=force, name=name or "cuda")
 
 
 class BackendChoice:

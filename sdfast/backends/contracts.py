@@ -3,12 +3,13 @@
 A kernel given anything else would read the wrong memory and return a plausible picture.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from sdfast.backends.operands import FP8, Activation, Conv, Epilogue, Linear, Norm
+from sdfast.backends.operands import CELL, Activation, Conv, Epilogue, Linear, Norm, Quantised
 from sdfast.errors import SdfastError
 
 ANY = None  # as a size in a shape
@@ -55,16 +56,26 @@ class Contract:
 
 
 def check_product(
-    x: Tensor, layer: Linear | Conv, epilogue: Epilogue, row_statistics: Tensor | None = None
+    x: Tensor | Quantised, layer: Linear | Conv, epilogue: Epilogue, row_statistics: Tensor | None = None
 ) -> None:
     is_conv = isinstance(layer, Conv)
-    like = layer.bias if layer.fp8 and layer.bias is not None else layer.weight
-    contract = Contract("conv2d" if is_conv else "linear", like)
-    contract.require(like.dtype != FP8, "the bias", "is missing from a layer in FP8")
-    shape = [*[ANY] * (3 if is_conv else max(x.ndim - 1, 1)), layer.weight.shape[-1]]
-    norm = layer.norm if isinstance(layer, Linear) else None
-    contract.require(not norm or norm.fp8 == layer.fp8, "the norm", "does not give the weight's type")
-    contract.tensor("the input", x, shape, layer.dtype if norm else layer.weight.dtype)
+    contract = Contract(
+        "conv2d" if is_conv else "linear", layer.weight if layer.peaks is None else layer.peaks
+    )
+    if isinstance(x, Quantised):
+        contract.require(layer.int8, "the input", "is quantised, and the weight is not")
+        cells = x.shape[0] * math.prod(-(-side // CELL) for side in x.shape[1:-1])
+        leading = [cells, CELL + 2, CELL + 2] if is_conv else [x.shape[:-1].numel()]
+        contract.tensor("the input", x.values, [*leading, layer.weight.shape[-1]], torch.int8)
+        contract.tensor("the input's scales", x.scales, leading[:1], contract.wide)
+    else:
+        contract.tensor(
+            "the input", x, [*[ANY] * (3 if is_conv else max(x.ndim - 1, 1)), layer.weight.shape[-1]]
+        )
+    if isinstance(layer, Conv) and layer.int8:
+        contract.require(
+            layer.same_size_3x3 and not layer.upsample, "the weight", "is in INT8, and no plain 3x3 filter"
+        )
     contract.tensor("the bias", layer.bias, [len(layer.weight)])
     contract.tensor("the row statistics", row_statistics, [ANY, x.shape[:-1].numel(), 2], contract.wide)
     batch, *inner, outputs = layer.output_shape(x.shape)
@@ -100,7 +111,7 @@ def check_group_norm(parts: Sequence[Activation], norm: Norm) -> None:
     images, height, width, _ = parts[0].tensor.shape
     for x, statistics, _ in parts:
         contract.tensor("the input", x, [images, height, width, ANY])
-        shape = [images, height * width // 64, x.shape[-1] // 2, 2]
+        shape = [images, ANY, x.shape[-1] // 2, 2]
         contract.tensor("the group statistics", statistics, shape, contract.wide)
     channels = sum(part.tensor.shape[-1] for part in parts)
     contract.require(

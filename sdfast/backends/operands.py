@@ -1,17 +1,12 @@
 """What operations take and return: layers' weights, epilogues, and activations with their statistics."""
 
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-FP8, FP8_MAX = torch.float8_e4m3fn, 448
-
-
-def to_fp8(x: Tensor) -> Tensor:
-    """It saturates, as the kernels do."""
-    return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+CELL = 8  # the side of a square of outputs that a convolution computes from one halo tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,27 +15,18 @@ class Norm:
     bias: Tensor
     eps: float
     groups: int = 1
-    fp8: bool = False  # its output is rounded, for a layer in FP8
     packed: Any = None  # in each kind of layer: the backend's own form of it, which `Backend.pack` sets
-
-    @property
-    def output_dtype(self) -> torch.dtype:
-        return FP8 if self.fp8 else self.weight.dtype
 
 
 @dataclass(frozen=True, eq=False)
 class MatMul:
-    """A layer that is a matrix multiplication.
-
-    A weight in FP8 takes an input in FP8, and has a bias, whose type all its other operands share.
-    """
+    """A layer that is a matrix multiplication."""
 
     weight: Tensor
     bias: Tensor | None = None
     _: KW_ONLY
     bypass: Tensor | None = None  # [outputs, channels]: the weight of `Epilogue.bypass`
-    unit: float = 1  # what a 1 in the weight or the bypass stands for. A power of two, and 1 unless in FP8
-    half_sums: bool = False  # whether short runs of the reduction may add up in fp16
+    peaks: Tensor | None = None  # [outputs]: what 127 stands for, if the weight is in INT8. See int8.py
     offloaded: bool = False  # its weight and its bypass are in host memory: see offloading.py
     packed: Any = None
 
@@ -49,35 +35,25 @@ class MatMul:
         return self.weight.nbytes + (0 if self.bypass is None else self.bypass.nbytes)
 
     @property
-    def fp8(self) -> bool:
-        return self.weight.dtype == FP8
+    def int8(self) -> bool:
+        return self.peaks is not None
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.bias.dtype if self.fp8 and self.bias is not None else self.weight.dtype
-
-    @property
-    def output_dtype(self) -> torch.dtype:
-        return self.dtype
+        """Of its input, its output and its other operands."""
+        return (self.weight if self.peaks is None else self.peaks).dtype
 
     @property
     def bias_or_zeros(self) -> Tensor:
         return self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
-
-    def widened(self) -> Self:
-        """The same values with no FP8."""
-        if not self.fp8:
-            return self
-        bypass = None if self.bypass is None else self.bypass * self.unit
-        return replace(self, weight=self.weight.to(self.dtype) * self.unit, bypass=bypass, unit=1)
 
 
 @dataclass(frozen=True, eq=False)
 class Linear(MatMul):
     """Its weight is [outputs, inputs]."""
 
-    geglu: bool = False  # the second half of the outputs gates the first. In FP8, so is the result
-    norm: Norm | None = None  # a LayerNorm that comes first. Only `after` sets it
+    geglu: bool = False  # the second half of the outputs gates the first
+    norm: Norm | None = None  # a LayerNorm that comes first. Only `after` and quantising set it
 
     def after(self, norm: Norm) -> "Linear":
         """This layer behind a LayerNorm, whose weight and bias move into the layer's own.
@@ -92,12 +68,8 @@ class Linear(MatMul):
         plain = Norm(torch.ones_like(norm.weight), torch.zeros_like(norm.bias), norm.eps)
         return Linear(weight, bias.to(weight.dtype), self.geglu, norm=plain)
 
-    @property
-    def output_dtype(self) -> torch.dtype:
-        return self.weight.dtype if self.geglu else self.dtype
-
     def as_conv(self) -> "Conv":
-        return Conv(self.weight[:, None, None], self.bias, bypass=self.bypass)
+        return Conv(self.weight[:, None, None], self.bias, bypass=self.bypass, peaks=self.peaks)
 
     def output_shape(self, shape: torch.Size) -> tuple[int, ...]:
         return (*shape[:-1], len(self.weight) // (1 + self.geglu))
@@ -110,6 +82,10 @@ class Conv(MatMul):
     stride: tuple[int, int] = (1, 1)
     padding: tuple[int, int] = (0, 0)
     upsample: bool = False  # each pixel of the input is doubled first
+
+    @property
+    def same_size_3x3(self) -> bool:
+        return (*self.weight.shape[1:3], *self.stride, *self.padding) == (3, 3, 1, 1, 1, 1)
 
     def windows(self, height: int, width: int) -> tuple[int, int]:
         """How often the filter fits down and across an image."""
@@ -163,6 +139,18 @@ class Epilogue:
 PLAIN = Epilogue()
 
 
+class Quantised(NamedTuple):
+    """The input of a layer in INT8, rotated."""
+
+    values: Tensor  # int8 [rows, channels], or for a convolution [cells, 10, 10, channels]
+    scales: Tensor  # float32 [rows] or [cells]
+    shape: torch.Size  # of the tensor that it stands for
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+
 class Activation(NamedTuple):
     """A layer's output. A backend may leave sums and sums of squares beside it, which spare a norm a pass.
 
@@ -170,5 +158,5 @@ class Activation(NamedTuple):
     """
 
     tensor: Tensor
-    group_statistics: Tensor | None = None  # float32 [images, bands of 64 pixels, channel pairs, 2]
+    group_statistics: Tensor | None = None  # float32 [images, bands of up to 64 pixels, channel pairs, 2]
     row_statistics: Tensor | None = None  # float32 [strips of columns, rows, 2]

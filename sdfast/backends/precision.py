@@ -5,7 +5,7 @@ from sdfast.precision import Precision
 
 
 def gains_from_fast_precision(ops: Backend) -> bool:
-    return ops.name != "torch" and (ops.fp8 or ops.half_sums)
+    return ops.int8_speedup > 1
 
 
 def granted(wanted: Precision, ops: Backend | None) -> tuple[Precision, list[str]]:
@@ -14,6 +14,6 @@ def granted(wanted: Precision, ops: Backend | None) -> tuple[Precision, list[str
         return wanted, []
     if ops is None:
         return "exact", ["Fast precision needs the kernels, so the picture is exact."]
-    if ops.fp8:
+    if ops.int8_speedup:
         return "fast", ["Fast precision is only emulated here: it shows the picture, but saves no time."]
     return "exact", ["This device has no faster arithmetic for this model, so the picture is exact."]

@@ -5,7 +5,7 @@ from typing import Protocol, Self
 
 from torch import Tensor
 
-from sdfast.backends.operands import PLAIN, Activation, AnyLayer, Conv, Epilogue, Linear, Norm
+from sdfast.backends.operands import PLAIN, Activation, AnyLayer, Conv, Epilogue, Linear, Norm, Quantised
 
 Checksum = Callable[[], Tensor]  # reads its tensors again at each call
 
@@ -15,20 +15,19 @@ class Backend(Protocol):
 
     name: str
     capturable: bool  # whether its operations can be recorded in a CUDA graph
-    fp8: bool  # these two are what fast precision comes to here
-    half_sums: bool
+    int8_speedup: int  # of matrix multiplications, as the device is rated. 1 if it is emulated, 0 if absent
 
     def linear(
         self, x: Tensor, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
     ) -> Activation:
         """`row_statistics` are those of `x`, for a layer with a norm."""
 
-    def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation: ...
+    def conv2d(self, x: Tensor | Quantised, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation: ...
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int, int8: bool = False) -> Tensor:
         """Inputs and output are [batch, tokens, heads * head size]; inputs may be slices of one tensor.
 
-        A smaller batch of queries is repeated to match the keys.
+        A smaller batch of queries is repeated to match the keys. `int8` allows rounding both.
         """
 
     def prompt_attention(
@@ -46,6 +45,10 @@ class Backend(Protocol):
 
     def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
         """Normalises one image, or two joined along their channels."""
+
+    def conv_input(self, parts: Sequence[Activation], norm: Norm, layer: Conv) -> Tensor | Quantised:
+        """A GroupNorm and SiLU, in the form that this layer reads."""
+        return self.group_norm(parts, norm, silu=True)
 
     def layer_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 

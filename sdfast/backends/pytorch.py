@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdfast.backends import contracts
+from sdfast.backends import contracts, int8
+from sdfast.backends.int8 import round_for_attention
 from sdfast.backends.layout import channels_first, channels_last, join, repeat_batch
-from sdfast.backends.operands import FP8, PLAIN, Activation, Conv, Epilogue, Linear, Norm, to_fp8
+from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Norm, Quantised
 from sdfast.backends.protocol import Backend, Checksum
 
 _CHECKSUM_ROW = 4096  # bytes
@@ -16,47 +17,59 @@ _CHECKSUM_ROW = 4096  # bytes
 
 class TorchBackend(Backend):
     name, capturable = "torch", True
-    fp8, half_sums = True, False  # FP8 is only emulated, which shows its picture
+    int8_speedup = 1  # it is emulated in float32, which shows its picture
 
     def linear(
-        self, x: Tensor, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
+        self,
+        x: Tensor | Quantised,
+        layer: Linear,
+        epilogue: Epilogue = PLAIN,
+        row_statistics: Tensor | None = None,
     ) -> Activation:
         contracts.check_product(x, layer, epilogue, row_statistics)
-        if layer.norm:
-            x = self.layer_norm(x, layer.norm)
-        wide = layer.widened()
-        y = F.linear(x.to(wide.dtype), wide.weight, wide.bias)
+        if isinstance(x, Tensor):
+            x = self.layer_norm(x, layer.norm) if layer.norm else x
+            x = int8.quantise_rows(x) if layer.int8 else x
+        y = (
+            F.linear(x, layer.weight, layer.bias)
+            if isinstance(x, Tensor)
+            else int8.multiply(x, layer).to(layer.dtype)
+        )
         if layer.geglu:
             value, gate = y.chunk(2, dim=-1)
             y = value * F.gelu(gate)
-        y = _finish(y, wide, epilogue)
-        return Activation(to_fp8(y) if layer.output_dtype == FP8 else y)
+        return Activation(_finish(y, layer, epilogue))
 
-    def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
+    def conv2d(self, x: Tensor | Quantised, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
         contracts.check_product(x, layer, epilogue)
-        x, layer = channels_first(x.to(layer.dtype)), layer.widened()
-        if layer.upsample:
-            x = F.interpolate(x, scale_factor=2.0)
-        y = F.conv2d(x, channels_first(layer.weight), layer.bias, layer.stride, layer.padding)
-        return Activation(_finish(channels_last(y), layer, epilogue))
+        if isinstance(x, Quantised) or layer.int8:
+            y = int8.multiply(x if isinstance(x, Quantised) else int8.quantise_cells(x), layer).to(
+                layer.dtype
+            )
+        else:
+            x = F.interpolate(channels_first(x), scale_factor=2.0) if layer.upsample else channels_first(x)
+            y = channels_last(
+                F.conv2d(x, channels_first(layer.weight), layer.bias, layer.stride, layer.padding)
+            )
+        return Activation(_finish(y, layer, epilogue))
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int, int8: bool = False) -> Tensor:
         contracts.check_attention(query, key, value, heads)
         query = repeat_batch(query, len(key))
         query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value))
+        if int8:
+            query, key = round_for_attention(query, key)
         return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2).contiguous()
 
     def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
         contracts.check_group_norm(parts, norm)
         x = channels_first(join(parts))
         y = channels_last(torch.group_norm(x, norm.groups, norm.weight, norm.bias, norm.eps))
-        y = F.silu(y, inplace=True) if silu else y
-        return to_fp8(y) if norm.fp8 else y
+        return F.silu(y, inplace=True) if silu else y
 
     def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
         contracts.check_layer_norm(x, norm)
-        y = F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-        return to_fp8(y) if norm.fp8 else y
+        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
     def sampler_step(
         self, prediction: Tensor, guidance: Tensor, terms: Tensor, weights: Tensor, mask: Tensor | None = None

@@ -7,6 +7,7 @@ convolution reads the rows beyond its strip, and a GroupNorm measures all strips
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +27,7 @@ class Strips(TorchBackend):
     def __init__(self, ops: Backend, device: torch.device) -> None:
         self._ops, self._device = ops, device
 
-    def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
+    def conv2d(self, x: Any, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
         shape = layer.output_shape(x.shape)
         output, up, stride = self._empty(shape, x), 1 + layer.upsample, layer.stride[0]
         rim = stride * layer.weight.shape[1]  # rows whose results are wrong for the padding, and are cut off
@@ -63,12 +64,12 @@ class Strips(TorchBackend):
     # Attention needs all pixels at once, but works where the image is smallest.
 
     def linear(
-        self, x: Tensor, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
+        self, x: Any, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
     ) -> Activation:
         y = self._ops.linear(self._fetch(x), layer, self._fetch_epilogue(epilogue, slice(None)))
         return Activation(y.tensor)
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int, int8: bool = False) -> Tensor:
         return self._ops.attention(query, key, value, heads)
 
     def _empty(self, shape: Sequence[int], like: Tensor) -> Tensor:

@@ -124,8 +124,8 @@ class _HybridLayer(EncoderLayer):
 
     def project(self, ops: Backend, x: Tensor) -> tuple[Any, ...]:
         """An upload returns at once, so each of Q, K and V travels while the next is computed."""
-        assert self.qkv.bias is not None
-        device, rows, sent = self.opencl.device, ops.layer_norm(x, self.norm1).flatten(0, 1), []
+        assert self.qkv.bias is not None and self.qkv.norm
+        device, rows, sent = self.opencl.device, ops.layer_norm(x, self.qkv.norm).flatten(0, 1), []
         for weight, bias in zip(self.qkv.weight.chunk(3), self.qkv.bias.chunk(3), strict=True):
             projected = torch.addmm(bias, rows, weight.T, out=device.pinned(rows.shape, rows.dtype))
             sent.append(device.upload(projected.view(x.shape)))

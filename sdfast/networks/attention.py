@@ -7,12 +7,13 @@ from torch import Tensor
 from sdfast.backends.layout import repeat_batch
 from sdfast.backends.operands import Activation, Epilogue, Linear, Norm
 from sdfast.backends.protocol import Backend
-from sdfast.networks import fp8
 from sdfast.networks.config import LAYER_NORM_EPS, TRANSFORMER_EPS, Config
 from sdfast.networks.layers import FOR_GROUP_NORM, Conditioning
 from sdfast.networks.packing import Packer, stack
 
 FOR_LAYER_NORM = Epilogue(statistics="rows")
+# The speed-up from which INT8 pays for a square layer, whose input then takes a pass to quantise, and for QK.
+SQUARE, QK = 4, 4
 
 
 def _projections(name: str, packer: Packer, letters: str) -> Linear:
@@ -25,25 +26,22 @@ def _projections(name: str, packer: Packer, letters: str) -> Linear:
 class SelfAttention:
     def __init__(self, name: str, config: Config, packer: Packer, norm: Norm | None = None) -> None:
         qkv = _projections(name, packer, "qkv")
-        if norm:
-            qkv = fp8.normalised(qkv.after(norm)) if packer.fp8 else qkv.after(norm)
-        self.heads, self.qkv = config.heads[len(qkv.weight) // 3], packer.keep(qkv)
-        self.out = packer.keep(packer.linear(f"{name}.to_out.0"))
+        self.heads, self.qkv = config.heads[len(qkv.weight) // 3], packer.keep_rounded(qkv, norm)
+        self.out = packer.keep_rounded(packer.linear(f"{name}.to_out.0"), pays_from=SQUARE)
+        self.int8 = packer.int8_speedup >= QK
 
     def __call__(self, ops: Backend, x: Activation, epilogue: Epilogue) -> Activation:
         qkv = ops.linear(x.tensor, self.qkv, row_statistics=x.row_statistics).tensor
         query, key, value = qkv.flatten(1, 2).chunk(3, dim=-1)
-        attended = ops.attention(query, key, value, self.heads).unflatten(1, qkv.shape[1:3])
+        attended = ops.attention(query, key, value, self.heads, self.int8).unflatten(1, qkv.shape[1:3])
         return ops.linear(attended, self.out, epilogue)
 
 
 class CrossAttention:
     def __init__(self, name: str, config: Config, packer: Packer, norm: Norm) -> None:
-        self.name, self.query = name, packer.keep(packer.linear(f"{name}.to_q").after(norm))
+        self.name, self.query = name, packer.keep_rounded(packer.linear(f"{name}.to_q"), norm, SQUARE)
         self.heads = config.heads[len(self.query.weight)]
-        self.out = packer.keep(packer.linear(f"{name}.to_out.0"))
-        # The sum of two attentions needs no pass of its own: the second is a bypass with the same weights.
-        self.out_of_two = packer.vary(self.out, bypass=self.out.weight)
+        self.out = packer.keep_rounded(packer.linear(f"{name}.to_out.0"), pays_from=SQUARE)
         self.keys_values = packer.text.add(_projections(name, packer, "kv"))
         # A host may attend by itself: from queries, keys and values, each [batch, tokens, width].
         self.hosted = packer.hosted.get(f"{name}.attend")
@@ -62,7 +60,7 @@ class CrossAttention:
             ops.attention(query.flatten(1, 2), key, value, self.heads).unflatten(1, query.shape[1:3])
             for key, value in (prompt, self._own(conditioning.image_prompt))
         )
-        return ops.linear(to_text, self.out_of_two, replace(epilogue, bypass=(to_image,)))
+        return ops.linear(to_text + to_image, self.out, epilogue)
 
     def _own(self, keys_values: Tensor) -> tuple[Tensor, Tensor]:
         """This layer's keys and values, among those of all layers."""
@@ -76,13 +74,11 @@ class TransformerBlock:
         norm1, norm2, norm3 = (packer.norm(f"{name}.norm{n}", LAYER_NORM_EPS) for n in "123")
         self.self_attention = SelfAttention(f"{name}.attn1", config, packer, norm1)
         self.cross_attention = CrossAttention(f"{name}.attn2", config, packer, norm2)
-        expand = replace(packer.linear(f"{name}.ff.net.0.proj"), geglu=True).after(norm3)
+        expand = replace(packer.linear(f"{name}.ff.net.0.proj"), geglu=True)
         contract = packer.linear(f"{name}.ff.net.2")
         if project_out:
             contract = _compose(project_out, contract)
-        if packer.fp8:
-            expand, contract = fp8.feed_forward(expand, contract)
-        self.expand, self.contract = packer.keep(expand), packer.keep(contract)
+        self.expand, self.contract = packer.keep_rounded(expand, norm3), packer.keep_rounded(contract)
 
     def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation, image: Tensor) -> Activation:
         """`image` is the transformer's input, which its last block adds."""

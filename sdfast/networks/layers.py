@@ -10,7 +10,6 @@ from torch import Tensor
 from sdfast.backends.layout import channels_first, channels_last, join
 from sdfast.backends.operands import Activation, Epilogue
 from sdfast.backends.protocol import Backend
-from sdfast.networks import fp8
 from sdfast.networks.config import Config
 from sdfast.networks.packing import Packer
 
@@ -40,10 +39,8 @@ class ResNet:
             conv2 = replace(
                 conv2, bypass=shortcut.weight, bias=sum(biases[1:], biases[0]) if biases else None
             )
-        if packer.fp8:
-            (norm1, conv1), (norm2, conv2) = fp8.convolution(norm1, conv1), fp8.convolution(norm2, conv2)
         self.norm1, self.norm2 = packer.keep(norm1), packer.keep(norm2)
-        self.conv1, self.conv2 = packer.keep(conv1), packer.keep(conv2)
+        self.conv1, self.conv2 = packer.keep_rounded(conv1), packer.keep_rounded(conv2)
         time = f"{name}.time_emb_proj"
         self.shift = packer.time.add(packer.linear(time)) if packer.has(time) else None
 
@@ -51,13 +48,13 @@ class ResNet:
         """`parts` is the input, and in the UNet's decoder a skip connection; they are never joined."""
         shift = conditioning.shifts[:, self.shift] if self.shift else None
         x = ops.conv2d(
-            ops.group_norm(parts, self.norm1, silu=True), self.conv1, replace(FOR_GROUP_NORM, shift=shift)
+            ops.conv_input(parts, self.norm1, self.conv1), self.conv1, replace(FOR_GROUP_NORM, shift=shift)
         )
         if self.conv2.bypass is None:
             epilogue = replace(FOR_GROUP_NORM, residual=join(parts))
         else:
             epilogue = replace(FOR_GROUP_NORM, bypass=tuple(part.tensor for part in parts))
-        normalised = ops.group_norm([x], self.norm2, silu=True)
+        normalised = ops.conv_input([x], self.norm2, self.conv2)
         del x  # in a VAE, each of these is a large share of the peak of memory
         return ops.conv2d(normalised, self.conv2, epilogue)
 

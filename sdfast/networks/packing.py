@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfast.backends import int8
 from sdfast.backends.offloading import Offloading, offload
-from sdfast.backends.operands import AnyLayer, Conv, Linear, Norm
+from sdfast.backends.operands import AnyLayer, Conv, Linear, Norm, SomeMatMul
 from sdfast.backends.protocol import Backend
 from sdfast.precision import Precision
 
@@ -38,8 +39,7 @@ class Packer:
         """Layers past the first `room` bytes are offloaded, with `pin` to pinned memory where possible."""
         self.weights, self.hosted, self._room, self._pin = weights, hosted or {}, room, pin
         self.ops: Backend = ops if room == math.inf else Offloading(ops)  # type: ignore[assignment]
-        fast = precision == "fast"
-        self.fp8, self._half_sums = fast and ops.fp8, fast and ops.half_sums
+        self.int8_speedup = ops.int8_speedup if precision == "fast" else 0
         self.capturable = not self.hosted  # a graph would not repeat the host's Python
         self.time, self.text = Projections(lambda layer: layer), Projections(self.keep)
         self.kept: list[Hashable] = [ops]  # all that decides which kernels the network needs
@@ -74,13 +74,18 @@ class Packer:
     def keep(self, layer: AnyLayer) -> AnyLayer:
         """The finished layer, in the backend's form."""
         if not isinstance(layer, Norm):
-            layer = replace(layer, half_sums=self._half_sums and not layer.fp8)
-            self.kept.append((layer.weight.shape, layer.weight.dtype, layer.half_sums))
+            self.kept.append((layer.weight.shape, layer.weight.dtype))
             self._room -= layer.nbytes
             if self._room < 0:
                 layer, self._pin = offload(layer, self._pin)
                 self.capturable &= self._pin
         return self.ops.pack(layer)
+
+    def keep_rounded(self, layer: SomeMatMul, norm: Norm | None = None, pays_from: int = 1) -> SomeMatMul:
+        """As `keep`, behind any LayerNorm, and in fast precision as INT8 if that has so great a speed-up."""
+        if self.int8_speedup >= pays_from and int8.takes(layer):
+            return self.keep(int8.quantise_layer(layer, norm))
+        return self.keep(layer.after(norm) if norm and isinstance(layer, Linear) else layer)
 
     def vary(self, kept: AnyLayer, **changes: Any) -> AnyLayer:
         """Another use of a kept layer's weights."""

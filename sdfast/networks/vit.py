@@ -5,20 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sdfast.backends.operands import Epilogue, Linear, Norm
+from sdfast.backends.operands import Epilogue
 from sdfast.backends.protocol import Backend
-from sdfast.networks import fp8
+from sdfast.networks.attention import SQUARE
 from sdfast.networks.config import ViTConfig
 from sdfast.networks.network import Network
 from sdfast.networks.packing import Packer, stack
-
-
-def _keep_pair(norm: Norm, layer: Linear, packer: Packer) -> tuple[Norm, Linear]:
-    if packer.fp8:
-        folded = fp8.normalised(layer.after(norm))
-        assert folded.norm is not None
-        norm, layer = folded.norm, replace(folded, norm=None)
-    return packer.keep(norm), packer.keep(layer)
 
 
 class EncoderLayer:
@@ -26,16 +18,16 @@ class EncoderLayer:
         self.heads, self.activation = config.heads, config.activation
         before, after = (packer.norm(f"{name}.layernorm_{when}", config.eps) for when in ("before", "after"))
         qkv = stack([packer.linear(f"{name}.attention.{letter}_proj") for letter in "qkv"])
-        self.norm1, self.qkv = _keep_pair(before, qkv, packer)
-        self.norm2, self.expand = _keep_pair(after, packer.linear(f"{name}.mlp.fc1"), packer)
-        self.out = packer.keep(packer.linear(f"{name}.attention.o_proj"))
+        self.qkv = packer.keep_rounded(qkv, before)
+        self.out = packer.keep_rounded(packer.linear(f"{name}.attention.o_proj"), pays_from=SQUARE)
+        self.expand = packer.keep_rounded(packer.linear(f"{name}.mlp.fc1"), after)
         self.contract = packer.keep(packer.linear(f"{name}.mlp.fc2"))
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         return self.mlp(ops, self.merge(ops, self.attend(ops, *self.project(ops, x)), x))
 
     def project(self, ops: Backend, x: Tensor) -> tuple[Tensor, ...]:
-        return ops.linear(ops.layer_norm(x, self.norm1), self.qkv).tensor.chunk(3, dim=-1)
+        return ops.linear(x, self.qkv).tensor.chunk(3, dim=-1)
 
     def attend(self, ops: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return ops.attention(query, key, value, self.heads)
@@ -44,7 +36,7 @@ class EncoderLayer:
         return ops.linear(attended, self.out, Epilogue(residual=x)).tensor
 
     def mlp(self, ops: Backend, x: Tensor) -> Tensor:
-        hidden = self.activation(ops.linear(ops.layer_norm(x, self.norm2), self.expand).tensor)
+        hidden = self.activation(ops.linear(x, self.expand).tensor)
         return ops.linear(hidden, self.contract, Epilogue(residual=x)).tensor
 
 

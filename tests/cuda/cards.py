@@ -16,6 +16,7 @@ def card(name, major, minor, multiprocessors, shared_kilobytes, threads):
 
 CARDS = dict(
     [
+        card("T4", 7, 5, 40, 64, 1024),
         card("A100", 8, 0, 108, 164, 2048),
         card("RTX 3070", 8, 6, 46, 100, 1536),
         card("RTX 4090", 8, 9, 128, 100, 1536),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from sdfast.backends import int8
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.filters import pack_layer
 from sdfast.backends.cuda.gemm import Gemm
@@ -11,8 +12,9 @@ from sdfast.backends.cuda.gemm_problem import BAND
 from sdfast.backends.cuda.group_norm import GroupNorm
 from sdfast.backends.cuda.layer_norm import LayerNorm
 from sdfast.backends.cuda.prompt_attention import PromptAttention
+from sdfast.backends.cuda.quantise import QuantiseCells, QuantiseRows
 from sdfast.backends.cuda.sampler import SamplerStep
-from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Norm, to_fp8
+from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Norm
 
 
 class Maker:
@@ -147,24 +149,45 @@ def sampler_step(images, halves, terms, size, masked=False):
     )
 
 
-def in_fp8(case, unit=2**-8):
-    """The float64 twin has the same rounded operands, so only the sums and the output's rounding differ."""
+def in_int8(case):
+    """The float64 twin has the same integers, so only the scaling and the output's rounding differ."""
 
     def make(new):
         call = case(new)
-        if not isinstance(call, Gemm):
-            return replace(call, norm=replace(call.norm, fp8=True))
-        bypass = None if call.layer.bypass is None else call.layer.bypass / unit
-        layer = replace(call.layer, weight=to_fp8(call.layer.weight / unit), bypass=bypass, unit=unit)
-        return replace(call, x=to_fp8(call.x), layer=pack_layer(layer))
+        layer = int8.quantise_layer(replace(call.layer, weight=call.layer.weight.to(new.rounding)))
+        layer = replace(layer, peaks=layer.peaks.to(new.dtype), bias=call.layer.bias_or_zeros)
+        uneven = (
+            call.x.float() * 2 ** new.floats(*call.x.shape[:-1], 1).float().round()
+        )  # so that scales differ
+        x = (int8.quantise_cells if isinstance(layer, Conv) else int8.quantise_rows)(uneven)
+        return replace(call, x=x._replace(scales=x.scales.to(new.wide)), layer=pack_layer(layer))
 
     return make
 
 
-def with_half_sums(case):
+def quantise_rows(rows, channels, normalise=False, **values):
     def make(new):
-        call = case(new)
-        return replace(call, layer=replace(call.layer, half_sums=True))
+        norm = new.norm(channels)
+        return QuantiseRows(
+            new(rows, channels, **values), replace(norm, bias=0 * norm.bias) if normalise else None
+        )
+
+    return make
+
+
+def quantise_cells(*shape, **options):
+    def make(new):
+        call = group_norm(*shape, **options)(new)
+        return QuantiseCells(call.parts, call.norm)
+
+    return make
+
+
+def int8_attention(*shape, **options):
+    def make(new):
+        call = attention(*shape, **options)(new)
+        shared = new(call.keys.shape[-1], spread=8).round()  # by all keys
+        return replace(call, keys=(call.keys + shared).to(new.rounding).to(new.dtype), int8=True)
 
     return make
 
@@ -193,6 +216,8 @@ CASES = {
     "conv-skip": conv((2, 16, 16, 640), 640, bypass=[1280, 320]),
     "conv-skip-ragged": conv((3, 9, 13, 40), 72, bypass=[24, 104], extras="shift"),
     "conv-cells-ragged": conv((3, 8, 24, 72), 136, bypass=[24, 104], extras="shift"),
+    "conv-cells-past-the-edge": conv((3, 43, 29, 128), 96, bypass=[72], extras="residual statistics"),
+    "conv-up-past-the-edge": conv((2, 22, 17, 64), 64, extras="upsample statistics"),
     "conv-long-runs": conv((5, 104, 120, 128), 128, bypass=[72], extras="residual statistics"),
     "conv-down": conv((2, 65, 97, 320), 320, stride=(2, 2)),
     "conv-up": conv((2, 16, 16, 640), 640, extras="upsample statistics"),
@@ -245,21 +270,29 @@ WGMMA_CASES = {
     "prompt-fewest-keys": prompt_attention((3, 8, 8), 4, 40, keys=65),
     "prompt-most-keys": prompt_attention((1, 8, 16), 2, 80, keys=80),
 }
-FP8_CASES = {
-    "linear-qkv": in_fp8(linear(2048, 640, 1920)),
-    "linear-bypass": in_fp8(CASES["linear-bypass"]),
-    "linear-geglu": in_fp8(CASES["linear-geglu"]),
-    "linear-geglu-saturating": in_fp8(linear(77, 80, 48, geglu=True, spread=16)),
-    "linear-sums-ragged": in_fp8(linear(333, 144, 200, residual=True, sums=True)),
-    "conv-64": in_fp8(CASES["conv-64"]),
-    "conv-8": in_fp8(CASES["conv-8"]),
-    "conv-skip": in_fp8(CASES["conv-skip"]),
-    "conv-skip-ragged": in_fp8(conv((3, 9, 13, 48), 72, bypass=[24, 104], extras="shift")),
-    "group_norm-measured": in_fp8(CASES["group_norm-measured"]),
-    "group_norm-ragged": in_fp8(CASES["group_norm-ragged"]),
-    "layer_norm-320": in_fp8(CASES["layer_norm-320"]),
+INT8_CASES = {
+    "linear-qkv": in_int8(linear(2048, 640, 1920)),
+    "linear-bypass": in_int8(CASES["linear-bypass"]),
+    "linear-geglu": in_int8(CASES["linear-geglu"]),
+    "linear-sums-ragged": in_int8(linear(333, 192, 224, residual=True, sums=True)),
+    "conv-64": in_int8(CASES["conv-64"]),
+    "conv-8": in_int8(CASES["conv-8"]),
+    "conv-skip": in_int8(CASES["conv-skip"]),
+    "conv-narrow": in_int8(conv((3, 9, 13, 64), 96, bypass=[24, 104], extras="shift")),
+    "conv-past-the-edge": in_int8(conv((5, 83, 61, 192), 160, bypass=[72], extras="residual statistics")),
 }
-HALF_SUM_CASES = {
-    name: with_half_sums(CASES[name])
-    for name in ("linear-64", "linear-ragged", "linear-normalised-geglu", "conv-32", "conv-skip", "conv-up")
+QUANTISING_CASES = {
+    "rows-320": quantise_rows(8191, 320, normalise=True),
+    "rows-large-mean": quantise_rows(117, 1280, normalise=True, mean=100),
+    "rows-5120": quantise_rows(333, 5120, spread=5000),
+    "rows-64": quantise_rows(5, 64),
+    "cells-measured": quantise_cells((2, 64, 64), [640, 320], measured=True),
+    "cells-8": quantise_cells((2, 8, 8), [1280, 1280]),
+    "cells-ragged": quantise_cells((3, 43, 9), [320], mean=100),
+    "cells-large": quantise_cells((1, 200, 136), [128]),
+}
+INT8_ATTENTION_CASES = {
+    "40": int8_attention(2, 8, 1100, 1100, 40),
+    "64": int8_attention(1, 5, 1024, 1024, 64),
+    "80": int8_attention(2, 3, 130, 1025, 80),
 }

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from cards import CARDS
-from cases import CASES, FP8_CASES, HALF_SUM_CASES, WGMMA_CASES, Maker
+from cases import CASES, INT8_ATTENTION_CASES, INT8_CASES, QUANTISING_CASES, WGMMA_CASES, Maker
 
 from sdfast import SdfastError
 from sdfast.backends.cuda import compiler
@@ -21,6 +21,7 @@ from sdfast.backends.cuda.tables import standard_kernels
 
 # The most shared memory that one block may have, from the CUDA programming guide.
 BLOCK_LIMITS = {
+    "T4": 64 << 10,
     "A100": 163 << 10,
     "RTX 3070": 99 << 10,
     "RTX 4090": 99 << 10,
@@ -32,7 +33,7 @@ SAMPLER = Build(Kernel.of("sampler_step", THREADS=128), Arch("sm_86", 46))
 
 
 def launches(arch):
-    fast = FP8_CASES if arch.fp8 else HALF_SUM_CASES if arch.half_sums else {}
+    fast = INT8_CASES | QUANTISING_CASES | INT8_ATTENTION_CASES
     for make in (*CASES.values(), *WGMMA_CASES.values(), *fast.values()):
         call = make(Maker("meta", torch.float16, torch.float16))
         for plan in candidates(call, arch, standard_kernels(arch))[:1]:

@@ -6,11 +6,11 @@ import pytest
 import torch
 from cases import (
     CASES,
-    FP8_CASES,
-    HALF_SUM_CASES,
+    INT8_ATTENTION_CASES,
+    INT8_CASES,
+    QUANTISING_CASES,
     WGMMA_CASES,
     Maker,
-    exact_group_statistics,
     exact_row_statistics,
     linear,
 )
@@ -18,24 +18,26 @@ from cases import (
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.device import Device
 from sdfast.backends.cuda.driver import current
-from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.planner import candidates
 from sdfast.backends.cuda.tables import standard_kernels
-from sdfast.backends.operands import FP8, Activation
+from sdfast.backends.operands import Activation
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module", params=["wgmma", "mma.sync"])
-def path(request):
-    return request.param
+PATHS = [(name, dtype) for name in ("cuda", "cuda-sm80") for dtype in (torch.float16, torch.bfloat16)]
 
 
-@pytest.fixture(scope="module", params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-def device(request, path):
-    device = Device(torch.device("cuda", 0), request.param, wgmma=path == "wgmma")
-    if device.arch.path != path:
-        pytest.skip("needs an H100 or H200")
+@pytest.fixture(
+    scope="module",
+    params=[*PATHS, ("cuda-sm75", torch.float16)],
+    ids=lambda path: f"{path[0]}-{path[1]}".replace("torch.", ""),
+)
+def device(request):
+    backend, dtype = request.param
+    device = Device(torch.device("cuda", 0), dtype, backend)
+    if device.arch.backend != backend:
+        pytest.skip("needs a newer card")
     with current(device.torch):
         yield device
 
@@ -68,53 +70,58 @@ def allowed_error(call, expected, dtype):
     return torch.finfo(dtype).eps * (expected.abs() + (4 if rounds_terms else 0.1) * typical)
 
 
+def allowed_with_rounded_terms(call, expected, dtype):
+    """Winograd's sums of inputs and of weights are rounded."""
+    return torch.finfo(dtype).eps * (expected.abs() + 4 * expected.square().mean().sqrt())
+
+
 def allowed_with_rounded_queries(call, expected, dtype):
     """Their rounding, and that of the folded weights, goes through the exponential."""
     return torch.finfo(dtype).eps * (expected.abs() + 16 * expected.square().mean().sqrt())
 
 
-def allowed_in_fast_precision(call, expected, dtype):
-    """Tensor cores keep about 14 bits of a sum of FP8 products, and fp16 sums keep 11, at every step."""
-    typical = expected.square().mean().sqrt() * (2 if "geglu" in call.key else 1)
-    depth = call.layer.weight[0].numel() if isinstance(call, Gemm) else 1
-    depth = min(depth, 256) if "half-sums" in call.key else depth
-    return (torch.finfo(dtype).eps + 2**-11 * depth**0.5) * expected.abs() + 2**-11 * (
-        depth**0.5 + 8
-    ) * typical
-
-
-def has_right_statistics(call, output, expected):
-    if "fp8" in call.key or "half-sums" in call.key:  # they are those of the kernel's own sums
-        expected = output.tensor.double()
-        found = [each for each in (output.group_statistics, output.row_statistics) if each is not None]
-        squares = [each[..., 1].double().sum() / expected.square().sum() for each in found]
-        return len(found) == ("statistics" in call.key) and all(abs(ratio - 1) < 1e-3 for ratio in squares)
+def has_right_statistics(call, plan, output, expected):
+    if "group-statistics" in call.key and call.problem.loses_statistics(plan):
+        return output.group_statistics is None
     if "group-statistics" in call.key:
-        found, exact = output.group_statistics.sum(1), exact_group_statistics(expected).sum(1)
-        return torch.allclose(found.double(), exact, rtol=2e-3, atol=0.5)
+        pairs = expected.flatten(1, -2).unflatten(-1, (-1, 2))
+        exact = torch.stack([pairs.sum((1, 3)), pairs.square().sum((1, 3))], dim=-1)
+        return torch.allclose(output.group_statistics.sum(1).double(), exact, rtol=2e-3, atol=0.5)
     if "row-statistics" in call.key:
         found, exact = output.row_statistics.sum(0), exact_row_statistics(expected, 1)[0]
         return torch.allclose(found.double(), exact, rtol=1e-5, atol=1e-3 * expected.std().item())
     return True
 
 
-def check_plans(device, case, allowance):
-    """Each plan that the planner could choose. bf16 differs only in its conversions, so two will do."""
-    call, twin = make(case, device)
-    exact = as_activation(twin.run_vendor()).tensor
-    expected, dtype = exact.double(), FP8 if exact.dtype == FP8 else device.dtype
-    plans = candidates(call, device.arch, standard_kernels(device.arch))
-    plans = plans[: None if device.dtype == torch.float16 else 2]
+def plans_of(call, device):
+    """Each that the planner could choose, or the likeliest of those that compile on demand.
+
+    bf16 differs only in its conversions, so two will do.
+    """
+    standard = standard_kernels(device.arch)
+    plans = candidates(call, device.arch, standard)
     assert plans
+    if call.launch(device.arch, plans[0]).kernel not in standard:
+        plans = plans[:4] + plans[4 :: max(len(plans) // 4, 1)]
+    plans = plans[: None if device.dtype == torch.float16 else 2]
     device.order(call.launch(device.arch, plan).kernel for plan in plans)
-    allowed, faults = allowance(call, expected, dtype), {}
+    return plans
+
+
+def check_plans(device, case, allowance):
+    call, twin = make(case, device)
+    expected, dtype = as_activation(twin.run_vendor()).tensor, device.dtype
+    plans, faults = plans_of(call, device), {}
     for plan in plans:
         output, again = (as_activation(call.run(device, plan)) for _ in range(2))
         assert (output.tensor.shape, output.tensor.dtype) == (expected.shape, dtype)
+        allowed = (allowed_with_rounded_terms if getattr(plan, "winograd", 0) else allowance)(
+            call, expected, dtype
+        )
         excess = ((output.tensor.double() - expected).abs() / allowed).max().item()
         if not (excess <= 1 and torch.equal(output.tensor.float(), again.tensor.float())):
             faults[tuple(plan)] = round(excess, 2)
-        elif not has_right_statistics(call, output, expected):
+        elif not has_right_statistics(call, plan, output, expected):
             faults[tuple(plan)] = "statistics"
     assert not faults, f"{len(faults)} of {len(plans)} plans, with error over allowed: {faults}"
 
@@ -131,18 +138,42 @@ def test_attention_in_the_projections_epilogue_matches_float64(device, case):
     check_plans(device, WGMMA_CASES[case], allowed_with_rounded_queries)
 
 
-@pytest.mark.parametrize("case", FP8_CASES)
-def test_fp8_kernel_matches_float64_on_the_same_rounded_operands(device, case):
-    if not device.arch.fp8:
-        pytest.skip("needs a card with FP8")
-    check_plans(device, FP8_CASES[case], allowed_in_fast_precision)
+@pytest.mark.parametrize("case", INT8_CASES)
+def test_int8_kernel_matches_float64_on_the_same_integers(device, case):
+    check_plans(device, INT8_CASES[case], allowed_error)
 
 
-@pytest.mark.parametrize("case", HALF_SUM_CASES)
-def test_sums_in_fp16_stay_near_float64(device, case):
-    if device.arch.wgmma or device.dtype != torch.float16:
-        pytest.skip("only mma.sync has them, in fp16")
-    check_plans(device, HALF_SUM_CASES[case], allowed_in_fast_precision)
+@pytest.mark.parametrize("case", QUANTISING_CASES)
+def test_quantising_finds_each_scale_and_the_nearest_integers(device, case):
+    call, twin = make(QUANTISING_CASES[case], device)
+    expected, eps = twin.run_vendor(), torch.finfo(device.dtype).eps
+    for plan in plans_of(call, device):
+        found, again = (call.run(device, plan) for _ in range(2))
+        torch.testing.assert_close(found.scales.double(), expected.scales, rtol=1e-3, atol=0)
+        wrong = (found.values.int() - expected.values).abs()
+        # Only values near a tie may fall the other way: a cell's pass through half precision.
+        assert wrong.max() <= 1 and wrong.float().mean() < 8 * eps + 1e-3, plan
+        assert found.shape == expected.shape and torch.equal(found.values, again.values)
+
+
+@pytest.mark.parametrize("case", ["rows-320", "cells-8"])
+def test_quantising_keeps_an_overflow_visible(device, case):
+    call, _ = make(QUANTISING_CASES[case], device)
+    (call.parts[0].tensor if "cells" in case else call.x).view(-1)[70] = torch.nan
+    scales = call.run(device, call.plans(device.arch)[0]).scales
+    assert not scales[0].isfinite() and scales[1:].isfinite().all()
+
+
+@pytest.mark.parametrize("case", INT8_ATTENTION_CASES)
+def test_attention_in_int8_strays_as_its_emulation_does(device, case):
+    call, twin = make(INT8_ATTENTION_CASES[case], device)
+    if not call.plans(device.arch):
+        pytest.skip("only mma.sync has it, and Turing for narrow heads")
+    exact, emulated = replace(twin, int8=False).run_vendor(), twin.run_vendor()
+    for plan in plans_of(call, device):
+        assert (
+            (call.run(device, plan) - emulated).norm() < 0.3 * (emulated - exact).norm() < 0.02 * exact.norm()
+        )
 
 
 def test_the_row_statistics_that_one_kernel_leaves_serve_the_next_with_a_large_mean(device):

@@ -16,8 +16,9 @@ from tools.tune.pictures import FAST, MEASURED, OTHERS
 
 OTHERS_WEIGHT = 3 / len(OTHERS)
 # The share of all the pictures' time that a kernel must save to be worth compiling. Desktops have few cores.
-SMALLEST_GAINS = {"wgmma": 1e-4, "mma.sync": 3e-4}
+SMALLEST_GAINS = {"wgmma": 1e-4, "mma.sync": 3e-4, "turing": 3e-4}
 HOPPER = SimpleNamespace(
+    name="H100",
     major=9,
     minor=0,
     multi_processor_count=132,
@@ -27,7 +28,7 @@ HOPPER = SimpleNamespace(
 SWEPT = {name: picture for name, (picture, _) in MEASURED.items()} | FAST
 
 app = typer.Typer(add_completion=False)
-Wgmma = Annotated[bool, typer.Option(help="Otherwise the mma.sync path, held to an RTX card's limits.")]
+Backend = Annotated[str, typer.Option(help="Or cuda-sm80 or cuda-sm75, held to an RTX card's limits.")]
 
 
 @app.command()
@@ -35,22 +36,22 @@ def sweep(
     log: Path,
     pictures: Annotated[list[str], typer.Argument()] = list(SWEPT),  # noqa: B006
     plans: Annotated[int, typer.Option(help="How many to time for a shape, in the rule's order.")] = 12,
-    wgmma: Wgmma = True,
+    backend: Backend = "cuda",
 ) -> None:
     """Adds the times of many plans for each shape to LOG."""
-    arch = Arch.of(torch.cuda.get_device_properties(0), wgmma)
+    arch = Arch.of(torch.cuda.get_device_properties(0), backend)
     calls = {key: call for name in pictures for key, (call, _) in census(SWEPT[name]).items()}
-    sweeping.sweep([(call, sweeping.likeliest(call, arch, plans)) for call in calls.values()], wgmma, log)
+    sweeping.sweep([(call, sweeping.likeliest(call, arch, plans)) for call in calls.values()], backend, log)
 
 
 @app.command()
-def select(log: Path, wgmma: Wgmma = True) -> None:
+def select(log: Path, backend: Backend = "cuda") -> None:
     """Writes a path's standard kernels, and Hopper's table, from a LOG made on an H100 or H200."""
-    arch, sweeps = Arch.of(HOPPER, wgmma), sweeping.read_log(log)
+    arch, sweeps = Arch.of(HOPPER, backend), sweeping.read_log(log)
     shapes = selection.shapes([*MEASURED.values(), *((each, OTHERS_WEIGHT) for each in OTHERS)], arch, sweeps)
     kernels = selection.choose_kernels(shapes, SMALLEST_GAINS[arch.path])
     tables.kernel_list(arch).write_text(tables.format_kernels(kernels))
-    if wgmma:
+    if arch.wgmma:
         calls = [call for picture in SWEPT.values() for call, _ in census(picture).values()]
         table = selection.make_table(calls, arch, sweeps, kernels)
         tables.shipped_table(arch).write_text(tables.format_table(table))

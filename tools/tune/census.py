@@ -31,13 +31,13 @@ class Picture(NamedTuple):
     tiny_vae: bool = False
     painted: bool = False  # it starts from an image
     tokens: int = 77
-    fast: bool = False
+    int8_speedup: int = 0  # for fast precision: the card's, which chooses the layers
 
 
 class _Nowhere:
     """Stands in for the device, and for the planner: any plan gives outputs of the right shapes."""
 
-    arch, launches = Arch("sm_89", 46, fp8=True), False
+    arch, launches = Arch("sm_89", 46), False
 
     def __init__(self, calls: list[Call]) -> None:
         self._calls = calls
@@ -57,7 +57,7 @@ class _Nowhere:
 class _Counting(CudaBackend):
     def __init__(self) -> None:
         self._paired, self.calls = False, list[Call]()
-        self.fp8, self.half_sums = True, False
+        self.int8_speedup = 2
         self.device = self.planner = _Nowhere(self.calls)  # type: ignore[assignment]
 
     def pack(self, layer: Any) -> Any:
@@ -85,13 +85,13 @@ _OPS = _Counting()
 
 @cache
 def _networks(
-    architecture: str, fast: bool
+    architecture: str, int8_speedup: int
 ) -> tuple[Any, UNet, ControlNet, dict[bool, tuple[vae.Coder, vae.Coder]]]:
     pipe, tiny = random_pipeline(architecture, META, torch.float16), random_taesd(META, torch.float16, META)
 
     def pack(module: Any) -> Any:
-        reading = read(module)
-        return reading.pack(reading.weights(META), _OPS, "fast" if fast else "exact")
+        reading, _OPS.int8_speedup = read(module), int8_speedup
+        return reading.pack(reading.weights(META), _OPS, "fast")
 
     coders = {
         small: (pack(each.encoder), pack(each.decoder)) for small, each in ((False, pipe.vae), (True, tiny))
@@ -101,7 +101,7 @@ def _networks(
 
 def census(picture: Picture) -> dict[str, tuple[Call, int]]:
     """One call of each shape, by its key, and how often the picture makes it."""
-    config, unet, controlnet, coders = _networks(picture.architecture, picture.fast)
+    config, unet, controlnet, coders = _networks(picture.architecture, picture.int8_speedup)
     (encoder, decoder), (width, height) = coders[picture.tiny_vae], picture.size
     calls: dict[str, Call] = {}
     counts: Counter[str] = Counter()

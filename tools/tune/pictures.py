@@ -12,11 +12,14 @@ MEASURED = {
     "sdxl-live": (Picture("sdxl", (1024, 1024), steps=4, guided=False, tiny_vae=True), 0.5),
     "8-images": (Picture("sd15", (512, 512), count=8), 3.0),
     "768x768": (Picture("sd15", (768, 768)), 0.5),
+    "680x512": (Picture("sd15", (680, 512)), 1.0),
     "520x776": (Picture("sd15", (520, 776)), 0.5),
 }
 
 # These only add lines to the table. Their kernels are compiled when someone asks for fast precision.
-FAST = {f"{name}-fast": MEASURED[name][0]._replace(fast=True) for name in ("headline", "sdxl", "8-images")}
+FAST = {
+    f"{name}-fast": MEASURED[name][0]._replace(int8_speedup=2) for name in ("headline", "sdxl", "8-images")
+}
 
 # Between them, these meet every kind of call that any size or count makes.
 OTHERS = [

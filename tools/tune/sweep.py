@@ -17,7 +17,7 @@ from sdfast.backends.cuda.call import Call, Plan
 from sdfast.backends.cuda.device import Device
 from sdfast.backends.cuda.filters import pack_layer
 from sdfast.backends.cuda.sources import Kernel
-from sdfast.backends.operands import Activation, Conv, Linear, Norm
+from sdfast.backends.operands import Activation, Conv, Linear, Norm, Quantised
 
 GPU = torch.device("cuda", 0)
 SPLITS_OF_A_KERNEL = 2  # plans that differ only at run time
@@ -40,12 +40,12 @@ def likeliest(call: Call, arch: Arch, count: int) -> list[Plan]:
     return plans[:count]
 
 
-def sweep(work: Sequence[tuple[Call, list[Plan]]], wgmma: bool, log: Path, processes: int = 6) -> None:
+def sweep(work: Sequence[tuple[Call, list[Plan]]], backend: str, log: Path, processes: int = 6) -> None:
     """Adds to `log`. The calls are on the meta device."""
-    device, context = Device(GPU, torch.float16, wgmma), multiprocessing.get_context("spawn")
+    device, context = Device(GPU, torch.float16, backend), multiprocessing.get_context("spawn")
     builds = device.order({call.launch(device.arch, plan).kernel for call, plans in work for plan in plans})
     turn, compiled = context.Lock(), context.Event()
-    shares = [(work[index::processes], wgmma, log, turn, compiled) for index in range(processes)]
+    shares = [(work[index::processes], backend, log, turn, compiled) for index in range(processes)]
     workers = [context.Process(target=_time_share, args=share) for share in shares]
     for worker in workers:
         worker.start()
@@ -63,12 +63,12 @@ def read_log(path: Path) -> dict[str, Sweep]:
 
 def _time_share(
     work: Sequence[tuple[Call, list[Plan]]],
-    wgmma: bool,
+    backend: str,
     log: Path,
     turn: AbstractContextManager[Any],
     compiled: Any,
 ) -> None:
-    device = Device(GPU, torch.float16, wgmma)
+    device = Device(GPU, torch.float16, backend)
     compiled.wait()
     for call, plans in work:
         with turn:
@@ -83,10 +83,12 @@ def _filled(value: Any) -> Any:
     """With random values on the GPU in place of each tensor: zeros would run faster."""
     if isinstance(value, torch.Tensor):
         empty = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=GPU)
+        if value.dtype == torch.int8:
+            return empty.copy_((32 * torch.randn(value.shape, device=GPU)).clamp(-127, 127))
         draw = torch.rand if value.dtype == torch.float32 else torch.randn
         return empty.copy_(draw(value.shape, device=GPU) / 2)
-    if isinstance(value, Activation):
-        return Activation(*map(_filled, value))
+    if isinstance(value, Activation | Quantised):
+        return type(value)(*map(_filled, value))
     if isinstance(value, list | tuple):
         return type(value)(map(_filled, value))
     if not dataclasses.is_dataclass(value) or isinstance(value, type):

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-RESERVED_BYTES = 1 << 10  # of shared memory, that each block costs beyond what it asks for
+RESERVED_BYTES = 1 << 10  # of shared memory, that each block costs beyond what it asks for, after Turing
 RTX_SHARED_BYTES, RTX_THREADS = 100 << 10, 1536  # of a multiprocessor, from the RTX 30 to the RTX 50 series
+TURING_SHARED_BYTES, TURING_THREADS = 64 << 10, 1024
 REGISTERS = 1 << 16  # of a multiprocessor
 
 _GEFORCE_FLOPS = 512
@@ -21,39 +22,55 @@ class Arch:
     wgmma: bool = False  # and the tensor memory accelerator, which feeds it
     clusters: bool = False
     dependent_launch: bool = False
-    fp8: bool = False
-    half_sums: bool = False  # whether its products are faster with sums in fp16
+    turing: bool = False  # no cp.async, and smaller tensor-core instructions
+    int8_speedup: int = 2  # as it is rated. A GeForce halves the rate of fp16 with sums in float32
 
     @classmethod
-    def of(cls, properties: Any, wgmma: bool = True) -> Self:
-        """From PyTorch's properties. A card that may not use its wgmma stands in for an RTX card."""
+    def of(cls, properties: Any, backend: str = "cuda") -> Self:
+        """From PyTorch's properties. A card that may not use all that it has stands in for an RTX card."""
         target, multiprocessors = f"sm_{properties.major}{properties.minor}", properties.multi_processor_count
         limits = properties.shared_memory_per_multiprocessor, properties.max_threads_per_multi_processor
-        flops = _DATA_CENTRE_FLOPS.get(target, _GEFORCE_FLOPS)
+        flops, speedup = (
+            _DATA_CENTRE_FLOPS.get(target, _GEFORCE_FLOPS),
+            4 if "GeForce" in properties.name else 2,
+        )
+        if properties.major == 7 or backend == "cuda-sm75":
+            limits = TURING_SHARED_BYTES, TURING_THREADS
+            return cls(target, multiprocessors, *limits, flops, turing=True, int8_speedup=speedup)
         if properties.major != 9:
-            fp8, half_sums = (properties.major, properties.minor) >= (8, 9), "GeForce" in properties.name
-            return cls(target, multiprocessors, *limits, flops, fp8=fp8, half_sums=half_sums)
-        if not wgmma:
-            return cls(target, multiprocessors, mma_flops=flops, fp8=True, half_sums=True)
-        features = {"wgmma": True, "clusters": True, "dependent_launch": True, "fp8": True}
-        return cls("sm_90a", multiprocessors, *limits, flops, **features)
+            return cls(target, multiprocessors, *limits, flops, int8_speedup=speedup)
+        if backend == "cuda-sm80":
+            return cls(target, multiprocessors, mma_flops=flops)
+        return cls(
+            "sm_90a", multiprocessors, *limits, flops, wgmma=True, clusters=True, dependent_launch=True
+        )
+
+    @property
+    def backend(self) -> str:
+        return "cuda" if self.wgmma else "cuda-sm75" if self.turing else "cuda-sm80"
 
     @property
     def path(self) -> str:
-        """The instruction that its products run on, which names its set of kernels."""
-        return "wgmma" if self.wgmma else "mma.sync"
+        """The name of its set of kernels."""
+        return "wgmma" if self.wgmma else "turing" if self.turing else "mma.sync"
 
     @property
     def macros(self) -> dict[str, int]:
         """What the kernels may ask about the card."""
         features = {"WGMMA": self.wgmma, "CLUSTERS": self.clusters, "DEPENDENT_LAUNCH": self.dependent_launch}
-        return {f"HAS_{name}": int(present) for name, present in features.items()}
+        return {f"HAS_{name}": int(present) for name, present in features.items()} | {
+            "TURING": int(self.turing)
+        }
+
+    @property
+    def reserved_bytes(self) -> int:
+        return 0 if self.turing else RESERVED_BYTES
 
     def room(self, blocks: int) -> int:
         """The shared memory for each of so many blocks on one multiprocessor."""
-        return self.shared_bytes // blocks - RESERVED_BYTES
+        return self.shared_bytes // blocks - self.reserved_bytes
 
     def resident(self, shared_bytes: int, threads: int, registers: int) -> int:
         """How many such blocks a multiprocessor holds at once. `registers` are those of a thread."""
-        by_memory = self.shared_bytes // (shared_bytes + RESERVED_BYTES)
+        by_memory = self.shared_bytes // (shared_bytes + self.reserved_bytes)
         return min(by_memory, self.threads // threads, REGISTERS // (threads * registers))

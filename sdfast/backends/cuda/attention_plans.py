@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from sdfast.backends.cuda.arch import Arch
 from sdfast.backends.cuda.call import ceil_div
 from sdfast.backends.cuda.sources import Kernel
 
@@ -17,7 +18,7 @@ class WgmmaPlan(NamedTuple):
     blocks: int = 1  # on a multiprocessor
 
     @staticmethod
-    def candidates(head: int, prompt: bool) -> list["WgmmaPlan"]:
+    def candidates(head: int, prompt: bool, arch: Arch) -> list["WgmmaPlan"]:
         tiles: list[tuple[int, ...]] = [(128, 64, 3), (64, 64, 4)]
         if head == VAE_HEAD:
             tiles = [(64, 48, 2)]
@@ -54,16 +55,20 @@ class MmaPlan(NamedTuple):
     stage_keys: int
     warps: int
     blocks: int
+    int8: int = 0  # 1 if the queries and the keys are rounded
 
     @staticmethod
-    def candidates(head: int, prompt: bool) -> list["MmaPlan"]:
+    def candidates(head: int, prompt: bool, arch: Arch) -> list["MmaPlan"]:
         if head == VAE_HEAD:
-            tiles = [(128, 16, 32, 8, 1)]
+            tiles = [(128, 16, 16 if arch.turing else 32, 8, 1)]
         elif prompt:
             tiles = [
                 (128, PROMPT_TILE, PROMPT_TILE, 8, 1 + (head <= 80)),
                 (64, PROMPT_TILE, PROMPT_TILE, 4, 1),
             ]
+        elif arch.turing:
+            stage, blocks = (64, 3) if head <= 48 else (32, 2) if head <= 80 else (32, 1)
+            tiles = [(queries, 32, stage, 4, blocks) for queries in (128, 64)[head > 80 :]]
         elif head <= 48:
             tiles = [(128, 32, 64, 4, 4), (64, 64, 64, 4, 4)]
         elif head <= 80:
@@ -86,7 +91,9 @@ class MmaPlan(NamedTuple):
         return max(stages * self.stage_keys * (key_row + value_row), self.queries * value_row)
 
     def kernel(self, head: int) -> Kernel:
-        own = {"SUM_COLUMN": 0, "STAGE_KEYS": self.stage_keys, "WARPS": self.warps}
+        own = {"SUM_COLUMN": 0, "STAGE_KEYS": self.stage_keys, "WARPS": self.warps} | (
+            {"INT8": 1} if self.int8 else {}
+        )
         return Kernel.of("attention_sm80", **own, **_constants(self, head))
 
 

@@ -20,20 +20,22 @@ from sdfast.backends.cuda.group_norm import GroupNorm
 from sdfast.backends.cuda.layer_norm import LayerNorm
 from sdfast.backends.cuda.planner import Planner
 from sdfast.backends.cuda.prompt_attention import PromptAttention
+from sdfast.backends.cuda.quantise import QuantiseCells, QuantiseRows
 from sdfast.backends.cuda.sampler import SamplerStep
-from sdfast.backends.operands import PLAIN, Activation, AnyLayer, Conv, Epilogue, Linear, Norm
+from sdfast.backends.operands import PLAIN, Activation, AnyLayer, Conv, Epilogue, Linear, Norm, Quantised
 from sdfast.backends.protocol import Backend, Checksum
+
+_FEWEST_INT8_KEYS = 1024  # for fewer, the pass that rounds them costs more than it saves
 
 
 class CudaBackend(Backend):
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, *, force: bool = False, wgmma: bool = True
+        self, device: torch.device, dtype: torch.dtype, *, force: bool = False, name: str = "cuda"
     ) -> None:
         """Starts compiling the standard kernels, which goes on in the background."""
-        self.device = Device(device, dtype, wgmma)
+        self.device = Device(device, dtype, name)
         arch = self.device.arch
-        self.name, self.capturable = "cuda" if arch.wgmma else "cuda-sm80", True
-        self.fp8, self.half_sums = arch.fp8, arch.half_sums and dtype == torch.float16
+        self.name, self.capturable, self.int8_speedup = arch.backend, True, arch.int8_speedup
         table = tables.read_table(tables.shipped_table(arch))
         table |= tables.read_table(tables.tuned_table(arch, self.device.name))
         self.planner = Planner(arch, tables.standard_kernels(arch), table, force)
@@ -73,18 +75,25 @@ class CudaBackend(Backend):
     def linear(
         self, x: Tensor, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
     ) -> Activation:
+        if layer.int8:
+            rows = self._serve(QuantiseRows(x, layer.norm))
+            return self._serve(Gemm(rows, replace(layer, norm=None), epilogue))
         call = Gemm(x, layer, epilogue, row_statistics, paired=self._paired)
-        # The norm is a pass of its own if it rounds to FP8, has no statistics, or comes before the vendor's.
-        if layer.norm and (layer.fp8 or row_statistics is None or self.planner.plan(call) is None):
+        # The norm is a pass of its own if it has no statistics, or comes before the vendor's kernel.
+        if layer.norm and (row_statistics is None or self.planner.plan(call) is None):
             call = replace(
                 call, x=self.layer_norm(x, layer.norm), layer=replace(layer, norm=None), row_statistics=None
             )
         return self._serve(call)
 
-    def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
+    def conv2d(self, x: Tensor | Quantised, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
         return self._serve(Gemm(x, layer, epilogue))
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int, int8: bool = False) -> Tensor:
+        if int8 and key.shape[1] >= _FEWEST_INT8_KEYS:
+            call = Attention(query, key, value, heads, int8=True, paired=self._paired)
+            if self.planner.takes(call):
+                return self._serve(call)
         return self._serve(Attention(query, key, value, heads))
 
     def prompt_attention(
@@ -103,6 +112,9 @@ class CudaBackend(Backend):
 
     def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
         return self._serve(GroupNorm(parts, norm, silu))
+
+    def conv_input(self, parts: Sequence[Activation], norm: Norm, layer: Conv) -> Tensor | Quantised:
+        return self._serve((QuantiseCells if layer.int8 else GroupNorm)(parts, norm, silu=True))
 
     def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._serve(LayerNorm(x, norm))

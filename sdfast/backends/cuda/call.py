@@ -94,9 +94,5 @@ class Layout(Contract):
         self.require(layer.packed is not None, "the weight", "has not been packed by this backend")
 
 
-def output_constants(norm: Norm) -> dict[str, int]:
-    return {"FP8_OUTPUT": 1} if norm.fp8 else {}
-
-
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

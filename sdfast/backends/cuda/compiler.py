@@ -9,7 +9,7 @@ import threading
 import zlib
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from queue import PriorityQueue
 from typing import NamedTuple, TextIO
@@ -36,8 +36,13 @@ class Build(NamedTuple):
 
     def compile(self, log: TextIO | None = None) -> bytes:
         """The cubin. With `log`, the assembler's report goes there."""
-        options = ProgramOptions(arch=self.arch.target, std="c++17", ptxas_options="-v" if log else None)
-        program = Program(self.kernel.source(self.arch, self.bfloat16), "c++", options)
+        source, target = self.kernel.source(self.arch, self.bfloat16), self.arch.target
+        options = partial(ProgramOptions, std="c++17", device_as_default_execution_space=True)
+        if self.arch.turing and target != "sm_75":  # a stand-in gets no instruction that Turing lacks
+            ptx = Program(source, "c++", options(arch="compute_75")).compile("ptx").code
+            program = Program(bytes(ptx).decode(), "ptx", ProgramOptions(arch=target))
+        else:
+            program = Program(source, "c++", options(arch=target, ptxas_options="-v" if log else None))
         return bytes(program.compile("cubin", logs=log).code)
 
     def cubin(self) -> bytes:

@@ -29,10 +29,10 @@ class Launch(NamedTuple):
 
 
 class Device:
-    def __init__(self, device: torch.device, dtype: torch.dtype, wgmma: bool = True) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, backend: str = "cuda") -> None:
         properties = torch.cuda.get_device_properties(device)
         self.torch, self.dtype, self.name = device, dtype, properties.name
-        self.arch = Arch.of(properties, wgmma)
+        self.arch = Arch.of(properties, backend)
         self._real_shared_bytes = properties.shared_memory_per_multiprocessor
         self.launches, self.overlaps_launches = True, self.arch.dependent_launch
         self._modules: dict[Kernel, Any] = {}
@@ -115,7 +115,9 @@ class Device:
 
     def _as_crowded(self, shared_bytes: int, threads: int) -> int:
         """On a card that stands in for a smaller one, a block takes the share that it would take there."""
-        share = max((shared_bytes + RESERVED_BYTES) / self.arch.shared_bytes, threads / self.arch.threads)
+        share = max(
+            (shared_bytes + self.arch.reserved_bytes) / self.arch.shared_bytes, threads / self.arch.threads
+        )
         return int(share * self._real_shared_bytes) // 128 * 128 - RESERVED_BYTES
 
 

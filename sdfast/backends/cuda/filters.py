@@ -11,7 +11,7 @@ from sdfast.backends.operands import Conv, Linear, Norm
 
 
 class Filters(NamedTuple):
-    """For nearly every layer these are views of its own tensors, not copies. An FP8 pair is one input."""
+    """For nearly every layer these are views of its own tensors, not copies. An INT8 pair is one input."""
 
     weight: Tensor  # [phases, outputs to a multiple of 32, taps y, taps x, inputs to a multiple of 8]
     bias: Tensor
@@ -21,7 +21,7 @@ class Filters(NamedTuple):
     def of(cls, conv: Conv) -> "Filters":
         weight = pad(pad(conv.weight.view(conv.dtype), 0, 32), -1, 8)
         bias = pad(conv.bias_or_zeros, 0, 32)
-        phases = fold_upsampling(weight) if conv.upsample and is_same_size_3x3(conv) else weight[None]
+        phases = fold_upsampling(weight) if conv.upsample and conv.same_size_3x3 else weight[None]
         return cls(
             aligned(phases), aligned(bias), None if conv.bypass is None else aligned(pad(conv.bypass, 0, 32))
         )
@@ -34,10 +34,6 @@ def pack_layer(layer: Any) -> Any:
     if isinstance(layer, Linear):
         return replace(layer, norm=layer.norm and pack_layer(layer.norm), packed=Filters.of(layer.as_conv()))
     return replace(layer, packed=Filters.of(layer))
-
-
-def is_same_size_3x3(conv: Conv) -> bool:
-    return (*conv.weight.shape[1:3], *conv.stride, *conv.padding) == (3, 3, 1, 1, 1, 1)
 
 
 def aligned(x: Tensor) -> Tensor:

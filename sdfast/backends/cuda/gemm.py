@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from sdfast.backends.contracts import check_product
@@ -12,9 +13,9 @@ from sdfast.backends.cuda import gemm_launch, gemm_sm80, gemm_sm90
 from sdfast.backends.cuda.arch import Arch
 from sdfast.backends.cuda.call import VENDOR, Call, Layout, Plan
 from sdfast.backends.cuda.device import Device, Launch
-from sdfast.backends.cuda.filters import is_same_size_3x3, pack_layer
+from sdfast.backends.cuda.filters import pack_layer
 from sdfast.backends.cuda.gemm_problem import BAND, Problem
-from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear
+from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Quantised
 
 # A GroupNorm measures smaller images from registers anyway, and in larger ones would add up too many bands.
 MEASURED_PIXELS = range(1024, 16384 + 1)
@@ -22,7 +23,7 @@ MEASURED_PIXELS = range(1024, 16384 + 1)
 
 @dataclass(eq=False)
 class Gemm(Call):
-    x: Tensor  # [batch, height, width, inputs], or for a linear layer [..., inputs]
+    x: Tensor | Quantised  # [batch, height, width, inputs], or for a linear layer [..., inputs]
     layer: Linear | Conv
     epilogue: Epilogue = PLAIN
     row_statistics: Tensor | None = None  # of `x`
@@ -30,10 +31,10 @@ class Gemm(Call):
     def __post_init__(self) -> None:
         epilogue = self.epilogue
         check_product(self.x, self.layer, epilogue, self.row_statistics)
-        layout = Layout("conv2d" if isinstance(self.layer, Conv) else "linear", self.x)
+        x = self.x if isinstance(self.x, Tensor) else self.x.values
+        layout = Layout("conv2d" if isinstance(self.layer, Conv) else "linear", x)
         layout.packed(self.layer)
-        layout.dense("the input", self.x)
-        layout.require(not self.layer.fp8 or self.x.shape[-1] % 16 == 0, "the input", "is ragged, in FP8")
+        layout.dense("the input", x)
         layout.dense("the row statistics", self.row_statistics)
         for part in epilogue.bypass:
             layout.dense("the bypass", part)
@@ -54,14 +55,15 @@ class Gemm(Call):
         _, *pixels, outputs = layer.output_shape(x.shape)
         phases, columns, taps_y, taps_x, channels = layer.packed.weight.shape
         statistics = None if geglu or outputs % 8 else epilogue.statistics
-        banded = math.prod(pixels) in MEASURED_PIXELS and math.prod(pixels) % (BAND * phases) == 0
+        whole_bands = math.prod(pixels) % (BAND * phases) == 0
+        banded = math.prod(pixels) in MEASURED_PIXELS and (whole_bands or conv.same_size_3x3)
         return Problem(
             image=image,
             windows=conv.windows(*image[1:]),
             taps=(taps_y, taps_x),
             stride=conv.stride,
             padding=conv.padding,
-            same_size_3x3=is_same_size_3x3(conv),
+            same_size_3x3=conv.same_size_3x3,
             phases=phases,
             channels=(channels, *(part.shape[-1] for part in epilogue.bypass)),
             columns=columns,
@@ -71,8 +73,8 @@ class Gemm(Call):
             normalise=normalise,
             row_statistics=statistics == "rows" and isinstance(layer, Linear),
             group_statistics=statistics == "groups" and banded,
-            fp8=layer.fp8,
-            half_sums=layer.half_sums,
+            int8=layer.int8,
+            whole_bands=whole_bands,
         )
 
     @cached_property
@@ -96,8 +98,7 @@ class Gemm(Call):
             "residual": epilogue.residual is not None,
             "group-statistics": problem.group_statistics,
             "row-statistics": problem.row_statistics,
-            "fp8": problem.fp8,
-            "half-sums": problem.half_sums,
+            "int8": problem.int8,
         }
         return " ".join(words + [name for name, present in features.items() if present])
 
@@ -113,8 +114,9 @@ class Gemm(Call):
     @property
     def bytes_moved(self) -> int:
         outputs = math.prod(self.layer.output_shape(self.x.shape))
-        written = outputs * self.layer.output_dtype.itemsize * (1 + (self.epilogue.residual is not None))
-        return self.x.nbytes + self.weight_bytes + written + sum(part.nbytes for part in self.epilogue.bypass)
+        written = 2 * outputs * (1 + (self.epilogue.residual is not None))
+        read = (self.x if isinstance(self.x, Tensor) else self.x.values).nbytes
+        return read + self.weight_bytes + written + sum(part.nbytes for part in self.epilogue.bypass)
 
     @property
     def spares_a_pass(self) -> bool:
@@ -134,16 +136,17 @@ class Gemm(Call):
         problem, epilogue, layer = self.problem, self.epilogue, self.layer
         bypass, shifted = bool(epilogue.bypass), epilogue.shift is not None
         if (
-            (isinstance(layer, Conv) and layer.upsample and (bypass or problem.fp8 or problem.phases == 1))
+            (isinstance(layer, Conv) and layer.upsample and (bypass or problem.phases == 1))
             or (problem.geglu and (len(layer.weight) % 32 or bypass or problem.addend or problem.activated))
-            or (problem.normalise and (bypass or problem.fp8 or self.row_statistics is None))
-            or (problem.fp8 and not arch.fp8)
+            or (problem.normalise and (bypass or self.row_statistics is None))
+            or (problem.int8 and isinstance(self.x, Tensor))
             or (shifted and (epilogue.residual is not None or epilogue.silu or epilogue.scale is not None))
             or any(channels % 8 for channels in problem.channels)
         ):
             return []
         kernel = gemm_sm90 if gemm_sm90.serves(problem, arch) else gemm_sm80
-        return kernel.rank_plans(problem, arch, self.paired)
+        plans = kernel.rank_plans(problem, arch, self.paired)
+        return [plan for plan in plans if layer.dtype == torch.float16 or not getattr(plan, "winograd", 0)]
 
     def launch(self, arch: Arch, plan: Plan) -> Launch:
         return plan.launch(self.problem, arch)

@@ -12,14 +12,14 @@ from sdfast.backends.cuda.device import Device
 from sdfast.backends.cuda.filters import pad
 from sdfast.backends.cuda.gemm_problem import BAND, Problem
 from sdfast.backends.cuda.sources import divisor
-from sdfast.backends.operands import Activation, Conv, Epilogue, Linear
+from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Quantised
 
 
 def run(
     device: Device,
     plan: Plan,
     problem: Problem,
-    x: Tensor,
+    x: Tensor | Quantised,
     layer: Linear | Conv,
     epilogue: Epilogue,
     row_statistics: Tensor | None,
@@ -27,15 +27,20 @@ def run(
 ) -> Activation:
     """`prompt` is the keys and values of a problem that has heads."""
     *leading, outputs = layer.output_shape(x.shape)
-    result = _empty(x.new_empty(*leading, 8 * ceil_div(outputs, 8), dtype=layer.output_dtype), problem, plan)
+    problem, filters = problem.tiled(plan), layer.packed
+    result = _empty(filters.bias.new_empty(*leading, 8 * ceil_div(outputs, 8)), problem, plan)
     arguments: dict[str, Any] = {}
     maps = b""
     if device.launches:  # precompiling needs no arguments, and they are most of a call's time
-        filters = layer.packed
-        inputs = [pad(x.view(layer.dtype), -1, 8).view(*problem.image, -1), *epilogue.bypass, *prompt]
+        first = (
+            x.values.view(layer.dtype) if isinstance(x, Quantised) else pad(x, -1, 8).view(*problem.image, -1)
+        )
+        inputs = [first, *epilogue.bypass, *prompt]
         weights = [filters.weight.flatten(0, 1).flatten(1), *[filters.bypass] * bool(epilogue.bypass)]
         arguments, maps = plan.extras(problem, device, inputs, weights)
-        arguments |= {"inputs": inputs, "weights": weights, "bias": filters.bias, "unit": layer.unit}
+        arguments |= {"inputs": inputs, "weights": weights, "bias": filters.bias}
+        if isinstance(x, Quantised):
+            arguments |= {"weight_peaks": layer.peaks, "input_scales": x.scales}
         arguments |= _geometry(problem, plan) | _epilogue(epilogue, result)
         if isinstance(layer, Linear) and layer.norm and row_statistics is not None:
             strips = len(row_statistics)
@@ -47,7 +52,7 @@ def run(
 def _empty(output: Tensor, problem: Problem, plan: Plan) -> Activation:
     groups = rows = None
     if problem.group_statistics:
-        bands = output.shape[1:-1].numel() // BAND
+        bands = problem.rows * problem.phases // BAND // len(output)
         groups = output.new_empty(len(output), bands, output.shape[-1] // 2, 2, dtype=torch.float32)
     if problem.row_statistics:
         strips = ceil_div(problem.columns, plan.columns) * plan.warps_across
@@ -67,7 +72,7 @@ def _geometry(problem: Problem, plan: Plan) -> dict[str, Any]:
         "inner_steps": divisor(
             math.prod(problem.taps) if plan.halo else ceil_div(problem.channels[0], plan.depth)
         ),
-        "tiles": problem.tiles(plan.rows, plan.columns),
+        "tiles": problem.tiles(plan),
         "column_tiles": divisor(column_tiles),
         "band_tiles": divisor(column_tiles * problem.phases),
         "pointwise": problem.pointwise,
@@ -75,6 +80,8 @@ def _geometry(problem: Problem, plan: Plan) -> dict[str, Any]:
         "width": problem.image[2],
         "windows_y": divisor(problem.windows[0]),
         "windows_x": divisor(problem.windows[1]),
+        "cells_y": divisor(problem.cells[0]),
+        "cells_x": divisor(problem.cells[1]),
         "taps_y": problem.taps[0],
         "taps_x": divisor(problem.taps[1]),
         "stride_y": problem.stride[0],

@@ -12,7 +12,7 @@ from sdfast.backends.cuda.attention_plans import PROMPT_TILE
 from sdfast.backends.cuda.call import ceil_div
 from sdfast.backends.cuda.device import Device, Launch
 from sdfast.backends.cuda.filters import reordered
-from sdfast.backends.cuda.gemm_problem import Problem
+from sdfast.backends.cuda.gemm_problem import MEASURING_PASS, Problem
 from sdfast.backends.cuda.sources import Kernel
 
 # Rows, columns, and blocks on a multiprocessor.
@@ -52,6 +52,7 @@ class WgmmaPlan(NamedTuple):
         return 1
 
     def launch(self, problem: Problem, arch: Arch) -> Launch:
+        problem = problem.tiled(self)
         constants = {
             "TILE_M": self.rows,
             "TILE_N": self.columns,
@@ -60,6 +61,8 @@ class WgmmaPlan(NamedTuple):
         }
         constants |= {"STAGES": self.stages(problem, arch), "SPLIT": self.split, "HALOS": self.halos(problem)}
         constants |= {"REGISTERS": self.registers, "PING_PONG": self.ping_pong}
+        if _bypass_apart(problem):
+            constants |= {"BYPASS_APART": 1}
         if problem.head:
             constants |= {"HEAD": problem.head, "WGMMA_WIDTH_KEYS": PROMPT_TILE, "WGMMA_WIDTH_PANEL": PANEL}
         grid = self.split, self.runs(problem, arch)
@@ -113,11 +116,11 @@ class WgmmaPlan(NamedTuple):
 
     def run_length(self, problem: Problem, arch: Arch) -> int:
         """How many tiles a block computes in turn."""
-        tiles = problem.tiles(self.rows, self.columns)
+        tiles = problem.tiles(self)
         return 1 if self.split > 1 else ceil_div(tiles, self.blocks * arch.multiprocessors)
 
     def runs(self, problem: Problem, arch: Arch) -> int:
-        return ceil_div(problem.tiles(self.rows, self.columns), self.run_length(problem, arch))
+        return ceil_div(problem.tiles(self), self.run_length(problem, arch))
 
     def halos(self, problem: Problem) -> int:
         """In flight. One for fewer than nine taps is used up too soon to hide the next one's load."""
@@ -136,6 +139,10 @@ class WgmmaPlan(NamedTuple):
         rows_of_sums = 16 * ceil_div(warps, self.split) * (self.split - 1) + warps * problem.group_statistics
         halos = self.halos(problem) * (self.rows // 64 * HALO_BYTES + 16)
         return halos + 8 * warps + 4 * self.columns * rows_of_sums
+
+
+def _bypass_apart(problem: Problem) -> bool:
+    return problem.int8 and len(problem.channels) > 1
 
 
 def serves(problem: Problem, arch: Arch) -> bool:
@@ -158,9 +165,7 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[WgmmaPlan]:
     steps, bypass_steps = problem.steps(DEPTH), problem.bypass_steps(DEPTH)
 
     def cycles(plan: WgmmaPlan) -> float:
-        turns = ceil_div(
-            problem.tiles(plan.rows, plan.columns) * plan.split, arch.multiprocessors // (1 + paired)
-        )
+        turns = ceil_div(problem.tiles(plan) * plan.split, arch.multiprocessors // (1 + paired))
         area = plan.rows * plan.columns
         narrowest = 37 + 0.42 * plan.columns  # below that, wgmma is bound by reading its operands
         multiplying = plan.rows * max(plan.columns, narrowest) / 38
@@ -171,13 +176,17 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[WgmmaPlan]:
         ending = area * (2.3 if problem.geglu else 1) / 8.5 / overlapping + 50
         gathering = (plan.split > 1) * (area / 6.7 + 400 * plan.split)
         alone = plan.ping_pong * multiplying * steps / 18  # while only one warpgroup has started
-        return turns * (ceil_div(steps, plan.split) * step + stalls + ending + gathering) + alone
+        return (
+            turns * (ceil_div(steps, plan.split) * step + stalls + ending + gathering)
+            + alone
+            + MEASURING_PASS * problem.loses_statistics(plan)
+        )
 
     plans = (
         WgmmaPlan(*tile, split, halo, ping_pong)
         for tile in TILES
         for split in SPLITS
-        for halo in range(1 + problem.in_cells)
+        for halo in problem.halo_choices
         for ping_pong in range(1 + (tile in PING_PONG_TILES))
     )
     return sorted(
@@ -194,7 +203,7 @@ def _fits(plan: WgmmaPlan, problem: Problem, arch: Arch) -> bool:
     if plan[:2] == (256, 128) and (problem.activated or problem.geglu or by_rows or plan.split > 1):
         return False
     return plan.stages(problem, arch) >= 3 and (
-        plan.wide or plan.registers >= plan.columns // 2 + 28 + 4 * by_rows
+        plan.wide or plan.registers >= plan.columns // 2 + 28 + 4 * by_rows + 8 * problem.int8
     )
 
 
@@ -205,8 +214,12 @@ def _suits(plan: WgmmaPlan, problem: Problem, arch: Arch) -> bool:
         return False
     if plan.split == 1:
         return True
-    torn = problem.group_statistics and plan.rows // 64 % plan.split  # a band must stay in one block
+    if _bypass_apart(problem) and not problem.splits_apart(plan):
+        return False
+    torn = (
+        problem.tiled(plan).group_statistics and plan.rows // 64 % plan.split
+    )  # a band must stay in one block
     # A cluster stays within one group of multiprocessors, so large ones leave some unused.
     room = plan.blocks * (arch.multiprocessors if plan.split == 2 else arch.multiprocessors * 7 // 8)
-    blocks = problem.tiles(plan.rows, plan.columns) * plan.split
+    blocks = problem.tiles(plan) * plan.split
     return not torn and problem.steps(DEPTH) >= 2 * plan.split and blocks <= room

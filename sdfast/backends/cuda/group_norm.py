@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from sdfast.backends.contracts import check_group_norm
 from sdfast.backends.cuda.arch import Arch
-from sdfast.backends.cuda.call import VENDOR, Call, Layout, ceil_div, output_constants
+from sdfast.backends.cuda.call import VENDOR, Call, Layout, ceil_div
 from sdfast.backends.cuda.device import Device, Launch
 from sdfast.backends.cuda.sources import Kernel
 from sdfast.backends.operands import Activation, Norm
@@ -49,22 +48,18 @@ class GroupNorm(Call):
     @property
     def shape(self) -> str:
         shape = f"{self.images}x{self.pixels} {self.channels}/{self.norm.groups}"
-        return (
-            f"group_norm {shape}" + " silu" * self.silu + " measured" * self.measured + " fp8" * self.norm.fp8
-        )
+        return f"group_norm {shape}" + " silu" * self.silu + " measured" * self.measured
 
     @property
     def bytes_moved(self) -> int:
-        return (2 + self.norm.output_dtype.itemsize) * self.images * self.pixels * self.channels
+        return 4 * self.images * self.pixels * self.channels
 
-    def run_vendor(self) -> Tensor:
+    def run_vendor(self) -> Any:
         return VENDOR.group_norm(self.parts, self.norm, silu=self.silu)
 
     def plans(self, arch: Arch) -> list[GroupNormPlan]:
         narrowest = math.lcm(self.group, 8)
         if narrowest > 1024 or any(part.tensor.shape[-1] % 8 for part in self.parts):
-            return []
-        if self.norm.fp8 and not arch.fp8:
             return []
         slabs = [narrowest << i for i in range(5) if self.channels % (narrowest << i) == 0]
         slabs = [slab for slab in slabs if slab >= 32][:2] or slabs[-1:]  # rows of at least two sectors
@@ -96,20 +91,23 @@ class GroupNorm(Call):
 
     def launch(self, arch: Arch, plan: GroupNormPlan) -> Launch:
         shape = {"GROUP": self.group, "SLAB": plan.slab, "UNIT": math.gcd(self.group, 8)}
-        shape |= output_constants(self.norm)
         kernel = Kernel.of("group_norm", KERNELS=plan.kernels, THREADS=plan.threads, HELD=plan.held, **shape)
         grid = plan.chunks, self.channels // plan.slab, self.images
         return Launch(kernel, grid, plan.threads, cluster=plan.chunks if plan.kernels == 1 else 1)
 
-    def run(self, device: Device, plan: GroupNormPlan) -> Tensor:
+    def run(self, device: Device, plan: GroupNormPlan) -> Any:
+        first = self.parts[0].tensor
+        self._launch(device, plan, output=(output := first.new_empty(*first.shape[:3], self.channels)))
+        return output
+
+    def _launch(self, device: Device, plan: GroupNormPlan, **outputs: Any) -> None:
         first, (weight, bias) = self.parts[0].tensor, self.norm.packed
-        output = first.new_empty(*first.shape[:3], self.channels, dtype=self.norm.output_dtype)
-        arguments = {
+        arguments = outputs | {
             "inputs": [part.tensor for part in self.parts],
             "statistics": [part.group_statistics for part in self.parts],
             "weight": weight,
             "bias": bias,
-            "output": output,
+            "bands": [0 if x is None else x.shape[1] for _, x, _ in self.parts],
             "first_channels": first.shape[-1],
             "channels": self.channels,
             "pixels": self.pixels,
@@ -118,9 +116,8 @@ class GroupNorm(Call):
             "eps": self.norm.eps,
         }
         if plan.kernels == 2:
-            arguments["partials"] = output.new_empty(
+            arguments["partials"] = first.new_empty(
                 self.images, self.norm.groups, plan.chunks, 2, dtype=torch.float32
             )
         for entry in _ENTRIES[plan.kernels]:
             device.launch(self.launch(device.arch, plan)._replace(entry=entry), arguments)
-        return output

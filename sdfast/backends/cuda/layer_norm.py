@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sdfast.backends.contracts import check_layer_norm
 from sdfast.backends.cuda.arch import Arch
-from sdfast.backends.cuda.call import VENDOR, Call, Layout, ceil_div, output_constants
+from sdfast.backends.cuda.call import VENDOR, Call, Layout, ceil_div
 from sdfast.backends.cuda.device import Device, Launch
 from sdfast.backends.cuda.sources import Kernel
 from sdfast.backends.operands import Norm
@@ -31,11 +31,11 @@ class LayerNorm(Call):
 
     @property
     def shape(self) -> str:
-        return f"layer_norm {self.x.shape[:-1].numel()} {self.x.shape[-1]}" + " fp8" * self.norm.fp8
+        return f"layer_norm {self.x.shape[:-1].numel()} {self.x.shape[-1]}"
 
     @property
     def bytes_moved(self) -> int:
-        return self.x.nbytes + self.x.numel() * self.norm.output_dtype.itemsize
+        return 2 * self.x.nbytes
 
     def run_vendor(self) -> Tensor:
         return VENDOR.layer_norm(self.x, self.norm)
@@ -44,18 +44,16 @@ class LayerNorm(Call):
         channels = self.x.shape[-1]
         if channels % 8 or channels > 2048:  # a row must fit a warp's registers
             return []
-        if self.norm.fp8 and not arch.fp8:
-            return []
         return [LayerNormPlan(128, next((lanes for lanes in (4, 8, 16) if 5 * 8 * lanes >= channels), 32))]
 
     def launch(self, arch: Arch, plan: LayerNormPlan) -> Launch:
         shape = {"CHANNELS": self.x.shape[-1], "LANES": plan.lanes, "THREADS": plan.threads}
-        kernel = Kernel.of("layer_norm", **shape, **output_constants(self.norm))
+        kernel = Kernel.of("layer_norm", **shape)
         return Launch(kernel, [ceil_div(self.x.shape[:-1].numel(), plan.threads // plan.lanes)], plan.threads)
 
     def run(self, device: Device, plan: LayerNormPlan) -> Tensor:
         weight, bias = self.norm.packed
-        output = self.x.new_empty(self.x.shape, dtype=self.norm.output_dtype)
+        output = self.x.new_empty(self.x.shape)
         arguments = {"input": self.x, "weight": weight, "bias": bias, "output": output}
         arguments |= {"rows": self.x.shape[:-1].numel(), "eps": self.norm.eps}
         device.launch(self.launch(device.arch, plan), arguments)

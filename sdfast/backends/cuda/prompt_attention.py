@@ -26,6 +26,7 @@ class PromptAttention(Call):
 
     def __post_init__(self) -> None:
         x, layer = self.projection.x, self.projection.layer
+        assert isinstance(x, Tensor)
         like_queries = x[..., :1].expand(layer.output_shape(x.shape)).flatten(1, -2)
         check_attention(like_queries, self.keys, self.values, self.heads)
         layout = Layout("attention", x)
@@ -58,12 +59,12 @@ class PromptAttention(Call):
 
     def run_vendor(self) -> Tensor:
         x, layer = self.projection.x, self.projection.layer
-        assert isinstance(layer, Linear)
+        assert isinstance(layer, Linear) and isinstance(x, Tensor)
         return VENDOR.prompt_attention(x, layer, self.keys, self.values, self.heads)
 
     def plans(self, arch: Arch) -> list[Plan]:
         problem, (batch, keys, _) = self.problem, self.keys.shape
-        alike = batch == len(self.projection.x) and 64 < keys <= PROMPT_TILE
+        alike = batch == self.projection.x.shape[0] and 64 < keys <= PROMPT_TILE
         if not (alike and arch.wgmma and problem.normalise and self.projection.plans(arch)):
             return []
         plans = gemm_sm90.rank_plans(problem, arch, self.paired)

@@ -32,6 +32,7 @@ class Kernel:
     def source(self, arch: Arch, bfloat16: bool) -> str:
         constants = dict(self.constants)
         widths = sorted({value for name, value in constants.items() if name.startswith("WGMMA_WIDTH")})
+        constants |= {f"EACH_OF_{width}(kind)": _constraints(width) for width in widths}
         constants |= {"BFLOAT16": int(bfloat16), "WGMMA_DEFINITIONS": " ".join(map(_define_wgmma, widths))}
         prelude = "".join(f"#define {name} {value}\n" for name, value in (constants | arch.macros).items())
         return prelude + _text(self.name)
@@ -80,5 +81,8 @@ def _define_wgmma(width: int) -> str:
     count = width // 2
     sums = ", ".join(f"%{i}" for i in range(count))
     following = ", ".join(f'"%{count + i}"' for i in range(7))
-    constraints = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    return f'DEFINE_WGMMA({width}, "{sums}", {following}, {constraints})'
+    return f'DEFINE_WGMMA({width}, "{sums}", {following}, EACH_OF_{width})'
+
+
+def _constraints(width: int) -> str:
+    return ", ".join(f"kind(sums[{i}])" for i in range(width // 2))

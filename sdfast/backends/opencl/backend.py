@@ -19,7 +19,7 @@ _ON_HOST = "PyTorch (not covered)"
 
 class OpenCLBackend(TorchBackend):
     name = "opencl"
-    capturable = fp8 = False
+    capturable, int8_speedup = False, 0
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -34,7 +34,7 @@ class OpenCLBackend(TorchBackend):
         return replace(layer, packed=(Filter.upload(self.device, conv, geglu), bypass))
 
     def linear(
-        self, x: Tensor, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
+        self, x: Any, layer: Linear, epilogue: Epilogue = PLAIN, row_statistics: Tensor | None = None
     ) -> Activation:
         contracts.check_product(x, layer, epilogue, row_statistics)
         self._note("linear", self.device.name, x, layer.weight)
@@ -43,12 +43,12 @@ class OpenCLBackend(TorchBackend):
         y = self._convolve(x.reshape(len(x), 1, -1, x.shape[-1]), layer, epilogue, upsample=False)
         return Activation(y.view(*x.shape[:-1], -1))
 
-    def conv2d(self, x: Tensor, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
+    def conv2d(self, x: Any, layer: Conv, epilogue: Epilogue = PLAIN) -> Activation:
         contracts.check_product(x, layer, epilogue)
         self._note("conv2d", self.device.name, x, layer.weight)
         return Activation(self._convolve(x, layer, epilogue, layer.upsample))
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int, int8: bool = False) -> Tensor:
         contracts.check_attention(query, key, value, heads)
         self._note("attention", self.device.name, query, key)
         upload = self.device.upload
