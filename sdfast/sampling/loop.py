@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from sdfast.backends.graphs import GraphCache, Recordable
+from sdfast.backends.offloading import Offloading
 from sdfast.backends.operands import Activation
 from sdfast.backends.protocol import Backend
 from sdfast.networks.controlnet import ControlNet
@@ -31,8 +32,9 @@ class Denoiser(Recordable):
         controlnets: Mapping[int, ControlNet],
         images: ImageEncoder | None = None,
     ) -> None:
-        self.unet, self.ops, self._graphs = unet, unet.ops, graphs
+        self.unet, self._graphs = unet, graphs
         self._networks = (unet, *controlnets.values())
+        self.ops = next((each.ops for each in self._networks if isinstance(each.ops, Offloading)), unet.ops)
         self.architecture = tuple(network.architecture for network in self._networks)
         self._conditioners: dict[str, Conditioner] = {"text": TimeAndText(unet)}
         for place, network in controlnets.items():
