@@ -40,7 +40,7 @@ def hold_to_geforce_rates() -> None:
         return before + marker + _SLOWER + after
 
     def geforce(*arguments: Any) -> Arch:
-        return dataclasses.replace(of(*arguments), mma_flops=512, int8_speedup=4)
+        return dataclasses.replace(of(*arguments), mma_flops=512, geforce=True)
 
     Kernel.source, Arch.of = slower, geforce  # type: ignore[method-assign, assignment]
 

@@ -9,16 +9,6 @@
 
 static_assert(HALOS && WARP_M == 64 && !BFLOAT16 && !INT8);
 
-__device__ inline u32 add_pairs(u32 a, u32 b) {
-  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
-__device__ inline u32 subtract_pairs(u32 a, u32 b) {
-  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
 __device__ void convolve(Loader<false>& loader, Strips& strips) {
   const Warp warp;
   const u32 pixels = loader.ring + PIXEL_BYTES * (warp.row / 64 * 100 + warp.lane / 16 * 10 + warp.lane % 8) + 16 * (warp.lane / 8 % 2);

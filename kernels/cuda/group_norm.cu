@@ -25,7 +25,7 @@ struct Arguments {
   const half* bias;
   half* output;
   const float* statistics[2];  // [images, bands, channels / 2, 2]: sums and sums of squares
-  float* affine;               // [images, channels, 2]
+  float* affine;               // [images, channels, 2]: halved, as SiLU by tanh wants them
   float* peaks;                // [images, image_peaks], to be cleared
   float* partials;  // [images, groups, chunks, 2], between the two kernels
   int bands[2];
@@ -136,7 +136,7 @@ struct Block {
     if (blockIdx.x > 0) return;
     float4* pairs = reinterpret_cast<float4*>(p.affine) + (blockIdx.z * p.channels + channel) / 2;
     UNROLL for (int c = 0; c < 8; c += 2)
-      if (row == 0) pairs[c / 2] = {gain.at[c], offset.at[c], gain.at[c + 1], offset.at[c + 1]};
+      if (row == 0) pairs[c / 2] = {gain.at[c] / 2, offset.at[c] / 2, gain.at[c + 1] / 2, offset.at[c + 1] / 2};
     for (int i = blockIdx.y * THREADS + threadIdx.x; i < p.image_peaks; i += gridDim.y * THREADS) p.peaks[blockIdx.z * p.image_peaks + i] = 0;
   }
 

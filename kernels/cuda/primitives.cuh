@@ -125,6 +125,22 @@ __device__ inline float gelu(float x) {
   return relu(x) - t * fast_exp2(exponent);
 }
 
+// On pairs in fp16, whatever the model's type.
+__device__ inline u32 add_pairs(u32 a, u32 b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+__device__ inline u32 subtract_pairs(u32 a, u32 b) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+__device__ inline u32 fma_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // Positive halves are ordered as their bits are, and Hopper compares three pairs of integers in one instruction.
 __device__ inline u32 max_of_positive_pairs(u32 a, u32 b) {
 #if HAS_WGMMA

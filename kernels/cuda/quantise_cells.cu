@@ -5,13 +5,13 @@
 // The blocks of a tile tell each other their peaks through global memory, and wait until all have. They are neighbours
 // in the grid, so they start together, and the host makes sure that they fit on the GPU at once.
 //
-// It always follows group_norm.cu with AFFINE, which also clears the peaks. Defined by the host: THREADS and BLOCKS_PER_SM.
+// It always follows group_norm.cu with AFFINE, which also clears the peaks. Defined by the host: BLOCKS_PER_SM.
 
 #include "rotation.cuh"
 
 struct Arguments {
   const half* inputs[2];  // side by side
-  const float* affine;    // [images, channels, 2]
+  const float* affine;    // [images, channels, 2]: half of each gain and offset
   float* peaks;           // [cells, channels / 64]
   char* output;           // [cells, 10, 10, channels]
   float* scales;          // [cells]
@@ -22,7 +22,29 @@ struct Arguments {
   Divisor cells_x;
 };
 
-constexpr int PASS_PIXELS = THREADS / 4, PASSES = ceil_div(100, PASS_PIXELS);
+constexpr int THREADS = 128, PIXELS = 4;  // of a thread
+constexpr float SMALLEST_PEAK = 1.f / 256;  // so that 127 over it is a number in fp16
+
+// From half of each value.
+__device__ u32 silu_of_pair(u32 halved) {
+  u32 tanh;
+  asm("tanh.approx.f16x2 %0, %1;" : "=r"(tanh) : "r"(halved));
+  return fma_pairs(halved, tanh, halved);
+}
+
+// Rotating has given all of a pixel's values a NaN that any had. The scale passes it on to the output.
+__device__ float peak_of(const u32 (&pairs)[8]) {
+  float peak = 0;
+#if TURING
+  UNROLL for (u32 pair : pairs) peak = fmaxf(peak, fmaxf(fabsf(unpack_fp16(pair).x), fabsf(unpack_fp16(pair).y)));
+#else
+  u32 both = 0;
+  UNROLL for (u32 pair : pairs) asm("{ .reg .b32 size; abs.f16x2 size, %1; max.f16x2 %0, %0, size; }" : "+r"(both) : "r"(pair));
+  peak = fmaxf(unpack_fp16(both).x, unpack_fp16(both).y);
+#endif
+  const float first = unpack_fp16(pairs[0]).x;
+  return first == first ? peak : INFINITY;
+}
 
 // The largest of all the tile's blocks' peaks. One of zero has not arrived yet.
 __device__ float share_peak(volatile float* peaks, float peak) {
@@ -47,40 +69,47 @@ __device__ float share_peak(volatile float* peaks, float peak) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) quantise_cells(const __grid_constant__ Arguments p) {
-  const int channel = 64 * blockIdx.x + 16 * (threadIdx.x % 4), cell = blockIdx.z * gridDim.y + blockIdx.y;
-  const bool first = channel < p.first_channels;
-  const int input_channels = first ? p.first_channels : p.channels - p.first_channels;
-  const half* input = (first ? p.inputs[0] + channel : p.inputs[1] + (channel - p.first_channels)) + u64(blockIdx.z) * p.height * p.width * input_channels;
-  const auto pixel = [](int pass) { return pass * PASS_PIXELS + threadIdx.x / 4; };
+  const int cell = blockIdx.z * gridDim.y + blockIdx.y;
+  const auto pixel = [](int i) { return threadIdx.x / 32 * 32 + 8 * i + threadIdx.x % 32 / 4; };
+  const auto channel = [](int vector) { return 64 * blockIdx.x + input_channel(vector); };
 
   // The inputs need no wait: the kernel before this one had waited for them before it let this one start.
-  uint4 held[PASSES][2] = {};
-  bool inside[PASSES];
-  UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-    const u32 y = blockIdx.y / p.cells_x * 8 + pixel(pass) / 10 - 1, x = blockIdx.y % p.cells_x * 8 + pixel(pass) % 10 - 1;
-    inside[pass] = pixel(pass) < 100 && y < p.height && x < p.width;
-    UNROLL for (int v = 0; v < 2; ++v)
-      if (inside[pass]) held[pass][v] = __ldcg(reinterpret_cast<const uint4*>(input + u64(y * p.width + x) * input_channels) + v);
+  u32 held[PIXELS][8];
+  bool inside[PIXELS];
+  UNROLL for (int i = 0; i < PIXELS; ++i) {
+    const u32 y = blockIdx.y / p.cells_x * 8 + pixel(i) / 10 - 1, x = blockIdx.y % p.cells_x * 8 + pixel(i) % 10 - 1;
+    inside[i] = pixel(i) < 100 && y < p.height && x < p.width;
+    UNROLL for (int v = 0; v < 2; ++v) {
+      const bool first = channel(v) < p.first_channels;
+      const half* source = (first ? p.inputs[0] + channel(v) : p.inputs[1] + (channel(v) - p.first_channels))
+                           + u64((blockIdx.z * p.height + y) * p.width + x) * u32(first ? p.first_channels : p.channels - p.first_channels);
+      const uint4 vector = inside[i] ? __ldcg(reinterpret_cast<const uint4*>(source)) : uint4{};
+      held[i][4 * v] = vector.x, held[i][4 * v + 1] = vector.y, held[i][4 * v + 2] = vector.z, held[i][4 * v + 3] = vector.w;
+    }
   }
   wait_for_predecessor();
   start_successor();
 
-  const float4* affine = reinterpret_cast<const float4*>(p.affine) + (blockIdx.z * p.channels + channel) / 2;
-  float peak = SMALLEST_PEAK;
-  UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-    if (!__any_sync(ALL_LANES, inside[pass])) continue;
-    Channels x(held[pass]);
-    UNROLL for (int c = 0; c < 16; c += 2) {
-      const float4 pair = affine[c / 2];
-      x.at[c] = silu(x.at[c] * pair.x + pair.y), x.at[c + 1] = silu(x.at[c + 1] * pair.z + pair.w);
+  UNROLL for (int pair = 0; pair < 8; ++pair) {
+    const float4 affine = reinterpret_cast<const float4*>(p.affine)[(blockIdx.z * p.channels + channel(pair / 4)) / 2 + pair % 4];
+    UNROLL for (auto& pairs : held) {
+      const float2 x = unpack(pairs[pair]);
+      pairs[pair] = silu_of_pair(pack_fp16(x.x * affine.x + affine.y, x.y * affine.z + affine.w));
     }
-    x.rotate();
-    if (inside[pass]) peak = fmaxf(peak, x.peak()), x.pack_into(held[pass]);  // the padding stays zero
   }
-
+  rotate(held[0], held[1]), rotate(held[2], held[3]);
+  float peak = SMALLEST_PEAK;
+  UNROLL for (int i = 0; i < PIXELS; ++i) peak = inside[i] ? fmaxf(peak, peak_of(held[i])) : peak;
   peak = share_peak(p.peaks + cell * gridDim.x, peak);
-  const float gain = 127 * reciprocal(peak);
-  UNROLL for (int pass = 0; pass < PASSES; ++pass)
-    if (pixel(pass) < 100) *reinterpret_cast<uint4*>(p.output + (u64(cell) * 100 + pixel(pass)) * p.channels + channel) = Channels(held[pass]).quantised(gain);
-  if (blockIdx.x == 0 && threadIdx.x == 0) p.scales[cell] = peak * (1 / (127 * ROTATION_GAIN));
+
+  // In fp16, adding 1536 leaves the nearest integer in the low byte. The padding is zeros.
+  const u32 gains = pack_fp16(127 * reciprocal(peak), 127 * reciprocal(peak)), rounder = 0x66006600;
+  UNROLL for (int i = 0; i < PIXELS; ++i) {
+    const auto bytes = [&](int j) {
+      return inside[i] ? __byte_perm(fma_pairs(held[i][j], gains, rounder), fma_pairs(held[i][j + 1], gains, rounder), 0x6420) : 0;
+    };
+    char* target = p.output + u64(cell * 100 + pixel(i)) * p.channels + 64 * blockIdx.x + 16 * (threadIdx.x % 4);
+    store_if(pixel(i) < 100, reinterpret_cast<half*>(target), uint4{bytes(0), bytes(2), bytes(4), bytes(6)});
+  }
+  if (blockIdx.x == 0 && threadIdx.x == 0) p.scales[cell] = reciprocal(unpack_fp16(gains).x * ROTATION_GAIN);
 }

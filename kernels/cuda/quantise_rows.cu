@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantise_rows(const __grid
   const auto channel = [](int i) { return 16 * (i * LANES + threadIdx.x % LANES); };
   const auto exists = [&](int i) { return CHANNELS % (16 * LANES) == 0 || channel(i) < CHANNELS; };
   const auto load_row = [&](uint4 (&vectors)[HELD][2], const half* source) {
-    UNROLL for (int i = 0; i < 2 * HELD; ++i) vectors[i / 2][i % 2] = exists(i / 2) ? load_vector(source + channel(i / 2) + i % 2 * 8) : uint4{};
+    UNROLL for (int i = 0; i < 2 * HELD; ++i) vectors[i / 2][i % 2] = exists(i / 2) ? load_vector(source + channel(i / 2) / 64 * 64 + input_channel(i % 2)) : uint4{};
   };
 
   uint4 weights[HELD][2], held[HELD][2];
@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantise_rows(const __grid
     inverse_spread = rsqrtf(average(squares) + p.eps);
   }
 
-  float peak = SMALLEST_PEAK;
+  float peak = 1e-30f;  // so that zeros have a scale too
   UNROLL for (Channels& part : x) part.rotate(), peak = fmaxf(peak, part.peak());
   peak = max_over_row(peak);
   if (row >= p.rows) return;

@@ -19,10 +19,11 @@ KEY_TILE = 64  # keys that share a scale
 
 
 def rotate(x: Tensor) -> Tensor:
-    """In float32 at least. The matrix is its own inverse."""
+    """In float32 at least. The matrix's rows are in the order in which the kernels' lanes load channels."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     four = 0.5 - torch.eye(4, dtype=wide.dtype, device=x.device)
-    return (wide.unflatten(-1, (-1, GROUP)) @ reduce(torch.kron, [four] * 3)).flatten(-2)
+    matrix = reduce(torch.kron, [four] * 3).view(4, 2, 8, GROUP).transpose(0, 1).reshape(GROUP, GROUP)
+    return (wide.unflatten(-1, (-1, GROUP)) @ matrix).flatten(-2)
 
 
 def takes(layer: Linear | Conv) -> bool:

@@ -25,19 +25,19 @@ from sdfast.backends.operands import Activation
 pytestmark = pytest.mark.gpu
 
 
-PATHS = [(name, dtype) for name in ("cuda", "cuda-sm80") for dtype in (torch.float16, torch.bfloat16)]
+PATHS = ["cuda", "cuda-bf16", "cuda-sm80", "cuda-sm80-bf16", "cuda-sm75"]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[*PATHS, ("cuda-sm75", torch.float16)],
-    ids=lambda path: f"{path[0]}-{path[1]}".replace("torch.", ""),
-)
+@pytest.fixture(scope="module", params=PATHS)
 def device(request):
-    backend, dtype = request.param
-    device = Device(torch.device("cuda", 0), dtype, backend)
+    backend = request.param.removesuffix("-bf16")
+    device = Device(
+        torch.device("cuda", 0), torch.float16 if backend == request.param else torch.bfloat16, backend
+    )
     if device.arch.backend != backend:
         pytest.skip("needs a newer card")
+    if not device.arch.wgmma:  # a GeForce has the most plans
+        device.arch = replace(device.arch, geforce=True)
     with current(device.torch):
         yield device
 
@@ -146,13 +146,13 @@ def test_int8_kernel_matches_float64_on_the_same_integers(device, case):
 @pytest.mark.parametrize("case", QUANTISING_CASES)
 def test_quantising_finds_each_scale_and_the_nearest_integers(device, case):
     call, twin = make(QUANTISING_CASES[case], device)
-    expected, eps = twin.run_vendor(), torch.finfo(device.dtype).eps
+    expected = twin.run_vendor()
     for plan in plans_of(call, device):
         found, again = (call.run(device, plan) for _ in range(2))
-        torch.testing.assert_close(found.scales.double(), expected.scales, rtol=1e-3, atol=0)
+        torch.testing.assert_close(found.scales.double(), expected.scales, rtol=3e-3, atol=0)
         wrong = (found.values.int() - expected.values).abs()
-        # Only values near a tie may fall the other way: a cell's pass through half precision.
-        assert wrong.max() <= 1 and wrong.float().mean() < 8 * eps + 1e-3, plan
+        # Only values near a tie may fall the other way: more of a cell's, which are rotated in fp16.
+        assert wrong.max() <= 1 and wrong.float().mean() < (0.03 if "cells" in case else 1e-3), plan
         assert found.shape == expected.shape and torch.equal(found.values, again.values)
 
 

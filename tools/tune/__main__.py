@@ -16,7 +16,7 @@ from tools.tune.pictures import FAST, MEASURED, OTHERS
 
 OTHERS_WEIGHT = 3 / len(OTHERS)
 # The share of all the pictures' time that a kernel must save to be worth compiling. Desktops have few cores.
-SMALLEST_GAINS = {"wgmma": 1e-4, "mma.sync": 3e-4, "turing": 3e-4}
+SMALLEST_GAINS = {"wgmma": 1e-4, "mma.sync": 3e-4, "turing": 1e-3}
 HOPPER = SimpleNamespace(
     name="H100",
     major=9,
@@ -50,6 +50,8 @@ def select(log: Path, backend: Backend = "cuda") -> None:
     arch, sweeps = Arch.of(HOPPER, backend), sweeping.read_log(log)
     shapes = selection.shapes([*MEASURED.values(), *((each, OTHERS_WEIGHT) for each in OTHERS)], arch, sweeps)
     kernels = selection.choose_kernels(shapes, SMALLEST_GAINS[arch.path])
+    if arch.path == "mma.sync":
+        kernels += selection.winograd_kernels(shapes, arch)
     tables.kernel_list(arch).write_text(tables.format_kernels(kernels))
     if arch.wgmma:
         calls = [call for picture in SWEPT.values() for call, _ in census(picture).values()]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from sdfast.backends.cuda.arch import Arch
@@ -61,6 +62,15 @@ def choose_kernels(shapes: list[Shape], smallest_gain: float) -> list[Kernel]:
             chosen.remove(kernel)
     return list(
         dict.fromkeys(min(chosen & set(shape.times), key=shape.times.__getitem__) for shape in shapes)
+    )
+
+
+def winograd_kernels(shapes: list[Shape], arch: Arch) -> list[Kernel]:
+    """Hopper's times cannot choose these, which are for a GeForce's slower tensor cores. The rule does."""
+    geforce = replace(arch, multiprocessors=46, mma_flops=512, geforce=True)
+    firsts = ((shape.call, shape.call.plans(geforce)[0]) for shape in shapes if shape.share > 1e-4)
+    return list(
+        {call.launch(geforce, plan).kernel: None for call, plan in firsts if getattr(plan, "winograd", 0)}
     )
 
 

@@ -23,27 +23,28 @@ class Arch:
     clusters: bool = False
     dependent_launch: bool = False
     turing: bool = False  # no cp.async, and smaller tensor-core instructions
-    int8_speedup: int = 2  # as it is rated. A GeForce halves the rate of fp16 with sums in float32
+    geforce: bool = False  # its tensor cores take fp16 with sums in float32 at half of their rate
 
     @classmethod
     def of(cls, properties: Any, backend: str = "cuda") -> Self:
         """From PyTorch's properties. A card that may not use all that it has stands in for an RTX card."""
         target, multiprocessors = f"sm_{properties.major}{properties.minor}", properties.multi_processor_count
         limits = properties.shared_memory_per_multiprocessor, properties.max_threads_per_multi_processor
-        flops, speedup = (
-            _DATA_CENTRE_FLOPS.get(target, _GEFORCE_FLOPS),
-            4 if "GeForce" in properties.name else 2,
-        )
+        flops, geforce = _DATA_CENTRE_FLOPS.get(target, _GEFORCE_FLOPS), "GeForce" in properties.name
         if properties.major == 7 or backend == "cuda-sm75":
             limits = TURING_SHARED_BYTES, TURING_THREADS
-            return cls(target, multiprocessors, *limits, flops, turing=True, int8_speedup=speedup)
+            return cls(target, multiprocessors, *limits, flops, turing=True, geforce=geforce)
         if properties.major != 9:
-            return cls(target, multiprocessors, *limits, flops, int8_speedup=speedup)
+            return cls(target, multiprocessors, *limits, flops, geforce=geforce)
         if backend == "cuda-sm80":
             return cls(target, multiprocessors, mma_flops=flops)
         return cls(
             "sm_90a", multiprocessors, *limits, flops, wgmma=True, clusters=True, dependent_launch=True
         )
+
+    @property
+    def int8_speedup(self) -> int:
+        return 4 if self.geforce else 2
 
     @property
     def backend(self) -> str:

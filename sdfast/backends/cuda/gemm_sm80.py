@@ -33,8 +33,8 @@ TILES = (
     (64, 96, 64, 4, 1, 1),
     (64, 64, 64, 2, 2, 2),
 )
-# A warp takes one cell, and has four sums for each two outputs.
-WINOGRAD_TILES = ((256, 64, 32, 4, 2, 1), (128, 128, 32, 2, 4, 1), (128, 64, 32, 2, 2, 1))
+# A warp takes one cell, and has four sums for each two outputs. That pays only on slow tensor cores.
+WINOGRAD_TILES = ((256, 64, 32, 4, 2, 1), (128, 128, 32, 2, 4, 1))
 SPLITS = (1, 2, 3, 4, 6, 8, 12)
 MOST_STAGES = 6
 MOST_HALO_STAGES = 4
@@ -124,7 +124,8 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[MmaPlan]:
     plans = [
         MmaPlan(*tile, split, halo) for tile in TILES for split in SPLITS for halo in problem.halo_choices
     ]
-    if problem.same_size_3x3 and problem.phases == 1 and not problem.int8 and problem.channels[0] >= 64:
+    plain_3x3 = problem.same_size_3x3 and problem.phases == 1 and not problem.int8
+    if arch.geforce and plain_3x3 and problem.channels[0] >= 64:
         plans += [MmaPlan(*tile, split, 1, 1) for tile in WINOGRAD_TILES for split in SPLITS]
     return sorted(filter(suits, plans), key=lambda plan: _cycles(plan, problem, arch, multiprocessors))
 

@@ -200,6 +200,8 @@ def _fits(plan: WgmmaPlan, problem: Problem, arch: Arch) -> bool:
         whole = problem.head % PANEL == plan.columns % problem.head == problem.columns % plan.columns == 0
         return whole and plan[:3] in ATTENDING_TILES and plan.split == 1 and not plan.ping_pong
     by_rows = problem.normalise or problem.row_statistics
+    if plan.rows == 256 and _bypass_apart(problem):
+        return False
     if plan[:2] == (256, 128) and (problem.activated or problem.geglu or by_rows or plan.split > 1):
         return False
     return plan.stages(problem, arch) >= 3 and (

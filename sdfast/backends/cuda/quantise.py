@@ -16,8 +16,8 @@ from sdfast.backends.cuda.sources import Kernel, divisor
 from sdfast.backends.operands import CELL, Norm, Quantised
 
 _MOST_HELD = 5  # runs of 16 channels in a thread's registers
-_CELL_THREADS, _CELL_BLOCKS = 160, 4
-CELLS = Kernel.of("quantise_cells", THREADS=_CELL_THREADS, BLOCKS_PER_SM=_CELL_BLOCKS)
+_CELL_THREADS, _CELL_BLOCKS = 128, 6
+CELLS = Kernel.of("quantise_cells", BLOCKS_PER_SM=_CELL_BLOCKS)
 
 
 class RowsPlan(NamedTuple):
@@ -94,7 +94,7 @@ class QuantiseCells(GroupNorm):
     def plans(self, arch: Arch) -> list[GroupNormPlan]:
         # A cell's blocks wait for each other, so they must fit at once, beside those of another stream.
         together = 2 * self.channels // int8.GROUP <= _CELL_BLOCKS * arch.multiprocessors
-        whole = self.channels % int8.GROUP == 0 and self.parts[0].tensor.shape[-1] % 16 == 0
+        whole = self.channels % int8.GROUP == 0
         plans = super().plans(arch) if together and whole else []
         measured = {plan._replace(chunks=1, held=4): None for plan in plans if plan.kernels == 0}
         return sorted(measured, key=lambda plan: (plan.slab, plan.threads)) or plans
