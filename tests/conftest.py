@@ -138,3 +138,54 @@ def place(request, make_pipe, monkeypatch):
         )
     monkeypatch.setattr(recorder, "recorder_for", lambda streams: TapeRecorder())
     return SimpleNamespace(device="cpu", pipe=make_pipe, is_parked=Parking(monkeypatch).holds)
+
+
+@pytest.fixture(scope="session")
+def web_config(tmp_path_factory):
+    """mini under another name too, and an sd15 that cannot be had."""
+    path = tmp_path_factory.mktemp("web") / "models.toml"
+    path.write_text(f"""
+        [models.sd15]
+        base = '{path.parent / "absent"}'
+        [models.other]
+        extends = "mini"
+        image_encoder = "random:tiny"
+        hint = "It knows <b>red</b> and blue."
+        defaults = {{ size = 64, steps = 2, guidance = 1.0 }}
+        [presets.rough]
+        defaults = {{ steps = 1, sampler = "euler" }}
+    """)
+    return path
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A ComfyUI folder with mini as a checkpoint, two LoRAs that fit it, and one that does not."""
+    from safetensors import safe_open
+    from safetensors.torch import save_file
+
+    from sdfast.resources import resource
+
+    root, generator = tmp_path_factory.mktemp("comfyui"), torch.Generator().manual_seed(0)
+    for folder in ("diffusers/mine", "loras/styles"):
+        (root / folder).mkdir(parents=True)
+    (root / "diffusers/mine/dream").symlink_to(mini := resource("assets", "mini"))
+    with safe_open(next((mini / "unet").glob("*.safetensors")), "pt") as weights:
+        key = next(key for key in weights.keys() if key.endswith("attn2.to_v.weight"))  # noqa: SIM118
+        rows, columns = weights.get_slice(key).get_shape()
+    layer = "lora_unet_" + key.removesuffix(".weight").replace(".", "_")
+    for name, extra in (("styles/ink, <b>wet", 0), ("paper", 0), ("xl", 8)):
+        down, up = (torch.randn(shape, generator=generator) for shape in ((2, columns + extra), (rows, 2)))
+        tensors = {f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up}
+        save_file(tensors, root / f"loras/{name}.safetensors")
+    return root
+
+
+@pytest.fixture(scope="session")
+def make_model_cache(web_config):
+    from sdfast.server.offer import offer_models
+
+    def make(model=None, **options):
+        return offer_models(model, fall_back=True, **{"config": web_config, "device": "cpu"} | options)
+
+    return make

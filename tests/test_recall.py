@@ -10,7 +10,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from sdfast import Request, SdfastError
 from sdfast.inputs.parameters.png import png_info
-from sdfast.web.menu import Menu
+from sdfast.server.menu import Menu
 from sdfast.web.uploads import read_upload
 
 COMMON = {"prompt": "a fox", "negative_prompt": "blur", "steps": 24, "guidance": 6, "seed": 77}

@@ -67,27 +67,19 @@ class ModelFlags:
         if self.backend == "opencl" and self.device is None:  # its activations pass through the host anyway
             object.__setattr__(self, "device", "cpu")
 
-    def load(self, beside: "Engine | None" = None, precision: Precision | None = None) -> "Engine":
+    @property
+    def options(self) -> dict[str, Any]:
+        """The flags but for the model's name, as the keywords of `Engine.load`."""
+        flags = dataclasses.asdict(self)
+        del flags["model"]
+        renamed = {"loras": flags.pop("lora") or (), "force": flags.pop("force_kernels")}
+        return flags | renamed
+
+    def load(self, precision: Precision | None = None) -> "Engine":
         """Load the model that the flags describe."""
         from sdfast.engine import Engine
 
-        return Engine.load(
-            self.model or "sd15",
-            preset=self.preset,
-            config=self.config,
-            models=self.models,
-            controlnet=self.controlnet,
-            vae=self.vae,
-            loras=self.lora or (),
-            device=self.device,
-            dtype=self.dtype,
-            low_memory=self.low_memory,
-            safety_checker=self.safety_checker,
-            backend=self.backend,
-            force=self.force_kernels,
-            precision=precision,
-            beside=beside,
-        )
+        return Engine.load(self.model or "sd15", precision=precision, **self.options)
 
 
 Switch = Literal["on", "off"]

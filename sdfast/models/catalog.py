@@ -4,6 +4,8 @@ import difflib
 import os
 import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -79,25 +81,35 @@ class Recipe(Preset):
 Entry = TypeVar("Entry", bound=Preset)
 
 
-class Catalog(BaseModel):
-    """The contents of a config file, or of several merged."""
+class _File(BaseModel):
+    """A config file, before its entries are checked."""
 
     model_config = ConfigDict(extra="forbid")
 
     version: Literal[1] = 1
-    models: dict[str, Recipe] = {}
-    presets: dict[str, Preset] = {}
+    models: dict[str, Any] = {}
+    presets: dict[str, Any] = {}
 
     @field_validator("version", mode="before")
     @classmethod
     def _unquote_version(cls, version: Any) -> Any:
         return 1 if version == "1" else version
 
+
+class Catalog(BaseModel):
+    """The contents of several config files, merged. A faulty entry is refused only when it is asked for."""
+
+    version: Literal[1] = 1
+    models: dict[str, Recipe] = {}
+    presets: dict[str, Preset] = {}
+    faults: dict[str, str] = {}  # by the entry's place, as in `models.mine`, in lower case
+
     def recipe(self, model: str, preset: str | None = None, family: str | None = None) -> Recipe:
         """A model under a preset, in any letter case. Another name is taken for a path or a hub id.
 
         `family` is the key of the model's, for one whose entry does not give it.
         """
+        self._require_sound("models", model)
         recipe = _find(self.models, model)
         if recipe is None:
             if re.fullmatch(r"[\w-]*", model) and not os.path.exists(model):
@@ -110,9 +122,35 @@ class Catalog(BaseModel):
         return recipe.then(chosen.for_family(family or recipe.family).model_copy(update={"sdxl": None}))
 
     def preset(self, name: str) -> Preset:
+        self._require_sound("presets", name)
         if preset := _find(self.presets, name):
             return preset
         raise SdfastError(f"there is no preset {name!r}; there are {', '.join(self.presets)}")
+
+    def standard(self, family: str) -> Recipe:
+        """The model that lends others what they lack. The built-in one stands in for a faulty entry."""
+        recipe = _find(self.models, family)
+        assert recipe
+        return recipe
+
+    def _require_sound(self, section: str, name: str) -> None:
+        if fault := self.faults.get(f"{section}.{name.lower()}"):
+            raise SdfastError(fault)
+
+    def _take(self, section: str, name: str, fields: Any, file: Path) -> None:
+        kind: Any = Recipe if section == "models" else Preset
+        known, place = getattr(self, section), f"{section}.{name}"
+        try:
+            with _explained(file, place):
+                entry = kind.model_validate(fields)
+                if entry.extends and f"{section}.{entry.extends.lower()}" in self.faults:
+                    raise SdfastError(f"{name} extends {entry.extends}, which is faulty")
+                entry = _extended(known, name, entry, file.parent)
+                if isinstance(entry, Recipe) and not entry.base:
+                    raise SdfastError(f"the model {name} needs a base, or a model that it extends")
+                known[name] = entry
+        except SdfastError as error:
+            self.faults[place.lower()] = str(error)
 
 
 def read_catalog(config: str | Path | None = None) -> Catalog:
@@ -120,23 +158,27 @@ def read_catalog(config: str | Path | None = None) -> Catalog:
     catalog = Catalog()
     files = [resource("configs", "models.toml"), resource("configs", "presets.toml")]
     for file in [*files, Path(config).expanduser()] if config else files:
-        try:
-            added = Catalog.model_validate(_parse_toml(read_text(file)))
-            _add(catalog.presets, added.presets, Preset(), file.parent)
-            _add(catalog.models, added.models, Recipe(), file.parent)
-            for name, recipe in catalog.models.items():
-                if not recipe.base:
-                    raise SdfastError(f"the model {name} needs a base, or a model that it extends")
-        except ValidationError as error:
-            fault = error.errors()[0]
-            reason = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"]
-            place = ".".join(map(str, fault["loc"]))
-            raise SdfastError(f"{file}: {place}: {reason.removeprefix('Value error, ')}") from None
-        except OSError as error:
-            raise SdfastError(f"cannot read {file}: {error.strerror}") from None
-        except (ValueError, SdfastError) as error:
-            raise SdfastError(f"{file}: {error}") from None
+        with _explained(file):
+            added = _File.model_validate(_parse_toml(read_text(file)))
+        for section in ("presets", "models"):
+            for name, fields in getattr(added, section).items():
+                catalog._take(section, name, fields, file)
     return catalog
+
+
+@contextmanager
+def _explained(file: Path, *within: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        fault = error.errors()[0]
+        reason = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"]
+        place = ".".join([*within, *map(str, fault["loc"])])
+        raise SdfastError(f"{file}: {place}: {reason.removeprefix('Value error, ')}") from None
+    except OSError as error:
+        raise SdfastError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, SdfastError) as error:
+        raise SdfastError(f"{file}: {error}") from None
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
@@ -150,12 +192,11 @@ def _parse_toml(text: str) -> dict[str, Any]:
         raise SdfastError(": ".join([str(error), *causes[:1]])) from None
 
 
-def _add(known: dict[str, Entry], added: dict[str, Entry], blank: Entry, folder: Path) -> None:
-    for name, entry in added.items():
-        parent = _find(known, entry.extends) if entry.extends else blank
-        if parent is None:
-            raise SdfastError(f"{name} extends {entry.extends!r}, which is not defined before it")
-        known[name] = parent.then(_anchor(entry, folder))
+def _extended(known: dict[str, Entry], name: str, entry: Entry, folder: Path) -> Entry:
+    parent = _find(known, entry.extends) if entry.extends else type(entry)()
+    if parent is None:
+        raise SdfastError(f"{name} extends {entry.extends!r}, which is not defined before it")
+    return parent.then(_anchor(entry, folder))
 
 
 def _find(entries: dict[str, Entry], name: str) -> Entry | None:
@@ -176,6 +217,7 @@ def _anchor(entry: Entry, folder: Path) -> Entry:
     if entry.sdxl:
         changes["sdxl"] = _anchor(entry.sdxl, folder)
     if isinstance(entry, Recipe):
-        changes["presets"] = {}
-        _add(changes["presets"], entry.presets, Preset(), folder)
+        presets = changes["presets"] = {}
+        for name, preset in entry.presets.items():
+            presets[name] = _extended(presets, name, preset, folder)
     return entry.model_copy(update=changes | {"loras": tuple(map(anchor, entry.loras))})

@@ -52,6 +52,10 @@ class Model:
         return family_of(self.pipe)
 
     @property
+    def device(self) -> torch.device:
+        return self.pipe.device
+
+    @property
     def weight_bytes(self) -> int:
         networks = [part for part in self.pipe.components.values() if isinstance(part, torch.nn.Module)]
         return sum(weight.nbytes for network in networks for weight in network.parameters())

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sdfast.web import limits
-from sdfast.web.environment import variable
+from sdfast.server import limits
+
+_VARIABLE = "GRADIO_TEMP_DIR"
 
 
 class Cache:
@@ -17,7 +18,7 @@ class Cache:
         self._lock = threading.Lock()
 
     def holds(self, path: Path) -> bool:
-        return Path(os.path.normpath(path)).is_relative_to(self.folder)
+        return Path(os.path.normpath(path)).is_relative_to(self.folder) and os.path.isfile(path)
 
     def store(self, name: str, content: bytes) -> Path:
         with self._lock:
@@ -40,7 +41,13 @@ class Cache:
 
 @contextmanager
 def private_cache() -> Iterator[Cache]:
+    """Gradio takes its folder only from the environment."""
     with tempfile.TemporaryDirectory(prefix="sdfast-") as folder:
-        cache = Cache(Path(folder).resolve())
-        with variable("GRADIO_TEMP_DIR", str(cache.folder)):
+        cache, previous = Cache(Path(folder).resolve()), os.environ.get(_VARIABLE)
+        os.environ[_VARIABLE] = str(cache.folder)
+        try:
             yield cache
+        finally:
+            del os.environ[_VARIABLE]
+            if previous is not None:
+                os.environ[_VARIABLE] = previous

@@ -10,19 +10,18 @@ from sdfast.bench.report import FAST, KERNELS, STOCK, Report
 from sdfast.engine import Engine
 from sdfast.errors import SdfastError
 from sdfast.inputs.request import Request
-from sdfast.web.pictures import png_url, within_limits
-from sdfast.web.worker import Task
+from sdfast.server.jobs import Job
+from sdfast.server.pictures import png_url
 
 _GAIN = 16  # rounding differences would look like none at all
 _SIDES = {STOCK: "stock", KERNELS: "accelerated", FAST: "fast precision"}
 
 
-def measure(engine: Engine, request: Request, runs: int, task: Task) -> Report:
-    request = within_limits(request, engine)
+def measure(engine: Engine, request: Request, runs: int, job: Job) -> Report:
     sides = 2 + (request.precision == "fast")
 
     def progress(side: str, done: int, total: int) -> None:
-        task.report(f"Timing {_SIDES[side]}", list(_SIDES).index(side) * total + done, sides * total)
+        job.report(f"Timing {_SIDES[side]}", list(_SIDES).index(side) * total + done, sides * total)
 
     report = compare_engine(engine, request, runs, progress)
     for measurement in report.comparisons[0].measurements:

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from sdfast.inputs.request import FILE_FIELDS, MAX_PROMPT_LENGTH, Request, format_size, limits
-
-SETTINGS = [name for name in Request.model_fields if name not in FILE_FIELDS]
+from sdfast.inputs.request import MAX_PROMPT_LENGTH, Request, format_size, limits
+from sdfast.server.orders import SETTINGS
 
 _IN_VIEW = ["denoise", "strength", "steps", "guidance", "count", "size", "seed"]  # the rest is folded away
 _PLACES = dict.fromkeys(_IN_VIEW, "basic") | {"prompt": "prompt", "reference_strength": "reference"}

@@ -16,9 +16,9 @@ from sdfast.inputs.pictures.guides import read_reference
 from sdfast.inputs.pictures.images import open_image, read_colours
 from sdfast.inputs.request import MAX_EXACT_INTEGER, MAX_SIDE, Request, format_size
 from sdfast.inputs.sketches.scribble import control_map, output_size
+from sdfast.server.menu import Menu
+from sdfast.server.pictures import data_url, encode, png_url
 from sdfast.web.controls import values_of
-from sdfast.web.menu import Menu
-from sdfast.web.pictures import data_url, encode, png_url
 
 _CANVAS_SIDE = 512
 _REFERENCE_SIDE = 336  # an image encoder reads 224

@@ -1,9 +1,8 @@
-import dataclasses
 import shutil
-import threading
 from importlib.util import find_spec
 
 import pytest
+from serving import Spy
 
 collect_ignore_glob = [] if find_spec("gradio") else ["*"]
 
@@ -17,103 +16,6 @@ CHROMIUM_FLAGS = [
     *("--disable-background-networking", "--disable-component-update"),
     f"--disable-features={','.join(UNUSED.split())}",
 ]
-
-
-class Spy:
-    """Records what the engines are asked and what they answer, and can hold a picture in mid-run."""
-
-    def __init__(self):
-        self.engine = None  # the one that was asked last
-        self.gate = threading.Event()
-        self.reset()
-
-    def reset(self):
-        self.started, self.finished, self.cancelled = [], [], []
-        self.prepared = []  # for each request: the thread that prepared it, and the LoRAs in place by then
-        self.timings = None  # to report in place of the real ones
-        self.patient = False  # whether a held picture waits for the gate even to be cancelled
-        self.gate.set()
-
-    def watch(self, engine):
-        from sdfast import Cancelled
-
-        prepare, run = engine.prepare, engine.run
-
-        def noted(request):
-            self.prepared.append((threading.current_thread().name, engine.model.loras))
-            return prepare(request)
-
-        def watched(jobs, kernels=True, progress=None):
-            def held(done, total):
-                progress(done, total)
-                while not self.gate.wait(0.01):
-                    if not self.patient:
-                        progress(done, total)
-
-            self.engine, request = engine, jobs[0].request
-            self.started.append((request, kernels))
-            try:
-                (result,) = run(jobs, kernels, progress and held)
-            except Cancelled:
-                self.cancelled.append(request)
-                raise
-            # Too slow for two frames in flight on any machine, so that the last to finish is the last sent.
-            timings = self.timings or result.timings | {"inputs": 51.0}
-            self.finished.append(dataclasses.replace(result, timings=timings))
-            return self.finished[-1:]
-
-        engine.prepare, engine.run = noted, watched
-        return engine
-
-
-@pytest.fixture(scope="session")
-def web_config(tmp_path_factory):
-    """mini under another name too, and an sd15 that cannot be had."""
-    path = tmp_path_factory.mktemp("web") / "models.toml"
-    path.write_text(f"""
-        [models.sd15]
-        base = '{path.parent / "absent"}'
-        [models.other]
-        extends = "mini"
-        image_encoder = "random:tiny"
-        hint = "It knows <b>red</b> and blue."
-        defaults = {{ size = 64, steps = 2, guidance = 1.0 }}
-        [presets.rough]
-        defaults = {{ steps = 1, sampler = "euler" }}
-    """)
-    return path
-
-
-@pytest.fixture(scope="session")
-def model_folder(tmp_path_factory):
-    """A ComfyUI folder with mini as a checkpoint, two LoRAs that fit it, and one that does not."""
-    import torch
-    from safetensors import safe_open
-    from safetensors.torch import save_file
-
-    from sdfast.resources import resource
-
-    root, generator = tmp_path_factory.mktemp("comfyui"), torch.Generator().manual_seed(0)
-    for folder in ("diffusers/mine", "loras/styles"):
-        (root / folder).mkdir(parents=True)
-    (root / "diffusers/mine/dream").symlink_to(mini := resource("assets", "mini"))
-    with safe_open(next((mini / "unet").glob("*.safetensors")), "pt") as weights:
-        key = next(key for key in weights.keys() if key.endswith("attn2.to_v.weight"))  # noqa: SIM118
-        rows, columns = weights.get_slice(key).get_shape()
-    layer = "lora_unet_" + key.removesuffix(".weight").replace(".", "_")
-    for name, extra in (("styles/ink, <b>wet", 0), ("paper", 0), ("xl", 8)):
-        down, up = (torch.randn(shape, generator=generator) for shape in ((2, columns + extra), (rows, 2)))
-        tensors = {f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up}
-        save_file(tensors, root / f"loras/{name}.safetensors")
-    return root
-
-
-@pytest.fixture(scope="session")
-def make_model_cache(web_config):
-    from sdfast.cli.commands.ui import model_cache_for
-    from sdfast.cli.options import ModelFlags
-
-    return lambda **flags: model_cache_for(ModelFlags(**{"config": web_config, "device": "cpu"} | flags))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -141,14 +43,14 @@ def _bare_page():
 @pytest.fixture(scope="session")
 def served(make_model_cache, model_folder):
     """A server that was started with no model named, and the spy on its engines."""
-    from sdfast.web.access import Access
+    from sdfast.server.access import Access
     from sdfast.web.server import serve
 
     model_cache, spy = make_model_cache(models=model_folder), Spy()
     load = model_cache.load
     model_cache.load = lambda choice: spy.watch(load(choice))
     with serve(model_cache, Access()) as server:
-        server.opening.result()
+        server.wait_until_ready()
         yield server.url, spy
 
 

@@ -1,7 +1,5 @@
 """Live frames and Generate, in Chromium."""
 
-import json
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -24,7 +22,7 @@ from visitor import (
     until,
 )
 
-from sdfast.web.pictures import png_url
+from sdfast.server.pictures import encode, png_url
 
 
 def test_the_object_appears_where_it_is_drawn_before_the_pen_lifts(page, spy):
@@ -83,22 +81,44 @@ def test_the_picture_follows_the_pen_and_the_newest_drawing_wins(page, spy, tmp_
 def frames(page):
     """The requests for pictures, which wait for the test to answer them."""
     quick(page, live=True)
-    held = []
-    page.route("**/studio/render", lambda route: held.append(route))
-    yield held
-    page.uncheck("#live")  # or those without an answer would go on to the server, and into the next test
-    page.unroute_all(behavior="ignoreErrors")
+    page.evaluate("""() => {
+        window.held = [];
+        WebSocket.prototype.send = function (text) {
+            const request = JSON.parse(text);
+            if (request.id) held.push({ socket: this, request });
+        };
+    }""")
+    yield Held(page)
+    page.uncheck("#live")
+
+
+class Held:
+    def __init__(self, page):
+        self.page = page
+
+    def __len__(self):
+        return self.page.evaluate("held.length")
 
 
 def answer(frames, index, milliseconds=1, statuses=0):
     """With a picture whose seed is the frame's number."""
-    picture = png_url(Image.new("L", (8, 8), index))
+    picture = Image.new("L", (8, 8), index)
     details = {"seed": index, "size": [8, 8], "steps": 2, "milliseconds": milliseconds}
-    events = [{"status": {"doing": "Next in line"}}] * statuses
-    events.append({"preview": picture, "details": details | {"timings": {}, "notices": []}})
-    if not frames[index].request.post_data_json["draft"]:
-        events.append({"pngs": [picture], "control": picture})
-    frames[index].fulfill(body="".join(json.dumps(event) + "\n" for event in events))
+    frame = {"type": "frame", "count": 1, "timings": {}, "notices": []} | details
+    draft = not frames.page.evaluate(f"held[{index}].request.preview")
+    messages = [{"type": "status", "doing": "Next in line"}] * statuses
+    messages += [frame | {"format": "jpeg", "last": draft}, list(encode(picture, "JPEG"))]
+    if not draft:
+        last = frame | {"format": "png", "last": True, "control_map": png_url(picture)}
+        messages += [last, list(encode(picture, "PNG"))]
+    frames.page.evaluate(
+        """([index, messages]) => {
+            const { socket, request: { id } } = held[index];
+            const wire = (each) => each.type ? JSON.stringify({ ...each, id }) : new Uint8Array(each).buffer;
+            for (const each of messages) socket.dispatchEvent(new MessageEvent("message", { data: wire(each) }));
+        }""",
+        [index, messages],
+    )
 
 
 def move_until_sent(page, frames, count):
@@ -253,7 +273,13 @@ def test_cancel_stops_the_engine_and_errors_keep_the_drawing(page, spy):
     page.select_option("#model", "sd15")
     expect(page.get_by_role("alert")).to_contain_text("Cannot open sd15: there is no such file")
     expect(page.locator("#model")).to_have_value("mini")
-    page.route("**/studio/render", lambda route: route.abort(), times=1)
+    page.evaluate("""() => {
+        const { send } = WebSocket.prototype;
+        WebSocket.prototype.send = function () {
+            WebSocket.prototype.send = send;
+            this.close();
+        };
+    }""")
     page.check("#live")
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
 

@@ -15,6 +15,11 @@ from gradio_client import Client, handle_file
 from huggingface_hub import constants
 from mock_hub import BASE, Stall
 from PIL import Image
+from sdfast.web.jobs import Job
+from sdfast.web.loader import Loader
+from sdfast.web.messages import error_event, why_not_loaded
+from sdfast.web.model_cache import ModelChoice
+from sdfast.web.worker import Worker
 from test_server import TEAPOT, render, sketch, until
 
 from sdfast import Request, SdfastError
@@ -24,15 +29,10 @@ from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.models.parts.assembly import Assembly
 from sdfast.models.parts.extras import Extras
 from sdfast.models.sources.waits import report, waiting
+from sdfast.server.access import Access
 from sdfast.web import loader as loading
 from sdfast.web import model_cache as caching
-from sdfast.web.access import Access
-from sdfast.web.jobs import Job
-from sdfast.web.loader import Loader
-from sdfast.web.messages import error_event, why_not_loaded
-from sdfast.web.model_cache import ModelChoice
 from sdfast.web.server import serve
-from sdfast.web.worker import Worker
 
 SMALL = Request(scribble=Image.new("L", (32, 32)), size=32, steps=1)
 
@@ -63,7 +63,7 @@ def test_a_download_is_shown_shared_and_cancelled_and_holds_up_nobody_else(
     downloading = "Downloading stable-diffusion-v1-5/unet"
     with Stall(hub, "unet/diffusion") as stall, ExitStack() as visitors:
         with serve(model_cache, Access()) as server:
-            server.opening.result()
+            server.wait_until_ready()
             with waiting_for(server.url, "render", downloading, model="sd15", sketch=sketch()):
                 with waiting_for(server.url, "open", downloading, model="sd15"):
                     assert stall.reached.wait(30)

@@ -23,7 +23,7 @@ from visitor import (
     visit,
 )
 
-from sdfast.web.access import Access
+from sdfast.server.access import Access
 from sdfast.web.server import serve
 
 

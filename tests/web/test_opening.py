@@ -23,7 +23,7 @@ from visitor import (
 )
 
 from sdfast.inputs.request import limits
-from sdfast.web.access import Access
+from sdfast.server.access import Access
 from sdfast.web.controls import SETTINGS
 from sdfast.web.server import serve
 from tools.mini.subjects import COLOURS, MATERIALS

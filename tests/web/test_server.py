@@ -20,6 +20,7 @@ from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngInfo
+from sdfast.web.worker import Task, Worker
 from typer.testing import CliRunner
 
 from sdfast import SdfastError
@@ -27,12 +28,11 @@ from sdfast.cli.main import app
 from sdfast.inputs.parameters.png import read_parameters
 from sdfast.inputs.request import PICTURES, Request
 from sdfast.resources import resource
+from sdfast.server.access import Access
+from sdfast.server.menu import Lora
+from sdfast.server.pictures import Generation, encode, png_url
 from sdfast.web import limits
-from sdfast.web.access import Access
-from sdfast.web.menu import Lora
-from sdfast.web.pictures import Generation, encode, png_url
 from sdfast.web.server import serve
-from sdfast.web.worker import Task, Worker
 
 TEAPOT = resource("assets", "examples", "teapot.png")
 
@@ -108,7 +108,7 @@ def test_the_flags_loras_stay_beside_the_picked_and_new_files_are_listed(make_mo
 @pytest.mark.gpu
 def test_on_a_gpu_clients_share_the_kernels_and_compare_them_with_stock(make_model_cache):
     with serve(make_model_cache(device="cuda"), Access()) as server:
-        server.opening.result()
+        server.wait_until_ready()
 
         def picture(i):
             return render(server.url, sketch=sketch(i), settings={"seed": i}, kernels=i % 3 > 0)["pngs"][0]
@@ -468,7 +468,7 @@ def test_it_starts_behind_a_proxy_with_no_exemption_and_leaves_it_to_downloads(m
             monkeypatch.delenv(name)
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         with serve(model_cache, Access()) as server:
-            server.opening.result()
+            server.wait_until_ready()
             assert httpx.get(server.url, trust_env=False).status_code == 200
     assert proxies == [{"http": os.environ["http_proxy"]}]
 

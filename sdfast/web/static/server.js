@@ -1,6 +1,7 @@
-// Calls to the server, whose replies are JSON Lines.
+// Calls to the server. Pictures come over the WebSocket /v1/live, and the other replies are JSON Lines.
 
 import { sleep } from "./dom.js";
+import { LiveSocket } from "./socket.js";
 
 export const address = (path) => new URL(`../${path}`, import.meta.url).href;
 
@@ -8,6 +9,7 @@ export const address = (path) => new URL(`../${path}`, import.meta.url).href;
 export const connection = new EventTarget();
 
 const RETRY_MS = 1000;
+const TOO_LARGE = 1009; // the code with which a WebSocket closes
 const GATEWAY_FAULTS = [502, 503, 504]; // a proxy's words for a server that is away
 
 /** Seeds are read as text: they have 64 bits, and JavaScript's numbers 53. */
@@ -17,26 +19,25 @@ export const fetchSetup = async () => parse(await (await fetch(address("setup"))
 
 /** Yields the reply's results, passes its statuses to `onStatus`, and throws its error. */
 export async function* call(route, body, { signal, onStatus } = {}) {
-  const options = body instanceof Blob ? { body } : {
-    body: JSON.stringify(body),
-    headers: { "Content-Type": "application/json" },
-  };
+  const order = body instanceof Blob ? body : flatten(body);
+  let waited = false;
+  // To hang up is not enough to end a download, since a reload hangs up too.
+  const giveUp = () => waited && post("cancel", { model: order.model, preset: order.preset }).catch(() => {});
+  signal?.addEventListener("abort", giveUp);
   try {
-    const response = await fetch(address(route), { method: "POST", signal, ...options });
-    if (GATEWAY_FAULTS.includes(response.status)) throw lost();
-    if (!response.ok) throw new Error(await refusal(response));
     let answered = false;
-    for await (const line of lines(response)) {
-      const event = parse(line);
-      if (event.error?.startsWith("the server stopped")) throw lost(event.error);
-      if (event.error) throw Object.assign(new Error(event.error), { fields: event.fields });
+    for await (const event of route === "render" ? render(order, signal) : request(route, order, signal)) {
+      if (event.error) throw failure(event.error);
       answered ||= !event.status;
+      waited = Boolean(event.status);
       if (event.status) onStatus?.(event.status);
       else yield event;
     }
     if (!answered) throw lost();
   } catch (error) {
     throw error instanceof TypeError ? lost() : error;
+  } finally {
+    signal?.removeEventListener("abort", giveUp);
   }
 }
 
@@ -45,6 +46,56 @@ export async function ask(...parameters) {
   let result;
   for await (const event of call(...parameters)) result = event;
   return result;
+}
+
+/** The server's orders have their settings beside their other fields, and `""` for no preset. */
+function flatten({ sketch, settings, ...order }) {
+  const preset = order.model ? (order.preset ?? "") : order.preset;
+  return { ...settings, ...order, preset, scribble: sketch, ink: "dark" };
+}
+
+const post = (route, body, signal) =>
+  fetch(address(route), { method: "POST", signal, body: body instanceof Blob ? body : JSON.stringify(body) });
+
+async function* request(route, body, signal) {
+  const response = await post(route, body, signal);
+  if (!response.ok) throw await refusal(response);
+  for await (const line of lines(response)) yield parse(line);
+}
+
+/** A `preview` with the `details`, and then, unless it is a `draft`, the `pngs` and the `control` map. */
+async function* render({ draft, ...order }, signal) {
+  const whole = draft ? {} : { preview: true, output_format: "png", control_map: true };
+  for await (const { type, id, ...message } of live.send({ ...order, ...whole }, signal)) {
+    const { files, format, last, count, control_map: control, ...details } = message;
+    if (type === "status") yield { status: message };
+    else if (type === "error") yield { error: message.error };
+    else if (type === "closed") throw await whyClosed(message.code);
+    else if (type === "dropped") throw new DOMException("a newer request took its place", "AbortError");
+    else if (format === "jpeg") yield { preview: await dataUrl(files[0], format), details };
+    else yield { pngs: await Promise.all(files.map((file) => dataUrl(file, format))), control };
+  }
+}
+
+const live = new LiveSocket(address("../v1/live").replace(/^http/, "ws"), parse);
+
+function dataUrl(bytes, format) {
+  const reader = new FileReader();
+  reader.readAsDataURL(new Blob([bytes], { type: `image/${format}` }));
+  return new Promise((resolve) => (reader.onload = () => resolve(reader.result)));
+}
+
+/** A browser does not tell a page why its socket was refused, so this asks over HTTP. */
+async function whyClosed(code) {
+  if (code === TOO_LARGE) return new Error("the request is past the server's limit of size");
+  const response = await fetch(address("setup"), { cache: "no-store" });
+  return response.ok ? lost("the server's WebSocket cannot be reached") : refusal(response);
+}
+
+function failure({ code, message, fields }) {
+  if (code === "stopping") return lost(message);
+  if (code === "unauthorized") message = "you are not logged in: log in from another tab, and this drawing stays";
+  return Object.assign(new Error(message), { code, fields: fields.length ? fields : undefined });
 }
 
 let watching = null;
@@ -64,9 +115,10 @@ async function watch() {
 }
 
 async function refusal(response) {
-  const { detail } = await response.json().catch(() => ({}));
-  if (Array.isArray(detail)) return detail.map(({ loc, msg }) => `${loc.at(-1)}: ${msg}`).join("; ");
-  return detail ?? `the server refused this (${response.status} ${response.statusText})`;
+  const { error } = await response.json().catch(() => ({}));
+  if (error?.code) return failure(error);
+  if (GATEWAY_FAULTS.includes(response.status)) return lost();
+  return new Error(`the server refused this (${response.status} ${response.statusText})`);
 }
 
 async function* lines(response) {

@@ -1,7 +1,6 @@
 """The models that are in memory."""
 
 import gc
-import re
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -14,13 +13,11 @@ import torch
 
 from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.engine import Engine
-from sdfast.errors import SdfastError
-from sdfast.web.menu import Menu
-from sdfast.web.messages import why_not_loaded
+from sdfast.errors import OutOfMemory, SdfastError
+from sdfast.server.menu import Menu
 
 BUILT_IN = "mini"
 _ALWAYS_KEPT = 2  # more stay only while memory is plentiful
-_OUT_OF_MEMORY = re.compile("out of memory|fit in the free memory")
 
 Outcome = TypeVar("Outcome")
 
@@ -45,7 +42,7 @@ class ModelCache:
 
     load: Callable[[ModelChoice], Engine]
     menu: Menu
-    first: ModelChoice  # what a page opens on
+    first: ModelChoice  # for an order that names none, and what a page opens on
     fall_back: bool = False  # to the built-in model, if the first cannot be had
     room: int = 4  # the most models in memory
     shares: bool = True  # whether a model's presets share its networks, and so count as one model
@@ -60,15 +57,20 @@ class ModelCache:
         return len(self._loaded)
 
     def choose(self, model: str | None, preset: str | None) -> ModelChoice | None:
-        """A visitor's choice, if the menu has it. None is the first choice."""
+        """A visitor's choice, if the menu has it. None is the first choice, or what will stand in for it."""
         self.menu.check(model, preset)
-        return ModelChoice(model or self.first.model, preset or None) if model or preset else None
+        if not model and preset is None:
+            return None
+        model = model or self.first.model
+        if preset is None and model == self.first.model:
+            return self.first
+        return ModelChoice(model, preset or None)
 
     def stand_in(self, error: SdfastError) -> None:
         """Open on the built-in model, since the first choice failed."""
         cause = str(error).partition(f"--model {BUILT_IN}")[0].rstrip(". ")  # that advice is being taken
         self.banner = (
-            f"{why_not_loaded(self.first, cause)}. To get Stable Diffusion 1.5, put that right "
+            f"{cause}. To get Stable Diffusion 1.5, put that right "
             f"and choose {self.first.model} under Model (3 GB from huggingface.co), "
             "or start sdfast with --model and your own copy."
         )
@@ -99,20 +101,18 @@ class ModelCache:
         while self._others(choice):
             self.drop_oldest(sparing=choice)
 
-    def could_help(self, choice: ModelChoice, error: Exception) -> bool:
-        """Whether the error is a lack of memory, of which other models hold some."""
-        lacks_memory = isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error))
-        return bool(lacks_memory and self._others(choice))
+    def holds_others(self, choice: ModelChoice) -> bool:
+        return bool(self._others(choice))
 
-    def within_memory(self, choice: ModelChoice, work: Callable[..., Outcome], *arguments: object) -> Outcome:
+    def within_memory(self, choice: ModelChoice, work: Callable[[], Outcome]) -> Outcome:
         """If memory runs out, the other models give theirs up, and the work is tried once more."""
         try:
-            return work(*arguments)
-        except (SdfastError, torch.OutOfMemoryError) as error:  # which holds tensors until this block ends
-            if not self.could_help(choice, error):
+            return work()
+        except OutOfMemory:  # which holds tensors until this block ends
+            if not self.holds_others(choice):
                 raise
         self.keep_only(choice)
-        return work(*arguments)
+        return work()
 
     def drop_oldest(self, sparing: ModelChoice | None = None) -> None:
         with WHOLE_DEVICE:
@@ -135,7 +135,7 @@ class ModelCache:
         with self._lock:
             engines = [loaded.engine for presets in self._loaded.values() for loaded in presets.values()]
         largest = max(engine.model.weight_bytes for engine in engines)
-        return _free_bytes(newest.engine.pipe.device) < 2 * largest
+        return _free_bytes(newest.engine.model.device) < 2 * largest
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -4,24 +4,24 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel
-
-from sdfast.errors import SdfastError
 from sdfast.models.lora import split_weight
 from sdfast.models.sources.folder import ModelFolder
 from sdfast.models.sources.locations import label
-from sdfast.web import limits
-from sdfast.web.messages import SettingsError
+from sdfast.server import limits
+from sdfast.server.failures import invalid
+from sdfast.server.orders import Lora, Order
 
 _MOST_SUGGESTED = 10
 _LABELLED_LORA = re.compile(r"(.+?:[-+.\de]+)(?:, |$)")  # a name may hold commas
 
 
-class Lora(BaseModel):
-    name: str
-    strength: float = 1.0
+class Files(NamedTuple):
+    """What an order's names stand for."""
+
+    loras: tuple[str, ...]  # each `FILE:WEIGHT`
+    controlnets: dict[str, str]  # by name
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Menu:
     own_loras: Callable[[str, str | None], Sequence[str]] = lambda model, preset: ()  # which are not picked
     checkpoints: dict[str, Path] = field(default_factory=dict, init=False)
     loras: dict[str, Path] = field(default_factory=dict, init=False)
+    controlnets: dict[str, Path] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self.refresh()
@@ -42,32 +43,47 @@ class Menu:
             taken = {name.lower() for name in self.configured}
             files = self.folder.files("checkpoint")
             self.checkpoints = {name: path for name, path in files.items() if name.lower() not in taken}
-            self.loras = self.folder.files("LoRA")
+            self.loras, self.controlnets = self.folder.files("LoRA"), self.folder.files("ControlNet")
 
     @property
     def models(self) -> list[str]:
         return [*self.configured, *self.checkpoints]
 
+    def paths(self) -> list[Path]:
+        """Of all the folder's files that a load may read."""
+        vaes = self.folder.files("VAE") if self.folder else {}
+        return [
+            path
+            for files in (self.checkpoints, self.loras, self.controlnets, vaes)
+            for path in files.values()
+        ]
+
     def presets_for(self, family: str) -> list[str]:
         return [name for name, only in self.presets.items() if only in (None, family)]
 
     def check(self, model: str | None, preset: str | None) -> None:
-        for kind, name, offered in (("model", model, self.models), ("preset", preset, [*self.presets])):
-            if name and name not in offered:
-                names = ", ".join(offered[:_MOST_SUGGESTED]) + ", ..." * (len(offered) > _MOST_SUGGESTED)
-                raise SdfastError(f"this server has no such {kind}: choose from {names}")
+        if model:
+            _require("model", "model", model, self.models)
+        if preset:
+            _require("preset", "preset", preset, list(self.presets))
+
+    def files(self, order: Order) -> Files:
+        controlnets = self.controlnets
+        for control in order.controls:
+            _require("controls", "ControlNet", control.model, list(controlnets))
+        named = {control.model: str(controlnets[control.model]) for control in order.controls}
+        return Files(self.lora_files(order.loras), named)
 
     def lora_files(self, picked: Sequence[Lora]) -> tuple[str, ...]:
         """Each as `FILE:WEIGHT`."""
         if len(picked) > limits.LORAS:
-            raise SettingsError(f"choose at most {limits.LORAS} LoRAs", ["loras"])
+            raise invalid("loras", f"choose at most {limits.LORAS} LoRAs")
         files = self.loras
         for lora in picked:
             if lora.name not in files:
-                raise SettingsError(f"this server has no LoRA {lora.name[:200]!r}: remove it", ["loras"])
-            if not abs(lora.strength) <= limits.LORA_STRENGTH:
-                most = limits.LORA_STRENGTH
-                raise SettingsError(f"a LoRA's strength should be from {-most} to {most}", ["loras"])
+                raise invalid("loras", f"this server has no LoRA {lora.name[:200]!r}: remove it")
+            if abs(lora.strength) > (most := limits.LORA_STRENGTH):
+                raise invalid("loras", f"a LoRA's strength should be from {-most} to {most}")
         return tuple(f"{files[lora.name]}:{lora.strength}" for lora in picked if lora.strength)
 
     def recognise(self, labels: Mapping[str, str]) -> tuple[str | None, list[dict[str, Any]], list[str]]:
@@ -85,6 +101,13 @@ class Menu:
             else:
                 missing.append(name)
         return model, picked, [f"This server has no LoRA {', '.join(missing)}."] if missing else []
+
+
+def _require(field: str, kind: str, name: str, offered: list[str]) -> None:
+    if name not in offered:
+        names = ", ".join(offered[:_MOST_SUGGESTED]) + ", ..." * (len(offered) > _MOST_SUGGESTED)
+        advice = f"choose from {names}" if offered else "it has none"
+        raise invalid(field, f"this server has no such {kind}: {advice}")
 
 
 def _by_label(name: str, listed: Collection[str]) -> str | None:

@@ -1,0 +1,62 @@
+"""What the tests of the server and of the page share."""
+
+import dataclasses
+import threading
+import time
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+class Spy:
+    """Records what the engines are asked and what they answer, and can hold a picture in mid-run."""
+
+    def __init__(self):
+        self.engine = None  # the one that was asked last
+        self.gate = threading.Event()
+        self.reset()
+
+    def reset(self):
+        self.started, self.finished, self.cancelled = [], [], []
+        self.batches = []  # the number of jobs in each
+        self.prepared = []  # for each request: the thread that prepared it, and the LoRAs in place by then
+        self.timings = None  # to report in place of the real ones
+        self.patient = False  # whether a held picture waits for the gate even to be cancelled
+        self.gate.set()
+
+    def watch(self, engine):
+        from sdfast import Cancelled
+
+        prepare, run = engine.prepare, engine.run
+
+        def noted(request):
+            self.prepared.append((threading.current_thread().name, engine.model.loras))
+            return prepare(request)
+
+        def watched(jobs, kernels=True, progress=None):
+            def held(done, total):
+                progress(done, total)
+                while not self.gate.wait(0.01):
+                    if not self.patient:
+                        progress(done, total)
+
+            self.engine, requests = engine, [job.request for job in jobs]
+            self.batches.append(len(jobs))
+            self.started += [(request, kernels) for request in requests]
+            try:
+                results = run(jobs, kernels, progress and held)
+            except Cancelled:
+                self.cancelled += requests
+                raise
+            # Too slow for two frames in flight on any machine, so that the last to finish is the last sent.
+            timings = self.timings or results[0].timings | {"inputs": 51.0}
+            results = [dataclasses.replace(result, timings=timings) for result in results]
+            self.finished += results
+            return results
+
+        engine.prepare, engine.run = noted, watched
+        return engine
