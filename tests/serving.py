@@ -1,8 +1,38 @@
 """What the tests of the server and of the page share."""
 
+import base64
 import dataclasses
+import io
 import threading
 import time
+
+import httpx
+from PIL import Image, ImageDraw
+
+from sdfast.resources import resource
+from sdfast.server.pictures import png_url
+
+TEAPOT = resource("assets", "examples", "teapot.png")
+
+
+def sketch(offset=0, size=(128, 128)):
+    image = Image.new("L", size, "white")
+    ImageDraw.Draw(image).ellipse((10 + 5 * offset, 20, 70 + 5 * offset, 100), outline="black", width=3)
+    return png_url(image)
+
+
+def generations(url, **fields):
+    """The response to a sketch, by default on the quick model."""
+    order = {"scribble": sketch(), "model": "other"} | fields
+    return httpx.post(f"{url}v1/images/generations", json=order, timeout=60)
+
+
+def png(url, **fields):
+    return base64.b64decode(generations(url, **fields).raise_for_status().json()["data"][0]["b64_json"])
+
+
+def opened(content):
+    return Image.open(io.BytesIO(base64.b64decode(content) if isinstance(content, str) else content))
 
 
 def until(condition):

@@ -12,7 +12,7 @@ CONFIG = "version = 1\n[models.mine]\nbase = 'C:\\new\\a.safetensors'\nnotice = 
 def read(tmp_path):
     def read(content):
         (tmp_path / "mine.toml").write_bytes(content)
-        return read_catalog(tmp_path / "mine.toml").models["mine"]
+        return read_catalog(tmp_path / "mine.toml").recipe("mine")
 
     return read
 

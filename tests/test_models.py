@@ -94,7 +94,24 @@ def test_a_request_wins_over_the_preset_and_that_over_the_model(config, scribble
 def test_a_faulty_config_is_named_with_the_cause(tmp_path, text, message):
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(SdfastError, match=f"mine.toml: .*({message})"):
-        read_catalog(tmp_path / "mine.toml")
+        read_catalog(tmp_path / "mine.toml").recipe(*(["mini", "a"] if "presets" in text else ["a"]))
+
+
+def test_a_faulty_entry_costs_only_itself_and_its_heirs(tmp_path):
+    (tmp_path / "mine.toml").write_text("""
+        models.SD15 = { bass = "x" }
+        models.heir = { extends = "sd15" }
+        models.plain = 3
+        models.sound = { extends = "mini", defaults = { steps = 3 } }
+        presets.live = { defaults = { steps = 0 } }
+    """)
+    catalog = read_catalog(tmp_path / "mine.toml")
+    assert list(catalog.faults) == ["presets.live", "models.sd15", "models.heir", "models.plain"]
+    assert catalog.recipe("sound").defaults["steps"] == 3
+    with pytest.raises(SdfastError, match="bass: unknown key"):  # and not the built-in one, in silence
+        catalog.recipe("sd15")
+    with pytest.raises(SdfastError, match="steps should be from 1"):
+        catalog.preset("live")
 
 
 def test_quality_is_the_original_apps_settings():

@@ -5,14 +5,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from sdfast.server.access import Access
-from sdfast.server.failures import STATUSES, Failure
+from sdfast.server.failures import failure_of
 from sdfast.server.guard import Guard, Logins, json_reply, reply_with
 from sdfast.server.images import image_routes
 from sdfast.server.live import LiveSession
 from sdfast.server.schema import ERRORS, complete_schema
 from sdfast.server.service import Service
-
-_CODES = {status: code for code, status in reversed(STATUSES.items())}
 
 
 def create_app(service: Service, access: Access, logins: Logins | None = None) -> fastapi.FastAPI:
@@ -23,7 +21,7 @@ def create_app(service: Service, access: Access, logins: Logins | None = None) -
 
     @app.exception_handler(HTTPException)
     async def refuse(request: fastapi.Request, error: HTTPException) -> fastapi.Response:
-        return reply_with(request, Failure(_CODES.get(error.status_code, "bad_request"), error.detail))
+        return reply_with(request, failure_of(error))
 
     @app.websocket("/v1/live")
     async def live(socket: fastapi.WebSocket) -> None:

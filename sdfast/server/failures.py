@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from starlette.exceptions import HTTPException
+
 from sdfast.errors import Cancelled, KernelError, OutOfMemory, SdfastError
 from sdfast.inputs.request import Request
 from sdfast.server import log
@@ -24,6 +26,7 @@ STATUSES = {  # by code
     "stopping": 503,
     "replica_lost": 503,
 }
+_CODES = {status: code for code, status in reversed(STATUSES.items())}
 _ABSOLUTE_PATH = re.compile(r"""(?:^|[\s'"`(=])(?:~?/\S|[A-Za-z]:[/\\]|\\\\)""")
 
 
@@ -64,10 +67,12 @@ def stopped() -> Failure:
     return Failure("stopping", "the server stopped before this was done")
 
 
-def failure_of(error: Exception) -> Failure:
+def failure_of(error: Exception, fields: Sequence[str] = ()) -> Failure:
     """A new exception, free of a traceback's tensors. An unforeseen error is logged whole."""
     if isinstance(error, Failure):
         return Failure(error.code, error.message, error.fields)
+    if isinstance(error, HTTPException):
+        return Failure(_CODES.get(error.status_code, "bad_request"), error.detail)
     if not isinstance(error, SdfastError):
         log.fault(error)
         kind = type(error).__name__
@@ -80,7 +85,7 @@ def failure_of(error: Exception) -> Failure:
     ):
         if isinstance(error, kind_of_error):
             return Failure(code, message)
-    return Failure("bad_request", message, _fields_in(message))
+    return Failure("bad_request", message, fields or _fields_in(message))
 
 
 def load_failure(name: object, error: Exception) -> Failure:

@@ -13,9 +13,10 @@ from PIL import Image
 from sdfast.engine import Engine
 from sdfast.errors import Cancelled, OutOfMemory, SdfastError, about
 from sdfast.inputs.request import Request
+from sdfast.models.sources.locations import DownloadError
 from sdfast.models.sources.waits import watched_by
 from sdfast.server import limits
-from sdfast.server.failures import Failure, busy, load_failure, stopped
+from sdfast.server.failures import Failure, busy, failure_of, load_failure, stopped
 from sdfast.server.jobs import Job
 from sdfast.server.model_cache import BUILT_IN, Loaded, ModelCache, ModelChoice
 from sdfast.server.worker import Worker
@@ -94,8 +95,13 @@ class Loader:
         model, sources = loaded.engine.model, tuple(control.model for control in request.controls)
 
         def work(load: _Load) -> None:
-            with load.building(), about(*sources):
-                self.models.within_memory(loaded.choice, partial(model.extras.load, model, request))
+            try:
+                with load.building(), about(*sources):
+                    self.models.within_memory(loaded.choice, partial(model.extras.load, model, request))
+            except DownloadError:
+                raise
+            except SdfastError as error:  # they do not suit the model, which is the request's fault
+                raise failure_of(error, ["controls" if sources else "reference"]) from None
 
         if model.extras.lack(model, request):
             key = id(model.extras), request.uses_reference, sources

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sdfast.server.failures import Failure
+from sdfast.server.failures import Failure, failure_of
+from sdfast.server.guard import reply_with
 from sdfast.web.cache import Cache
 
 _RESULT_STREAM = re.compile(r"/gradio_api/(?:queue/data|call/(?:v2/)?generate/(\w+))$")
@@ -78,7 +80,10 @@ class CallGuard:
         if path.endswith("/gradio_api/upload"):
             await asyncio.to_thread(self._cache.trim)
         elif request.method == "POST":
-            receive = _replay(self._mend(path, await request.body()), receive)
+            try:
+                receive = _replay(self._mend(path, await request.body()), receive)
+            except (Failure, HTTPException) as error:  # Gradio would answer 500
+                return await reply_with(request, failure_of(error))(scope, receive, send)
         await self._app(scope, receive, send)
 
     def _mend(self, path: str, body: bytes) -> bytes:

@@ -112,10 +112,10 @@ def answer(frames, index, milliseconds=1, statuses=0):
         last = frame | {"format": "png", "last": True, "control_map": png_url(picture)}
         messages += [last, list(encode(picture, "PNG"))]
     frames.page.evaluate(
-        """([index, messages]) => {
+        """([index, all]) => {
             const { socket, request: { id } } = held[index];
             const wire = (each) => each.type ? JSON.stringify({ ...each, id }) : new Uint8Array(each).buffer;
-            for (const each of messages) socket.dispatchEvent(new MessageEvent("message", { data: wire(each) }));
+            for (const data of all.map(wire)) socket.dispatchEvent(new MessageEvent("message", { data }));
         }""",
         [index, messages],
     )
@@ -271,7 +271,9 @@ def test_cancel_stops_the_engine_and_errors_keep_the_drawing(page, spy):
     fill(page, control_start=0, live_steps=0, enlarge_denoise=5)
     assert [page.input_value(control) for control in ("#live-steps", "#enlarge-denoise")] == ["1", "1"]
     page.select_option("#model", "sd15")
-    expect(page.get_by_role("alert")).to_contain_text("Cannot open sd15: there is no such file")
+    expect(page.get_by_role("alert")).to_contain_text(
+        "Cannot open sd15: cannot load absent: there is no such"
+    )
     expect(page.locator("#model")).to_have_value("mini")
     page.evaluate("""() => {
         const { send } = WebSocket.prototype;
