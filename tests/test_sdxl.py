@@ -1,5 +1,6 @@
 """SDXL against diffusers' own pipelines, at a small width."""
 
+import copy
 import json
 
 import numpy as np
@@ -9,7 +10,7 @@ from diffusers import StableDiffusionXLControlNetImg2ImgPipeline
 from loops import on_diffusers_loop
 from peft import LoraConfig
 
-from sdfast import Engine, Request, accelerate, restore
+from sdfast import Engine, Request, accelerate, restore, status
 from sdfast.adapter.tracker import tracker_of
 from sdfast.bench.check import step_errors
 from sdfast.models.pipeline import make_pipeline
@@ -73,7 +74,7 @@ def test_long_and_weighted_requests_share_a_batch(engine, base):
 def test_weights_reach_both_encoders_and_the_first_chunk_is_pooled(engine, base):
     def encode(prompt):
         prompts = engine.model.read_prompts(base.replace(prompt=prompt, added_prompt=""))
-        return StockStages(engine.pipe).encode_prompts(prompts, None)
+        return StockStages(engine.model.pipe).encode_prompts(prompts, None)
 
     plain, long = encode("a red house"), encode("a (red:1.5) house BREAK a tree")
     assert long.tokens.shape == (2, 154, 96)
@@ -99,7 +100,7 @@ def test_a_union_controlnet_reads_a_scribble_in_a_graph(make_sdxl_pipe, place, b
     engine = Engine(with_union(make_sdxl_pipe(place.device, dtype), 6))
     request, tolerance = base.replace(count=2, strength=0.8), 1 if dtype == torch.float32 else 8
     options = {"control_image": engine.prepare(request).control, "controlnet_conditioning_scale": 0.8}
-    scribbled, depth = (call(engine.pipe, request, control_mode=mode, **options) for mode in (2, 1))
+    scribbled, depth = (call(engine.model.pipe, request, control_mode=mode, **options) for mode in (2, 1))
     fused = engine.generate(request)
     assert not fused.notices
     assert distance(fused.images[:1], scribbled) <= tolerance < distance(depth, scribbled)
@@ -121,7 +122,7 @@ def test_accelerate_covers_the_pipelines_and_a_lora_scale(make_sdxl_pipe, base, 
     options["cross_attention_kwargs"] = {"scale": 0.5}
     expected = call(pipe, base, **options)
     assert distance(call(accelerate(pipe), base, **options), expected) <= 1
-    assert not tracker_of(pipe.unet).accelerator.fallbacks
+    assert not tracker_of(pipe.unet).accelerator.logged
 
 
 def test_doctor_judges_a_union_controlnet_against_float32(make_sdxl_pipe, base):
@@ -154,7 +155,7 @@ def with_an_overflowing_vae(pipe):
 
 def test_an_overflowing_vae_is_rescaled_and_keeps_its_graphs(make_sdxl_pipe, place, base):
     pipe = with_an_overflowing_vae(make_sdxl_pipe(place.device, torch.float16))
-    request, engine = base.replace(size=64, steps=1, guidance=1), Engine(pipe)
+    request, engine = base.replace(size=64, steps=1, guidance=1), Engine(copy.deepcopy(pipe))
     control = engine.prepare(request).control
     pixels = torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(place.device) * 2 - 1
     with torch.no_grad():
@@ -165,7 +166,7 @@ def test_an_overflowing_vae_is_rescaled_and_keeps_its_graphs(make_sdxl_pipe, pla
         expected = call(pipe, request, image=control)
 
     fused = engine.generate(request)
-    decoder = tracker_of(pipe.vae.decoder).network()
+    decoder = tracker_of(accelerate(pipe).vae.decoder).network()
     assert distance(engine.generate(request, kernels=False).images, expected) == 0
     assert distance(fused.images, expected) <= 3
     for loop in (pipe, on_diffusers_loop(pipe)):
@@ -173,7 +174,7 @@ def test_an_overflowing_vae_is_rescaled_and_keeps_its_graphs(make_sdxl_pipe, pla
     with torch.no_grad():
         assert (pipe.vae.encoder(pixels.half()) - exact).abs().max() < 0.02
     assert tracker_of(pipe.vae.decoder).network() is decoder
-    assert not fused.notices and not engine._accelerator.fallbacks
+    assert not fused.notices and not status(pipe).stock
 
     assert (pipe.vae.encoder(pixels.half()) - exact).abs().max() < 0.02  # with gradients, on stock code
     assert json.loads(pipe.vae.to_json_string())["force_upcast"] is True

@@ -103,7 +103,7 @@ class Loader:
             except SdfastError as error:  # they do not suit the model, which is the request's fault
                 raise failure_of(error, ["controls" if sources else "reference"]) from None
 
-        if model.extras.lack(model, request):
+        if model.extras.lack(request):
             key = id(model.extras), request.uses_reference, sources
             with self._joined(
                 key, loaded.choice, "a ControlNet" if sources else "the IP-Adapter", work

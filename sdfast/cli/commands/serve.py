@@ -6,7 +6,7 @@ import typer
 
 from sdfast.cli.options import ModelFlags, shared_flags
 from sdfast.cli.serving import HostFlag, KeysFlag, NoAuthFlag, PortFlag, run_until_stopped
-from sdfast.inputs.request import Precision
+from sdfast.precision import Precision
 from sdfast.server.access import Access
 
 
