@@ -5,15 +5,12 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Protocol
 
 import typer
 
 from sdfast.server import log
 from sdfast.terminal import printable
-
-if TYPE_CHECKING:
-    from sdfast.server.hosting import Server
 
 HostFlag = Annotated[
     str,
@@ -31,19 +28,24 @@ NoAuthFlag = Annotated[
 ]
 
 
+class Server(Protocol):
+    @property
+    def url(self) -> str: ...
+
+    def wait_until_ready(self) -> str: ...
+
+    def wait_for_jobs(self, seconds: float) -> bool: ...
+
+
 def run_until_stopped(
-    serving: AbstractContextManager["Server"], on_start: Callable[[str], object] = lambda url: None
+    serving: AbstractContextManager[Server], on_start: Callable[[str], object] = lambda url: None
 ) -> None:
     server = None
     with _stoppable(), log.to_stderr(), ExitStack() as stack:
         server = stack.enter_context(serving)
         print(f"sdfast is at {server.url}", flush=True)
         on_start(server.url)
-        server.wait_until_ready()
-        models = server.service.models
-        if models.banner:
-            log.note(f"opening on {models.first}. {models.banner}")
-        print(f"{printable(str(models.first))} is ready. Ctrl+C stops the server.", flush=True)
+        print(f"{printable(server.wait_until_ready())} is ready. Ctrl+C stops the server.", flush=True)
         while True:
             time.sleep(3600)
     if server and not server.wait_for_jobs(seconds=2):

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from sdfast.errors import SdfastError
 from sdfast.models.sources.waits import result_of
-from sdfast.server import limits
+from sdfast.server import limits, log
 from sdfast.server.access import Access
 from sdfast.server.app import create_app
 from sdfast.server.model_cache import ModelCache
@@ -26,9 +26,13 @@ class Server(NamedTuple):
     url: str
     service: LocalService
 
-    def wait_until_ready(self) -> None:
-        """The server answers before its first model has loaded. This raises if that fails."""
+    def wait_until_ready(self) -> str:
+        """The server answers before its first model has loaded. This names that model, or raises."""
         result_of(self.service.loader.opening.outcome)
+        models = self.service.models
+        if models.banner:
+            log.note(f"opening on {models.first}. {models.banner}")
+        return str(models.first)
 
     def wait_for_jobs(self, seconds: float) -> bool:
         """Once stopped, give the jobs this long to reach their next report. Returns whether all ended."""
@@ -42,31 +46,40 @@ class Server(NamedTuple):
 def serve(
     models: ModelCache, access: Access, make_app: Callable[[LocalService, Access], ASGIApp] = create_app
 ) -> Iterator[Server]:
-    with listen(access) as listener, closing(LocalService(models)) as service:
-        config = uvicorn.Config(
-            make_app(service, access),
-            log_config=None,
-            access_log=False,
-            lifespan="on",
-            ws_max_size=limits.UPLOAD_MB * 2**20,
-            ws_per_message_deflate=False,  # frames are compressed already, and it would take milliseconds
-            timeout_graceful_shutdown=2,
-        )
-        server = uvicorn.Server(config)
-        url = url_of(access.host, listener.getsockname()[1])
-        thread = threading.Thread(target=server.run, args=([listener],), name="sdfast-http", daemon=True)
-        thread.start()
-        try:
-            while not server.started:
-                if not thread.is_alive():
-                    raise SdfastError("the server could not start")
-                time.sleep(0.01)
-            service.loader.start()
-            yield Server(url, service)
-        finally:
-            service.close()  # first, or uvicorn would wait for the replies that wait for jobs
-            server.should_exit = True
-            thread.join(5)
+    with (
+        listen(access) as listener,
+        closing(LocalService(models)) as service,
+        answering(make_app(service, access), listener, access) as url,
+        closing(service),  # before uvicorn stops, or that would wait for the replies that wait for jobs
+    ):
+        service.loader.start()
+        yield Server(url, service)
+
+
+@contextmanager
+def answering(app: ASGIApp, listener: socket.socket, access: Access) -> Iterator[str]:
+    """Runs uvicorn on a thread, and gives its URL."""
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="on",
+        ws_max_size=limits.UPLOAD_MB * 2**20,
+        ws_per_message_deflate=False,  # frames are compressed already, and it would take milliseconds
+        timeout_graceful_shutdown=2,
+    )
+    server, url = uvicorn.Server(config), url_of(access.host, listener.getsockname()[1])
+    thread = threading.Thread(target=server.run, args=([listener],), name="sdfast-http", daemon=True)
+    thread.start()
+    try:
+        while not server.started:
+            if not thread.is_alive():
+                raise SdfastError("the server could not start")
+            time.sleep(0.01)
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join(5)
 
 
 def listen(access: Access) -> socket.socket:

@@ -16,7 +16,7 @@ from sdfast.server.guard import json_reply, note, visitor_of, while_connected
 from sdfast.server.jobs import Job
 from sdfast.server.orders import Format, Order, Upload
 from sdfast.server.pictures import Frame, data_url
-from sdfast.server.service import Service, first_frame
+from sdfast.server.service import Service, first_frame, require_ready
 from sdfast.server.uploads import transparent_as_mask
 
 _OPENAI_MODELS = re.compile(r"dall-e|(chat)?gpt-image")  # which clients send unless they are told another
@@ -125,8 +125,7 @@ def image_routes(service: Service) -> fastapi.APIRouter:
     async def answer(request: fastapi.Request, kind: type[GenerationRequest]) -> fastapi.Response:
         fields = await read_fields(request)
         order = kind.read(fields)
-        if (state := await service.state()) != "ready":
-            raise Failure(state, f"the server is {state}: try again in a moment")
+        await require_ready(service)
         if _OPENAI_MODELS.match(order.model or "") and order.model not in (await service.offers())["models"]:
             order.model = None
         job = Job(visitor_of(request, order.user))

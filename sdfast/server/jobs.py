@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sdfast.errors import Cancelled
 
 Status = dict[str, Any]  # `doing`, and perhaps `done` and `total`
+STATUS_SECONDS = 0.1  # how often a visitor who waits is told of it
 
 
 class Visitor(NamedTuple):

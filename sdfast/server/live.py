@@ -12,11 +12,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from sdfast.server.failures import Failure, failure_of
 from sdfast.server.forms import parse_json
 from sdfast.server.guard import note, visitor_of
-from sdfast.server.jobs import Job
+from sdfast.server.jobs import STATUS_SECONDS, Job
 from sdfast.server.orders import Format, Order
 from sdfast.server.service import Service
 
-_STATUS_SECONDS = 0.1
 _GONE = (WebSocketDisconnect, OSError, RuntimeError)  # what sending raises once the client has left
 
 
@@ -114,7 +113,7 @@ class LiveSession:
 
     async def _report(self, request: LiveRequest, job: Job) -> None:
         while True:
-            await asyncio.sleep(_STATUS_SECONDS)
+            await asyncio.sleep(STATUS_SECONDS)
             await self._send("status", request.id, job.status)
 
     async def _drop(self, request: LiveRequest) -> None:

@@ -11,10 +11,11 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from sdfast.errors import SdfastError
 from sdfast.server import limits
+from sdfast.server.failures import Failure
 from sdfast.server.generation import Generation
 from sdfast.server.jobs import Job
 from sdfast.server.loader import Loader
-from sdfast.server.metrics import Metrics
+from sdfast.server.metrics import DeviceMetrics, Metrics
 from sdfast.server.model_cache import ModelCache
 from sdfast.server.orders import Format, Order
 from sdfast.server.pictures import Frame, Pictures
@@ -41,6 +42,11 @@ class Service(Protocol):
         """A frame for each of the order's formats. To stop waiting for one is to cancel the job."""
 
 
+async def require_ready(service: Service) -> None:
+    if (state := await service.state()) != "ready":
+        raise Failure(state, f"the server is {state}: try again in a moment")
+
+
 async def first_frame(service: Service, order: Order, job: Job) -> Frame:
     async with aclosing(service.render(order, job)) as frames:
         return await anext(frames)
@@ -48,12 +54,13 @@ async def first_frame(service: Service, order: Order, job: Job) -> Frame:
 
 class LocalService:
     def __init__(self, models: ModelCache) -> None:
-        self.models, self.metrics = models, Metrics()
-        self.worker = Worker(limits.WAITING_JOBS, on_batch=self.metrics.batch_size.observe)
+        self.models, self.metrics, self.device_metrics = models, Metrics(), DeviceMetrics()
+        self.worker = Worker(limits.WAITING_JOBS, on_batch=self.device_metrics.batch_size.observe)
         self.loader = Loader(models, self.worker)
         self._encoders = ThreadPoolExecutor(thread_name_prefix="sdfast-encoder")
         self._closed = False
-        self.metrics.watch(self.worker, models)
+        self.device_metrics.watch(self.worker, models)
+        self.metrics.registry.register(self.device_metrics)
 
     @property
     def threads(self) -> list[threading.Thread]:

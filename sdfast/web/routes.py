@@ -24,7 +24,7 @@ from sdfast.server.failures import failure_of
 from sdfast.server.forms import read_fields
 from sdfast.server.generation import Generation, use_loras
 from sdfast.server.guard import note, visitor_of
-from sdfast.server.jobs import Job
+from sdfast.server.jobs import STATUS_SECONDS, Job
 from sdfast.server.model_cache import BUILT_IN, ModelChoice
 from sdfast.server.orders import Order
 from sdfast.server.service import LocalService
@@ -34,7 +34,6 @@ from sdfast.web.controls import describe_controls, values_of
 from sdfast.web.uploads import read_reference_upload, read_upload
 
 Event = dict[str, Any]
-_STATUS_SECONDS = 0.1
 _BUILT_IN_DENOISE = 0.2  # with more, it gives a shape one colour, however many are painted
 
 
@@ -127,7 +126,7 @@ def _stream(
         try:
             outcome = asyncio.create_task(work(job := Job(visitor_of(request))))
             try:
-                while not (await asyncio.wait([outcome], timeout=_STATUS_SECONDS))[0]:
+                while not (await asyncio.wait([outcome], timeout=STATUS_SECONDS))[0]:
                     yield _line({"status": job.status})
             finally:
                 outcome.cancel()

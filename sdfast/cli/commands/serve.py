@@ -21,6 +21,10 @@ def serve(
     port: PortFlag = None,
     api_key: KeysFlag = None,
     no_auth: NoAuthFlag = False,
+    replicas: Annotated[
+        str | None,
+        typer.Option(metavar="N|auto", help="Run so many copies on Ray Serve; auto is one for each GPU."),
+    ] = None,
     precision: Annotated[
         Precision | None, typer.Option(case_sensitive=False, help="For the requests that name none.")
     ] = None,
@@ -28,9 +32,22 @@ def serve(
 ) -> None:
     """Serve OpenAI's Images API and a live stream, without the page."""
     access = Access.from_flags(host, port, None, no_auth, api_key)
+    options = model.options | {"precision": precision}
+    count = _count(replicas) if replicas else None
 
     from sdfast.server import hosting
+    from sdfast.server.cluster.private import serve_replicas
     from sdfast.server.offer import offer_models
 
-    models = offer_models(model.model, precision=precision, **model.options)
-    run_until_stopped(hosting.serve(models, access))
+    if replicas:
+        run_until_stopped(serve_replicas(model.model, options, count, access))
+    else:
+        run_until_stopped(hosting.serve(offer_models(model.model, **options), access))
+
+
+def _count(replicas: str) -> int | None:
+    if replicas.lower() == "auto":
+        return None
+    if not (replicas.isdecimal() and int(replicas)):
+        raise typer.BadParameter("it should be auto, or a number from 1", param_hint="--replicas")
+    return int(replicas)
