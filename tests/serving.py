@@ -3,16 +3,20 @@
 import base64
 import dataclasses
 import io
+import json
 import threading
 import time
+from contextlib import contextmanager
 
 import httpx
 from PIL import Image, ImageDraw
+from websockets.sync.client import connect
 
 from sdfast.resources import resource
 from sdfast.server.pictures import png_url
 
 TEAPOT = resource("assets", "examples", "teapot.png")
+_HTTP = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def sketch(offset=0, size=(128, 128)):
@@ -24,7 +28,7 @@ def sketch(offset=0, size=(128, 128)):
 def generations(url, **fields):
     """The response to a sketch, by default on the quick model."""
     order = {"scribble": sketch(), "model": "other"} | fields
-    return httpx.post(f"{url}v1/images/generations", json=order, timeout=60)
+    return _HTTP.post(f"{url}v1/images/generations", json=order)
 
 
 def png(url, **fields):
@@ -33,6 +37,45 @@ def png(url, **fields):
 
 def opened(content):
     return Image.open(io.BytesIO(base64.b64decode(content) if isinstance(content, str) else content))
+
+
+class Live:
+    """A client of /v1/live."""
+
+    def __init__(self, socket):
+        self.socket = socket
+
+    def send(self, **fields):
+        self.socket.send(json.dumps({"scribble": sketch(), "model": "other"} | fields))
+
+    def receive(self):
+        message = json.loads(self.socket.recv(30))
+        return message | {"files": [self.socket.recv(30) for _ in range(message.get("count", 0))]}
+
+    def outcome(self):
+        """The next message that is no status."""
+        deadline = time.monotonic() + 60
+        while (message := self.receive())["type"] == "status":
+            assert time.monotonic() < deadline
+        return message
+
+    def wait_for(self, doing):
+        assert any(self.receive()["doing"].startswith(doing) for _ in range(300))  # 30 s
+
+
+@contextmanager
+def live(url, **options):
+    with connect(f"ws{url[4:]}v1/live", proxy=None, max_queue=None, **options) as socket:
+        yield Live(socket)
+
+
+@contextmanager
+def waiting_for(url, doing, **fields):
+    """A visitor who has been shown this status, and hangs up when the block ends."""
+    with live(url) as visitor:
+        visitor.send(**fields)
+        visitor.wait_for(doing)
+        yield visitor
 
 
 def until(condition):

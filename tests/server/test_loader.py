@@ -1,99 +1,121 @@
 """Models being downloaded, loaded and dropped while the server has visitors."""
 
 import asyncio
-import json
-import threading
 import weakref
-from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from threading import Event
 
 import httpx
 import pytest
 import torch
-from gradio_client import Client, handle_file
 from huggingface_hub import constants
 from mock_hub import BASE, Stall
 from PIL import Image
-from sdfast.web.jobs import Job
-from sdfast.web.loader import Loader
-from sdfast.web.messages import error_event, why_not_loaded
-from sdfast.web.model_cache import ModelChoice
-from sdfast.web.worker import Worker
-from test_server import TEAPOT, render, sketch, until
+from serving import generations, live, png, sketch, until, waiting_for
 
 from sdfast import Request, SdfastError
 from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.engine.packs import Packs
+from sdfast.errors import OutOfMemory, about
 from sdfast.models.parts.assembly import Assembly
 from sdfast.models.parts.extras import Extras
+from sdfast.models.sources.locations import DownloadError
 from sdfast.models.sources.waits import report, waiting
+from sdfast.server import loader as loading
+from sdfast.server import model_cache as caching
 from sdfast.server.access import Access
-from sdfast.web import loader as loading
-from sdfast.web import model_cache as caching
-from sdfast.web.server import serve
+from sdfast.server.failures import failure_of
+from sdfast.server.hosting import serve
+from sdfast.server.jobs import Job
+from sdfast.server.loader import Loader
+from sdfast.server.model_cache import ModelChoice
+from sdfast.server.worker import Worker
 
 SMALL = Request(scribble=Image.new("L", (32, 32)), size=32, steps=1)
-
-
-@contextmanager
-def waiting_for(url, route, doing, **order):
-    """A visitor who has been shown this status, and hangs up when the block ends."""
-    with httpx.stream("POST", f"{url}studio/{route}", json=order, timeout=60) as response:
-        events = map(json.loads, response.iter_lines())
-        assert any(event["status"]["doing"].startswith(doing) for event in islice(events, 300))  # 30 s
-        yield events
 
 
 def partial_files():
     return list(Path(constants.HF_HUB_CACHE).rglob("*.incomplete"))
 
 
-def test_a_download_is_shown_shared_and_cancelled_and_holds_up_nobody_else(
+def test_a_download_is_shared_outlives_a_reload_and_holds_up_nobody_else(
     hub, make_model_cache, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(loading, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(loading, "_GIVEN_UP_SECONDS", 0)
     (tmp_path / "models.toml").write_text("""
         models.other = { extends = "mini", defaults = { size = 64, steps = 1 } }
         models.third = { extends = "other" }
     """)
-    model_cache = make_model_cache(model="other", config=tmp_path / "models.toml")
     unet = f"{BASE}/unet/diffusion_pytorch_model.safetensors"
     downloading = "Downloading stable-diffusion-v1-5/unet"
     with Stall(hub, "unet/diffusion") as stall, ExitStack() as visitors:
-        with serve(model_cache, Access()) as server:
-            server.wait_until_ready()
-            with waiting_for(server.url, "render", downloading, model="sd15", sketch=sketch()):
-                with waiting_for(server.url, "open", downloading, model="sd15"):
-                    assert stall.reached.wait(30)
-                assert "pngs" in render(server.url)
-                assert "pngs" in render(server.url, model="third")  # which has yet to be loaded
+        with serve(make_model_cache("other", config=tmp_path / "models.toml"), Access()) as server:
+            url = server.url
+            with waiting_for(url, downloading, model="sd15"), waiting_for(url, downloading, model="sd15"):
+                assert stall.reached.wait(30)
+            assert png(url) and png(url, model="third")  # which has yet to be loaded
+            with waiting_for(url, downloading, model="sd15"):
                 assert partial_files() and hub.downloads.count(unet) == 1
+            server.service.loader.give_up(ModelChoice("sd15"))
             until(lambda: not partial_files())
 
-            events = visitors.enter_context(waiting_for(server.url, "open", downloading, model="sd15"))
-        assert list(events)[-1]["error"] == "the server stopped before this was done"
+            visitor = visitors.enter_context(waiting_for(url, downloading, model="sd15"))
+            server.service.close()
+            assert visitor.outcome()["status"] == 503
 
 
-def test_an_ip_adapter_is_waited_for_beside_the_worker_by_the_api_and_the_page(url, monkeypatch):
+def test_health_tells_alive_from_ready_and_requests_get_503_until_then(make_model_cache):
+    def seen():
+        responses = [httpx.get(url + route) for route in ("health/live", "health")] + [generations(url)]
+        assert ("retry-after" in responses[2].headers) == (responses[2].status_code == 503)
+        return responses[1].json()["state"], [response.status_code for response in responses]
+
+    def slow(choice):
+        with waiting():
+            arrived.wait(30)
+        return load(choice)
+
+    models, arrived = make_model_cache("other"), Event()
+    load, models.load = models.load, slow
+    with serve(models, Access()) as server:
+        url = server.url
+        assert seen() == ("loading", [200, 503, 503])
+        with live(url) as visitor:  # a socket waits instead
+            visitor.send()
+            arrived.set()
+            assert visitor.outcome()["model"] == "other"
+        server.wait_until_ready()
+        assert seen() == ("ready", [200, 200, 200])
+        server.service.close()
+        assert seen() == ("stopping", [200, 503, 503])
+
+
+def test_a_picture_by_the_stand_in_model_says_so(make_model_cache):
+    with serve(make_model_cache(), Access()) as server:
+        assert server.wait_until_ready() == "mini"
+        reply = generations(server.url, model=None, size=32, steps=1).json()
+    assert reply["model"] == "mini" and reply["notices"][0].startswith("sd15 could not be loaded")
+
+
+def test_an_ip_adapter_is_waited_for_beside_the_worker(url, monkeypatch):
     def download(extras, model, request):
         with waiting():
-            begun.set()
             while not arrived.wait(0.01):
                 report("Downloading an encoder")
-        raise SdfastError("the hub is away")
+        raise DownloadError("an/encoder", "the hub is away")
 
-    begun, arrived = threading.Event(), threading.Event()
+    arrived = Event()
     monkeypatch.setattr(Extras, "load", download)
-    with closing(Client(url, verbose=False)) as client, ExitStack() as stack:
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
         stack.callback(arrived.set)
-        call = client.submit(handle_file(TEAPOT), reference=handle_file(TEAPOT), api_name="/generate")
-        assert begun.wait(30)
-        with waiting_for(url, "render", "Downloading an", sketch=sketch(), reference=sketch()) as events:
-            assert "pngs" in render(url, model="mini", settings={"size": 64, "steps": 1})
+        call = pool.submit(generations, url, reference=sketch())
+        with waiting_for(url, "Downloading an", reference=sketch()) as visitor:
+            assert png(url)
             arrived.set()
-            assert list(events)[-1]["error"] == "the hub is away"
-        assert "the hub is away" in str(call.exception(30))
+            assert visitor.outcome()["error"]["message"].endswith("the hub is away")
+        assert call.result().json()["error"]["code"] == "load_failed"
 
 
 @pytest.fixture(scope="module")
@@ -134,13 +156,15 @@ def test_three_models_stay_while_memory_is_plentiful_and_the_two_used_last_other
     assert visit.models.count == 2
 
 
-def test_a_broken_model_evicts_nothing_and_keeps_its_path_to_the_log(visit, web_config, capsys):
+def test_a_broken_model_evicts_nothing_and_keeps_its_path_to_the_log(visit, web_config, caplog):
     visit.models.room = 1
     visit("a")
     with pytest.raises(SdfastError) as refusal:
         visit("sd15")
-    assert str(refusal.value) == "sd15 could not be loaded: there is no such file or folder"
-    assert str(web_config.parent) in capsys.readouterr().err
+    assert (
+        str(refusal.value) == "sd15 could not be loaded: cannot load absent: there is no such file or folder"
+    )
+    assert str(web_config.parent) in caplog.text
     assert visit("a") == ""
 
 
@@ -182,8 +206,8 @@ def test_memory_that_runs_out_at_any_step_of_a_load_is_taken_from_idle_models(
 def test_pictures_are_made_while_a_load_waits_but_not_while_it_changes_pytorch(visit, engine):
     def load(choice):
         torch.set_default_dtype(torch.float16)
-        picture = visit.worker.submit(lambda task: torch.get_default_dtype())
-        seen.append(visit.worker.status(picture)["doing"])
+        picture = visit.worker.submit(Job(), lambda job: torch.get_default_dtype())
+        seen.append(picture.status["doing"])
         torch.set_default_dtype(torch.float32)
         with waiting():
             seen.append(picture.outcome.result(30))
@@ -201,11 +225,28 @@ def test_no_form_of_path_reaches_a_visitor(path):
     for message, shown in {
         f"cannot load {path}: it is damaged": "it is damaged",
         f"[Errno 13] Permission denied: '{path}'": "[Errno 13] Permission denied",
-        f"{path} is a LoRA, not a VAE": "the server's log has the details",
     }.items():
-        assert error_event(SdfastError(message)) == {"error": shown}
-        relative = message.replace(path, "My Models/x")
-        assert why_not_loaded("dream", relative) == f"dream could not be loaded: {shown}"
+        assert str(failure_of(SdfastError(message))) == shown
+
+
+@pytest.mark.parametrize(
+    "path", ["/home/ann/My Models/x.safetensors", "~/a/x.safetensors", "a/x.safetensors"]
+)
+def test_an_error_that_begins_with_its_path_keeps_its_cause(path):
+    with pytest.raises(SdfastError) as raised, about(path):
+        raise SdfastError(f"{path} is a LoRA, not a VAE")
+    assert str(failure_of(raised.value)) == "x.safetensors is a LoRA, not a VAE"
+
+
+def test_a_refused_checkpoint_gives_its_cause_and_no_path(url, model_folder):
+    (checkpoint := model_folder / "diffusers/ink.safetensors").symlink_to(
+        model_folder / "loras/xl.safetensors"
+    )
+    try:
+        message = generations(url, model="ink").json()["error"]["message"]
+    finally:
+        checkpoint.unlink()
+    assert message.startswith("ink could not be loaded: ink.safetensors is a LoRA")
 
 
 def test_gpu_memory_is_freed_only_while_no_graph_can_be_recorded(monkeypatch):
@@ -239,21 +280,21 @@ def test_presets_that_are_asked_for_together_share_one_model(make_model_cache, m
 
 
 def test_a_picture_that_lacks_memory_gets_that_of_the_other_models(visit):
-    def draw(reason, fits_among):
-        def work(task):
+    def draw(error, fits_among):
+        def work():
             tries.append(visit.models.count)
             if visit.models.count > fits_among:
-                raise SdfastError(reason)
+                raise error
 
-        tries, loaded = [], visit.models.get(ModelChoice("b"))
+        tries = []
         with suppress(SdfastError):
-            asyncio.run(Loader(visit.models, visit.worker).run(loaded, Job(), work))
+            visit.models.within_memory(ModelChoice("b"), work)
         return tries
 
     visit(*"abc")
-    assert draw("denoising overflowed", fits_among=0) == [3]
-    assert draw("out of memory at 512x512", fits_among=1) == [3, 1]
-    assert draw("out of memory at 512x512", fits_among=0) == [1]
+    assert draw(SdfastError("denoising overflowed"), fits_among=0) == [3]
+    assert draw(OutOfMemory(), fits_among=1) == [3, 1]
+    assert draw(OutOfMemory(), fits_among=0) == [1]
     assert visit(*"ba") == "a"
 
 

@@ -16,6 +16,7 @@ from sdfast.server import limits, log
 from sdfast.server.access import Access
 from sdfast.server.app import create_app
 from sdfast.server.cluster.front import ClusterService
+from sdfast.server.cluster.loopback import stay_on_loopback
 from sdfast.server.cluster.replica import Replica
 from sdfast.server.offer import offer_models
 
@@ -64,6 +65,7 @@ def bind_replicas(model: str | None, options: dict[str, Any], count: int | None)
 
 class Front:
     def __init__(self, replicas: DeploymentHandle, first: str, no_auth: bool) -> None:
+        stay_on_loopback()
         self._logging = ExitStack()
         self._logging.enter_context(log.to_stderr())
         self._app = create_app(ClusterService(replicas, first), _access(no_auth))

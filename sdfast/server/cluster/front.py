@@ -19,6 +19,7 @@ from sdfast.server.metrics import Metrics
 from sdfast.server.orders import Order
 from sdfast.server.pictures import Frame
 from sdfast.server.service import State, require_ready
+from sdfast.terminal import printable
 
 _FRESH_SECONDS = 0.5  # for how long the count of replicas is believed
 _SCRAPE_SECONDS = 5
@@ -65,7 +66,8 @@ class ClusterService:
                     raise
 
     async def _render(self, order: Order, job: Job, model: str) -> AsyncGenerator[Frame, None]:
-        handle = self._streaming.options(multiplexed_model_id=model[:200]) if model else self._streaming
+        name = printable(model[:200])  # Ray's log may quote it
+        handle = self._streaming.options(multiplexed_model_id=name) if name else self._streaming
         events: Any = handle.render.remote(order, job.visitor)
         left = len(order.formats)
         try:

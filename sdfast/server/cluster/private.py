@@ -6,6 +6,7 @@ Ray reads its environment as it is imported, so this module imports it late.
 import logging
 import os
 import secrets
+import signal
 import site
 import tempfile
 import time
@@ -27,6 +28,7 @@ _APPLICATION = "sdfast"
 
 @contextmanager
 def private_ray() -> Iterator[None]:
+    os.environ.setdefault("PYTHONWARNINGS", "ignore")
     os.environ.update(
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this is what keeps Ray on loopback
         RAY_USAGE_STATS_ENABLED="0",
@@ -46,6 +48,7 @@ def private_ray() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="sdfast-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         os.environ.update(dict.fromkeys(homes, home))
+        on_stop = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(
                 address="local",
@@ -56,6 +59,7 @@ def private_ray() -> Iterator[None]:
             )
         finally:
             os.environ.update(homes)
+            signal.signal(signal.SIGTERM, on_stop)  # Ray's own handler reports it as a crash
         try:
             yield
         finally:
@@ -94,6 +98,7 @@ def serve_replicas(
         from sdfast.server.cluster.application import bind_replicas
         from sdfast.server.cluster.front import ClusterService
 
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         target = serve.RunTarget(bind_replicas(model, options, count), _APPLICATION, route_prefix=None)
         (replicas,) = serve.run_many([target], wait_for_applications_running=False)
@@ -103,3 +108,4 @@ def serve_replicas(
                 yield Cluster(url, str(first))
             finally:
                 service.stopping = True
+                serve.delete(_APPLICATION)  # which lets the jobs under way finish, or ends them with an error

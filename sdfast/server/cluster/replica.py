@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client import Metric
 from ray import serve
 
+from sdfast.server.cluster.loopback import stay_on_loopback
 from sdfast.server.failures import Failure, failure_of
 from sdfast.server.jobs import STATUS_SECONDS, Job, Status, Visitor
 from sdfast.server.model_cache import ModelCache
@@ -20,6 +21,7 @@ from sdfast.server.service import LocalService
 class Replica:
     async def __init__(self, model: str | None, options: dict[str, Any]) -> None:  # type: ignore[misc]
         """Ray sends no request until this has returned, so the first model is loaded here."""
+        stay_on_loopback()
         self._service = LocalService(offer_models(model, **options))
         self._service.loader.start()
         await self._service.loader.opening.result()
