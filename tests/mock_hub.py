@@ -204,6 +204,7 @@ class Hub(ThreadingHTTPServer):
         self.refuses_tokens = False
         self.lost = None  # files whose paths hold this are listed, but refused
         self.stall = None  # a Stall
+        self.portal = None  # the status with which a network's sign-in page answers in the hub's place
 
 
 class Stall:
@@ -226,6 +227,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
+        if hub.portal and path != "/sign-in":
+            return self._answer(hub.portal, b"<html>Sign in</html>", {"Location": "/sign-in"})
+        if path == "/sign-in":
+            return self._answer(200, b"<html>Sign in</html>", {"Content-Type": "text/html"})
         if hub.busy and match:
             hub.busy -= 1
             return self._answer(429, b"", {"Retry-After": hub.retry_after})

@@ -171,7 +171,10 @@ def test_the_safety_checker_says_what_it_withheld(make_pipe, base):
     vars(pipe).update(safety_checker=SecondIsUnsafe(1, 1), feature_extractor=CLIPImageProcessor())
     result = Engine(pipe).generate(base.replace(count=2, steps=1))
     assert [image.getbbox() is None for image in result.images] == [False, True]
-    assert "withheld 1 of 2" in result.notices[0]
+    assert "withheld 1 of 2" in result.notices[0] and result.withheld == (1,)
+    engine = Engine(pipe)
+    safe, unsafe = engine.run([engine.prepare(base.replace(steps=1)) for _ in range(2)])
+    assert (safe.withheld, safe.notices, unsafe.withheld) == ((), [], (0,))
 
 
 def test_result_reports_stages_seed_and_a_blank_sketch(engine):

@@ -123,6 +123,25 @@ def test_a_default_model_that_cannot_be_had_gives_the_cause_and_names_mini(hub, 
         load_model()
 
 
+@pytest.mark.parametrize("status", [200, 302, 511])
+def test_a_captive_portal_is_named_as_the_cause(hub, monkeypatch, status):
+    monkeypatch.setattr(hub, "portal", status)
+    with pytest.raises(SdfastError, match="answered in the hub's place, such as a network's sign-in page"):
+        load_model()
+
+
+def test_offline_a_mistyped_folder_and_a_missing_safety_checker_are_named(hub, monkeypatch):
+    with pytest.raises(SdfastError, match=r"^cannot load modles/dream: there is no such file or folder"):
+        load_model("modles/dream")
+    load_model(device="cpu")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SdfastError, match=r"^there is no folder modles/dream here, .*HF_HUB_OFFLINE"):
+        load_model("modles/dream")
+    for name in ("mini", "sd15"):
+        with pytest.raises(SdfastError, match=r"^the safety checker is not on .*HF_HUB_OFFLINE is set$"):
+            load_model(name, safety_checker=True, device="cpu")
+
+
 def test_no_connection_and_offline_mode_are_causes_too(hub, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from PIL import Image
@@ -23,7 +23,7 @@ from sdfast.models import Model, load_model
 from sdfast.models.devices.choice import choose_device, choose_dtype
 from sdfast.models.pipeline import controlnets
 from sdfast.precision import Precision, checked_precision
-from sdfast.sampling.decode import decode_images
+from sdfast.sampling.decode import decode_images, find_unsafe
 from sdfast.sampling.prepared import PreparedRequest, Wanted, make_batch
 from sdfast.sampling.spec import Progress
 from sdfast.sampling.stages import Stages
@@ -37,6 +37,12 @@ class Result:
     timings: dict[str, float]  # milliseconds by stage: inputs, prompt, denoise, decode
     request: Request  # with every default and the seed filled in, and the precision that it got
     notices: list[str]  # what the user should know, fallbacks to stock code included
+    withheld: tuple[int, ...] = ()  # the images that the safety checker made black, by index
+
+
+class _Rendered(NamedTuple):
+    image: Image.Image
+    withheld: bool = False
 
 
 class Engine:
@@ -115,7 +121,10 @@ class Engine:
     def run(
         self, jobs: Sequence[PreparedRequest], kernels: bool = True, progress: Progress | None = None
     ) -> list[Result]:
-        """Generates jobs of one shape as one batch. Their results share the batch's timings."""
+        """Generates jobs of one shape as one batch. Their results share the batch's timings.
+
+        If both have the kernels and the same LoRAs, `progress` may run other jobs between two steps.
+        """
         if len({job.shape for job in jobs}) != 1:
             raise ValueError("the jobs of a batch must have one shape")
         precision, remarks = granted(jobs[0].request.precision, self.backend if kernels else None)
@@ -180,9 +189,23 @@ class Engine:
             timings["inputs"] = sum(job.milliseconds for job in jobs)
         requests = [job.request.replace(precision=work.precision) if remarks else job.request for job in jobs]
         return [
-            Result(images, job.control, timings, request, list(dict.fromkeys(notices + job.notices)))
-            for job, request, images in zip(jobs, requests, pictures, strict=True)
+            _result(job, request, rendered, timings, notices)
+            for job, request, rendered in zip(jobs, requests, pictures, strict=True)
         ]
+
+
+def _result(
+    job: PreparedRequest,
+    request: Request,
+    rendered: list[_Rendered],
+    timings: dict[str, float],
+    notices: list[str],
+) -> Result:
+    if withheld := tuple(index for index, each in enumerate(rendered) if each.withheld):
+        share = f"{len(withheld)} of {len(rendered)} pictures"
+        notices = [*notices, f"The safety checker withheld {share}; they are black."]
+    images, notices = [each.image for each in rendered], list(dict.fromkeys(notices + job.notices))
+    return Result(images, job.control, timings, request, notices, withheld)
 
 
 def _work(jobs: Sequence[PreparedRequest], precision: Precision, kernels: bool) -> Work:
@@ -193,15 +216,18 @@ def _work(jobs: Sequence[PreparedRequest], precision: Precision, kernels: bool) 
 
 def _render(
     stages: Stages, wanted: Wanted, stopwatch: Stopwatch, progress: Progress | None, notices: list[str]
-) -> list[Image.Image]:
+) -> list[_Rendered]:
     jobs = [job for job, _ in wanted]
     if jobs[0].sampling.first == jobs[0].sampling.steps:
-        return [job.unchanged() for job in jobs]
+        return [_Rendered(job.unchanged()) for job in jobs]
     batch = make_batch(stages, wanted)
     stopwatch.finish("prompt")
     latents = stages.denoise(batch, progress)
     stopwatch.finish("denoise")
     works = decode_images(stages, latents, notices)
-    images = [job.finish(work) for job, work in zip(jobs, works, strict=True)]
+    images = [
+        _Rendered(job.finish(Image.new("RGB", work.size) if unsafe else work), unsafe)
+        for job, work, unsafe in zip(jobs, works, find_unsafe(stages, works), strict=True)
+    ]
     stopwatch.finish("decode")
     return images

@@ -109,7 +109,7 @@ class Catalog(BaseModel):
 
         `family` is the key of the model's, for one whose entry does not give it.
         """
-        self._require_sound("models", model)
+        self.require_sound("models", model)
         recipe = _find(self.models, model)
         if recipe is None:
             if re.fullmatch(r"[\w-]*", model) and not os.path.exists(model):
@@ -122,7 +122,7 @@ class Catalog(BaseModel):
         return recipe.then(chosen.for_family(family or recipe.family).model_copy(update={"sdxl": None}))
 
     def preset(self, name: str) -> Preset:
-        self._require_sound("presets", name)
+        self.require_sound("presets", name)
         if preset := _find(self.presets, name):
             return preset
         raise SdfastError(f"there is no preset {name!r}; there are {', '.join(self.presets)}")
@@ -133,7 +133,7 @@ class Catalog(BaseModel):
         assert recipe
         return recipe
 
-    def _require_sound(self, section: str, name: str) -> None:
+    def require_sound(self, section: str, name: str) -> None:
         if fault := self.faults.get(f"{section}.{name.lower()}"):
             raise SdfastError(fault)
 

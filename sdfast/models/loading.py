@@ -66,12 +66,12 @@ def load_model(
         recipe = catalog.recipe(name, preset, base.family.key).model_copy(update=parts)
         _check_family(catalog.recipe(name), f"the entry of {name}", name, base.family)
         _check_family(recipe, f"the preset {preset}", name, base.family)
-        standard = catalog.recipe(base.family.key)
+        standard = catalog.standard(base.family.key)
         assembly = Assembly(base, recipe, standard, device, dtype, shared.networks_for(recipe))
-        if safety_checker:
-            assembly.add_safety_checker(catalog.recipe(DEFAULT_MODEL))
         # Before the weights, since a mistyped name should not cost a model's download.
         lora_files = [fetch(split_weight(lora)[0]) for lora in (*map(str, loras), *recipe.loras)]
+        if safety_checker:
+            assembly.add_safety_checker(catalog.standard(DEFAULT_MODEL))
         with without_progress_bars():
             pipe = assembly.load()
     except DownloadError as error:
@@ -106,10 +106,12 @@ def _check_family(recipe: Recipe, what: str, name: str, family: Family) -> None:
 
 
 def _with_advice(error: DownloadError, name: str, base: str, catalog: Catalog) -> SdfastError:
-    """Says why a standard model's files were needed, and what runs without them."""
+    """Says why a standard model's files were needed. Another name may be a mistyped folder's."""
     for key in FAMILIES:
-        standard = catalog.recipe(key)
+        standard = catalog.standard(key)
         if error.repository in (standard.base, standard.controlnet, standard.vae):
             borrowing = "" if base == standard.base else f"{name} takes what it lacks from {key}, but sdfast "
             return SdfastError(f"{borrowing}{error}. --model mini needs no download.")
-    return error
+    if "no such file" in error.reason:
+        return SdfastError(f"cannot load {error.repository}: {error.reason}")
+    return SdfastError(f"there is no folder {error.repository} here, and sdfast {error}")

@@ -31,7 +31,7 @@ def decode_images(stages: Stages, latents: Tensor, notices: list[str]) -> list[I
         images = [
             image for part in unscaled.float().split(1) for image in to_images(wide.decode(part).sample)
         ]
-    return _withhold_unsafe(stages, images, notices) if getattr(pipe, "safety_checker", None) else images
+    return images
 
 
 def unscale_latents(pipe: Any, latents: Tensor) -> Tensor:
@@ -68,14 +68,13 @@ def _download(x: Tensor) -> Tensor:
     return x.to("cpu", non_blocking=x.is_cuda)
 
 
-def _withhold_unsafe(stages: Stages, images: list[Image.Image], notices: list[str]) -> list[Image.Image]:
+def find_unsafe(stages: Stages, images: list[Image.Image]) -> list[bool]:
+    """For each image, whether the pipeline's safety checker withholds it."""
+    if not getattr(stages.pipe, "safety_checker", None):
+        return [False] * len(images)
     checker, views = stages.pipe.safety_checker, stages.pipe.feature_extractor(images, return_tensors="pt")
     # Diffusers' offloading moves it by itself. Ours leaves it in host memory.
     with nullcontext() if hasattr(checker, "_hf_hook") else Fetching(stages.device):
         pixels = views.pixel_values.to(stages.device, checker.dtype)
         _, flags = checker(images=torch.zeros(len(images), 1), clip_input=pixels)
-    if any(flags):
-        notices.append(f"The safety checker withheld {sum(flags)} of {len(images)} pictures; they are black.")
-    return [
-        Image.new("RGB", image.size) if flag else image for image, flag in zip(images, flags, strict=True)
-    ]
+    return list(map(bool, flags))

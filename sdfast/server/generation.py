@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, Protocol
 
 from sdfast.engine import Engine, Result
-from sdfast.errors import about
+from sdfast.errors import OutOfMemory, SdfastError, about
 from sdfast.inputs.request import Request
 from sdfast.inputs.sketches.scribble import picture_size
 from sdfast.models.lora import split_weight
 from sdfast.sampling.prepared import PreparedRequest
 from sdfast.server import limits
-from sdfast.server.failures import Failure
+from sdfast.server.failures import Failure, failure_of
 from sdfast.server.menu import Files
 from sdfast.server.orders import Order
 from sdfast.server.pictures import Pictures
@@ -43,7 +43,7 @@ class Generation:
     def read(self) -> Request:
         """The request with its pictures, and its defaults filled in, unless it asks too much."""
         pictures = {name: self.uploads.open(name, content) for name, content in self.order.uploads.items()}
-        with about(*self.uploads.paths):
+        with self.uploads.explained():
             request = self.order.request(pictures, self.files.controlnets)
             request = request.with_defaults(self.engine.model.defaults)
             width, height = picture_size(request)
@@ -69,8 +69,8 @@ class Generation:
 
     @property
     def shape(self) -> Hashable:
-        """Generations of one shape can share a batch."""
-        return self.engine, self.order.kernels, self.files.loras, self.prepared.shape
+        """Generations of one shape can share a batch. The stock pipeline takes one request at a time."""
+        return (self.engine, self.files.loras, self.prepared.shape) if self.order.kernels else self
 
     @property
     def cost(self) -> int:
@@ -80,18 +80,31 @@ class Generation:
 
     def may_interrupt(self, other: "Generation") -> bool:
         """Whether this is far shorter, and leaves the other's networks as it finds them."""
-        return self.cost <= min(other.cost / 2, _SHORT) and (
-            self.engine.model.name != other.engine.model.name
-            or (self.order.kernels and other.order.kernels and self._weights == other._weights)
-        )
+        if self.cost > min(other.cost / 2, _SHORT) or self.engine.model.low_memory:
+            return False
+        if self.engine.card is not other.engine.card:
+            return True
+        return self._packed and other._packed and self._weights == other._weights
+
+    @property
+    def _packed(self) -> bool:
+        """Stock code keeps a picture's state in the pipeline."""
+        packs = self.engine.card.packs.known.values()
+        return self.order.kernels and not any(pack.fallbacks for pack in packs)
 
     @property
     def _weights(self) -> Hashable:
-        return self.engine.model.own_loras, self.files.loras, self.prepared.prompts.loras
+        prepared = self.prepared
+        return (
+            self.engine.model.own_loras,
+            self.files.loras,
+            prepared.prompts.loras,
+            prepared.request.precision,
+        )
 
     def _prepare(self, request: Request) -> None:
         loras = self.engine.model.loras
-        with about(*self.uploads.paths):
+        with self.uploads.explained():
             self.prepared = self.engine.prepare(request)
         self._prepared_with = loras if loras == self.engine.model.loras else None
 
@@ -130,4 +143,10 @@ def use_loras(engine: Engine, loras: tuple[str, ...], report: Report) -> None:
     """Every job starts with this, on the worker, so none gets the LoRAs of the visitor before."""
     if loras != engine.model.loras:
         report("Changing LoRAs")
-        engine.set_loras(loras)
+        try:
+            with about(*(split_weight(lora)[0] for lora in loras)):
+                engine.set_loras(loras)
+        except OutOfMemory:
+            raise
+        except SdfastError as error:
+            raise failure_of(error, ["loras"]) from None

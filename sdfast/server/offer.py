@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sdfast.engine import Engine
-from sdfast.errors import about
+from sdfast.errors import SdfastError, about
 from sdfast.models import ModelFolder, read_catalog
 from sdfast.models.catalog import Catalog
 from sdfast.models.family import FAMILIES
@@ -28,6 +28,8 @@ def offer_models(name: str | None = None, *, fall_back: bool = False, **options:
     folder = ModelFolder(options["models"]) if options.get("models") else None
     source, preset = name or "sd15", options.pop("preset", None)
     first = _listed_name(source, catalog, folder)
+    if name:
+        catalog.require_sound("models", name)
     if preset:
         catalog.preset(preset)
     common = {key: value for key, value in options.items() if key not in _OWN_PARTS}
@@ -45,7 +47,10 @@ def offer_models(name: str | None = None, *, fall_back: bool = False, **options:
     def own_loras(model: str, preset: str | None) -> list[str]:
         """In either family, since only its tensors may tell, and a picture's label is no path to look at."""
         preset, listed = preset if preset in menu.presets else None, model in catalog.models
-        recipes = [catalog.recipe(model if listed else family, preset, family) for family in FAMILIES]
+        try:
+            recipes = [catalog.recipe(model if listed else family, preset, family) for family in FAMILIES]
+        except SdfastError:  # a faulty entry of the config
+            recipes = []
         loras = dict.fromkeys(lora for recipe in recipes for lora in recipe.loras)
         return [*loras, *((options.get("loras") or ()) if model == first else ())]
 

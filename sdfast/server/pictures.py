@@ -49,7 +49,7 @@ class Pictures:
             "backend": self.backend,
             "precision": result.request.precision,
             "batch": self.batch,
-            "withheld": [image.getbbox() is None for image in result.images],
+            "withheld": [index in result.withheld for index in range(len(files))],
             "milliseconds": sum(result.timings.values()),
             "timings": result.timings,
             "server_timings": {stage: 1e3 * each for stage, each in seconds.items()},

@@ -2,18 +2,19 @@
 
 import io
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from sdfast.errors import SdfastError
+from sdfast.errors import SdfastError, about
 from sdfast.inputs.pictures.images import FORMATS, MAX_PIXELS, read_colours
 from sdfast.inputs.pictures.quirks import decode
 from sdfast.inputs.request import MAX_SIDE
-from sdfast.server.failures import Failure
+from sdfast.server.failures import Failure, failure_of
 
 Picture = Path | Image.Image
 
@@ -26,7 +27,7 @@ class Uploads:
     """
 
     def __init__(self) -> None:
-        self.paths: list[Path] = []
+        self._paths: dict[str, Path] = {}
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def open(self, name: str, content: bytes) -> Picture:
@@ -35,13 +36,29 @@ class Uploads:
         self._folder = self._folder or tempfile.TemporaryDirectory(
             prefix="sdfast-", ignore_cleanup_errors=True
         )
-        self.paths.append(path := Path(self._folder.name, f"the {name}"))  # which is how errors will name it
+        path = self._paths[name] = Path(self._folder.name, f"the {name}")  # which is how errors will name it
         path.write_bytes(content)
         return path
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """An error about one of the files names its field, and not its path."""
+        try:
+            with about(*self._paths.values()):
+                yield
+        except SdfastError as error:
+            fields = [_field(name) for name, path in self._paths.items() if str(path) in str(error)]
+            if not fields:
+                raise
+            raise failure_of(error, fields) from None
 
     def close(self) -> None:
         if self._folder:
             self._folder.cleanup()
+
+
+def _field(name: str) -> str:
+    return "controls" if name.startswith("map") else name
 
 
 def _decode_canvas(name: str, content: bytes) -> Image.Image | None:
@@ -52,7 +69,7 @@ def _decode_canvas(name: str, content: bytes) -> Image.Image | None:
             if image.width * image.height <= MAX_PIXELS:
                 is_canvas = image.format in ("PNG", "JPEG") and max(image.size) <= MAX_SIDE
                 return decode(image) if is_canvas else None
-        raise Failure("too_large", too_large, ["controls" if name.startswith("map") else name])
+        raise Failure("too_large", too_large, [_field(name)])
     return None
 
 

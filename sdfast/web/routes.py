@@ -14,9 +14,7 @@ from fastapi.concurrency import iterate_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from sdfast.errors import about
 from sdfast.inputs.request import MAX_SIDE
-from sdfast.models.lora import split_weight
 from sdfast.resources import resource
 from sdfast.server import limits
 from sdfast.server.access import Access
@@ -98,7 +96,7 @@ def page_routes(service: LocalService, reader: Worker, access: Access) -> fastap
         def time_sides(generation: Generation, job: Job) -> Iterable[Event]:
             engine, loras = generation.engine, generation.files.loras
             wanted = generation.read()
-            with about(*generation.uploads.paths, *(split_weight(lora)[0] for lora in loras)):
+            with generation.uploads.explained():
                 use_loras(engine, loras, job.report)
                 if engine.model.device.type == "cuda":  # others' weights would count towards peak memory
                     models.keep_only(choice_of(order) or models.first)

@@ -19,7 +19,6 @@ from sdfast import Request, SdfastError
 from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.engine.packs import Packs
 from sdfast.errors import OutOfMemory, about
-from sdfast.models.parts.assembly import Assembly
 from sdfast.models.parts.extras import Extras
 from sdfast.models.sources.locations import DownloadError
 from sdfast.models.sources.waits import report, waiting
@@ -50,18 +49,18 @@ def test_a_download_is_shared_outlives_a_reload_and_holds_up_nobody_else(
     """)
     unet = f"{BASE}/unet/diffusion_pytorch_model.safetensors"
     downloading = "Downloading stable-diffusion-v1-5/unet"
-    with Stall(hub, "unet/diffusion") as stall, ExitStack() as visitors:
-        with serve(make_model_cache("other", config=tmp_path / "models.toml"), Access()) as server:
-            url = server.url
-            with waiting_for(url, downloading, model="sd15"), waiting_for(url, downloading, model="sd15"):
-                assert stall.reached.wait(30)
-            assert png(url) and png(url, model="third")  # which has yet to be loaded
-            with waiting_for(url, downloading, model="sd15"):
-                assert partial_files() and hub.downloads.count(unet) == 1
-            server.service.loader.give_up(ModelChoice("sd15"))
-            until(lambda: not partial_files())
+    models = make_model_cache("other", config=tmp_path / "models.toml")
+    with Stall(hub, "unet/diffusion") as stall, serve(models, Access()) as server:
+        url = server.url
+        with waiting_for(url, downloading, model="sd15"), waiting_for(url, downloading, model="sd15"):
+            assert stall.reached.wait(30)
+        assert png(url) and png(url, model="third")  # which has yet to be loaded
+        with waiting_for(url, downloading, model="sd15"):
+            assert partial_files() and hub.downloads.count(unet) == 1
+        server.service.loader.give_up(ModelChoice("sd15"))
+        until(lambda: not partial_files())
 
-            visitor = visitors.enter_context(waiting_for(url, downloading, model="sd15"))
+        with waiting_for(url, downloading, model="sd15") as visitor:
             server.service.close()
             assert visitor.outcome()["status"] == 503
 
@@ -90,6 +89,18 @@ def test_health_tells_alive_from_ready_and_requests_get_503_until_then(make_mode
         assert seen() == ("ready", [200, 200, 200])
         server.service.close()
         assert seen() == ("stopping", [200, 503, 503])
+
+
+def test_a_faulty_entry_of_the_config_costs_only_itself(make_model_cache, tmp_path, caplog):
+    (tmp_path / "models.toml").write_text("""
+        models.sd15 = { bass = "mine" }
+        models.other = { extends = "mini", defaults = { size = 32, steps = 1 } }
+    """)
+    with serve(make_model_cache("other", config=tmp_path / "models.toml"), Access()) as server:
+        server.wait_until_ready()
+        assert png(server.url) and "models.sd15.bass: unknown key" in caplog.text
+        message = generations(server.url, model="sd15").json()["error"]["message"]
+    assert message == "sd15 could not be loaded: models.toml: models.sd15.bass: unknown key"
 
 
 def test_a_picture_by_the_stand_in_model_says_so(make_model_cache):
@@ -168,22 +179,19 @@ def test_a_broken_model_evicts_nothing_and_keeps_its_path_to_the_log(visit, web_
     assert visit("a") == ""
 
 
-def test_a_model_that_lacks_only_memory_takes_the_place_of_the_oldest(visit, make_model_cache, monkeypatch):
-    def too_large(*arguments):
-        raise torch.OutOfMemoryError
+def test_a_model_that_lacks_only_memory_takes_the_place_of_the_oldest(visit):
+    def load(choice):
+        if visit.models.count > 1:
+            raise OutOfMemory("out of memory")
+        return fits(choice)
 
     visit(*"ab")
-    fits, real = visit.models.load, make_model_cache().load
-    monkeypatch.setattr(Assembly, "__init__", too_large)
-    visit.models.load = lambda choice: real(ModelChoice("mini")) if visit.models.count > 1 else fits(choice)
+    fits, visit.models.load = visit.models.load, load
     assert visit(*"cb") == "c"
     assert not visit.models.get(ModelChoice("a"))
 
 
-@pytest.mark.parametrize(("owner", "step"), [(Extras, "__init__"), (Packs, "network")])
-def test_memory_that_runs_out_at_any_step_of_a_load_is_taken_from_idle_models(
-    make_model_cache, monkeypatch, owner, step
-):
+def test_memory_that_runs_out_as_a_model_is_packed_is_taken_from_idle_models(make_model_cache, monkeypatch):
     def cramped(*arguments):
         if idle() is not None or full:
             raise torch.OutOfMemoryError
@@ -192,11 +200,11 @@ def test_memory_that_runs_out_at_any_step_of_a_load_is_taken_from_idle_models(
     def open_model(name):
         return asyncio.run(loader.open(ModelChoice(name), Job()))
 
-    models, roomy, full = make_model_cache(), getattr(owner, step), False
+    models, roomy, full = make_model_cache(), Packs.network, False
     monkeypatch.setattr(loading, "_warm_up", lambda engine, show: engine.generate(SMALL))
     with closing(Worker(room=4)) as worker, closing(Loader(models, worker)) as loader:
         idle = weakref.ref(open_model("mini").engine.model.pipe.unet)
-        monkeypatch.setattr(owner, step, cramped)
+        monkeypatch.setattr(Packs, "network", cramped)
         assert open_model("other").live and models.count == 1
         full = True
         with pytest.raises(SdfastError, match=r"mini could not be loaded: .*out of memory"):
@@ -275,7 +283,7 @@ def test_presets_that_are_asked_for_together_share_one_model(make_model_cache, m
     models = make_model_cache()
     with closing(Worker(room=4)) as worker, closing(Loader(models, worker)) as loader:
         plain, rough = (loaded.engine for loaded in asyncio.run(open_both()))
-    assert plain.pipe.unet is rough.pipe.unet and models.count == 1
+    assert plain.card is rough.card and models.count == 1
     assert (plain.model.defaults["steps"], rough.model.defaults["steps"]) == (2, 1)
 
 

@@ -98,10 +98,12 @@ def test_live_frames_pass_a_long_job_and_neither_changes_the_other(place, make_m
         alone = [png(server.url, **order) for order in (long, short)]
         spy.reset()
         spy.gate.clear()
-        with waiting_for(server.url, "Generating", **long) as slow:
-            with waiting_for(server.url, "Next in line", **short, output_format="png") as quick:
-                spy.gate.set()
-                together = [visitor.outcome()["files"][0] for visitor in (slow, quick)]
+        with (
+            waiting_for(server.url, "Generating", **long) as slow,
+            waiting_for(server.url, "Next in line", **short, output_format="png") as quick,
+        ):
+            spy.gate.set()
+            together = [visitor.outcome()["files"][0] for visitor in (slow, quick)]
     assert [result.request.steps for result in spy.finished] == [2, 12]
     assert [distance(*pair) for pair in zip(alone, together, strict=True)] == [0, 0]
 

@@ -15,7 +15,7 @@ from sdfast.models.pipeline import make_pipeline
 from sdfast.models.random.architectures import find_architecture
 from sdfast.models.random.weights import random_parts, random_taesd, random_union
 from sdfast.models.residence import home_of
-from sdfast.models.sources.locations import Repository, locate
+from sdfast.models.sources.locations import DownloadError, Repository, locate
 
 _RANDOM = "random:"
 _ZEROS = "force_zeros_for_empty_prompt"
@@ -98,7 +98,11 @@ class Assembly:
         own = unet and unet.repository.has("safety_checker")
         keeper = unet.repository if unet and own else self._repository(str(lender.base))
         self._to_load["safety_checker"] = NetworkSource("safety_checker", keeper)
-        self._ready["feature_extractor"] = load_feature_extractor(keeper)
+        try:
+            self._ready["feature_extractor"] = load_feature_extractor(keeper)
+            keeper.fetch_weights("safety_checker", half=self._dtype == torch.float16)
+        except DownloadError as error:  # here, so that the model is not blamed for it
+            raise SdfastError(f"the safety checker is not on this machine, and sdfast {error}") from None
 
     def load(self) -> Any:
         lacking = {role: network for role, network in self._to_load.items() if role not in self._loaded}

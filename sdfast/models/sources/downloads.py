@@ -1,6 +1,7 @@
 """Listing a repository on the hub, and downloading its files into Hugging Face's cache."""
 
 import filecmp
+import json
 import re
 import threading
 import time
@@ -22,13 +23,14 @@ _TIMEOUT = 10  # seconds
 _PATIENCE = 300  # seconds for which a busy hub is asked again: its rate limit's window
 _PATIENCE_WITH_A_COPY = 5
 _CLOSING_SECONDS = 1.5
+_PORTAL = "something else answered in the hub's place, such as a network's sign-in page or a proxy"
 _EARLY_SHARD = re.compile(r"-(\d+)-of-(?!\1\.)")
 
 
 class DownloadError(SdfastError):
     def __init__(self, repository: str, reason: str) -> None:
         super().__init__(f"cannot download {repository}: {reason.rstrip('.')}")
-        self.repository = repository
+        self.repository, self.reason = repository, reason.rstrip(".")
 
 
 class Remote:
@@ -118,11 +120,16 @@ class Remote:
             if self._token is False:
                 reason += ", which refused your token: for a private model, run `hf auth login`"
         except errors.HfHubHTTPError as error:
-            reason = f"the hub answered with status {error.response.status_code}"
+            status = error.response.status_code
+            reason = _PORTAL if status == 511 else f"the hub answered with status {status}"
+        except json.JSONDecodeError:
+            reason = _PORTAL
         except errors.OfflineModeIsEnabled:
             reason = "HF_HUB_OFFLINE is set"
         except Exception as error:  # the HTTP client's own types differ between releases of the hub library
             reason = first_line(error.__cause__ or error)
+            if "CERTIFICATE_VERIFY_FAILED" in reason:
+                reason = f"its certificate is not trusted, so perhaps {_PORTAL}"
         else:
             return
         raise DownloadError(self.name, reason)
