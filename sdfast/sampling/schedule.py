@@ -89,7 +89,7 @@ def noise_schedule(scheduler: Any) -> dict[str, Any]:
 
 @cache
 def _defaults(constructor: Any) -> dict[str, Any]:
-    return {name: each.default for name, each in inspect.signature(kind.__init__).parameters.items()}
+    return {name: each.default for name, each in inspect.signature(constructor).parameters.items()}
 
 
 def make_scheduler(config: dict[str, Any], sampling: Sampling) -> Any:

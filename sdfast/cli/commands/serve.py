@@ -1,6 +1,6 @@
 """`sdfast serve`: the API, without the page."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,7 +32,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's Images API and a live stream, without the page."""
     access = Access.from_flags(host, port, None, no_auth, api_key)
-    options = model.options | {"precision": precision}
+    options: dict[str, Any] = model.options | {"precision": precision}
     count = _count(replicas) if replicas else None
 
     from sdfast.server import hosting
