@@ -32,6 +32,7 @@ class Denoiser(Recordable):
         images: ImageEncoder | None = None,
     ) -> None:
         self.unet, self.ops, self._graphs = unet, unet.ops, graphs
+        self._last_run: object = None
         self._networks = (unet, *controlnets.values())
         self.architecture = tuple(network.architecture for network in self._networks)
         self._conditioners: dict[str, Conditioner] = {"text": TimeAndText(unet)}
@@ -49,7 +50,7 @@ class Denoiser(Recordable):
             name: each.prepare(self._graphs, batch, timesteps) for name, each in self._conditioners.items()
         }
         inputs = {name: each for name, each in prepared.items() if each}
-        graph = None
+        graph, run = None, object()
 
         def predict(step: int, latents: Tensor) -> Tensor:
             nonlocal graph
@@ -57,8 +58,10 @@ class Denoiser(Recordable):
                 name: {key: table[step] for key, table in each.by_step.items()}
                 for name, each in inputs.items()
             }
-            if graph:
+            # A job that ran between two steps may have put its own fixed inputs into the same graph.
+            if graph and self._last_run is run:
                 return graph(latents=latents, rows=rows)
+            self._last_run = run
             fixed = {name: each.fixed for name, each in inputs.items()}
             graph = self._graphs.bind(self.predict, latents=latents, fixed=fixed, rows=rows)
             return graph()
