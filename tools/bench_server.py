@@ -113,9 +113,8 @@ def main() -> None:
         engine, device = loaded.engine, loaded.engine.model.device
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         say(f"{name} at size {options.size} on {card}, ready after {time.perf_counter() - began:.0f} s")
-        say(
-            "\n| Path | Frames a second | A frame, median ms | 90th percentile | Mean batch |\n|---|---|---|---|---|"
-        )
+        say("\n| Path | Frames a second | A frame, median ms | 90th percentile | Mean batch |")
+        say("|---|---|---|---|---|")
 
         def engine_ms(batch: int, seconds: float) -> float:
             work = partial(time_engine, engine, batch, seconds, settings)
@@ -126,9 +125,10 @@ def main() -> None:
             trips = [frame["round_trip"] for frame in frames]
             span = max(frame["end"] for frame in frames) - min(frame["began"] for frame in frames)
             batch = len(frames) / sum(1 / frame["batch"] for frame in frames)
+            median, slow = statistics.median(trips), statistics.quantiles(trips, n=10)[-1]
             say(
                 f"| {clients} client{'s' * (clients > 1)} | {len(frames) / span:.1f} | "
-                f"{statistics.median(trips):.1f} | {statistics.quantiles(trips, n=10)[-1]:.1f} | {batch:.1f} |"
+                f"{median:.1f} | {slow:.1f} | {batch:.1f} |"
             )
             return frames
 
@@ -141,9 +141,8 @@ def main() -> None:
         say(f"| The engine, in batches | {1e3 * batch / full:.1f} | {full:.1f} | | {batch} |")
         eight = through_the_socket(8)
 
-    say(
-        f"\nThe server adds {statistics.median(each['round_trip'] for each in one) - alone:.1f} ms for one client."
-    )
+    added = statistics.median(frame["round_trip"] for frame in one) - alone
+    say(f"\nThe server adds {added:.1f} ms for one client.")
     for clients, frames in (("One client", one), ("Eight clients", eight)):
         say(f"{clients}, median ms. Server: {medians(frames, 'server_timings')}.")
         say(f"  The engine, for a whole batch: {medians(frames, 'timings')}.")

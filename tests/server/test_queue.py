@@ -100,7 +100,7 @@ def test_live_frames_pass_a_long_job_and_neither_changes_the_other(place, make_m
         spy.gate.clear()
         with (
             waiting_for(server.url, "Generating", **long) as slow,
-            waiting_for(server.url, "Next in line", **short, output_format="png") as quick,
+            waiting_for(server.url, "Generating", **short, output_format="png") as quick,
         ):
             spy.gate.set()
             together = [visitor.outcome()["files"][0] for visitor in (slow, quick)]
