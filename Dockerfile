@@ -1,4 +1,4 @@
-# The page, `batch` and `attention` in a container. docs/install.md shows how to run each.
+# The page, `serve`, `batch` and `attention` in a container. docs/install.md shows how to run each.
 # Any base with Python 3.11 or later and its venv module will do: PyTorch's wheel brings CUDA with it.
 ARG BASE=docker.io/library/python:3.12-slim
 FROM ${BASE}
@@ -9,7 +9,8 @@ ENV PATH=/opt/sdfast/bin:$PATH
 # PyTorch has a layer of its own, so that a change to sdfast does not download it again.
 RUN python3 -m venv /opt/sdfast && pip install --no-cache-dir "${TORCH}"
 COPY . /opt/source
-RUN pip install --no-cache-dir /opt/source
+ARG EXTRAS
+RUN pip install --no-cache-dir "/opt/source${EXTRAS}"
 
 # Any user may write the volume, so that `--user` can match the owner of the mounted pictures.
 RUN useradd --uid 1000 --home-dir /cache sdfast \
@@ -21,6 +22,10 @@ WORKDIR /data
 USER 1000
 
 EXPOSE 7860
+# The start period is for a model's first download.
+HEALTHCHECK --start-period=30m --timeout=10s CMD ["python", "-c", "import http.client, sys; \
+server = http.client.HTTPConnection('127.0.0.1', 7860); server.request('GET', '/health'); \
+sys.exit(server.getresponse().status != 200)"]
 ENTRYPOINT ["sdfast"]
-# This refuses to start without a login in SDFAST_AUTH.
+# This refuses to start without a login in SDFAST_AUTH, or a key in SDFAST_API_KEY.
 CMD ["ui", "--host", "0.0.0.0", "--port", "7860"]
