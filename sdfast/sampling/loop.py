@@ -33,6 +33,7 @@ class Denoiser(Recordable):
         images: ImageEncoder | None = None,
     ) -> None:
         self.unet, self._graphs = unet, graphs
+        self._last_run: object = None
         self._networks = (unet, *controlnets.values())
         self.ops = next((each.ops for each in self._networks if isinstance(each.ops, Offloading)), unet.ops)
         self.architecture = tuple(network.architecture for network in self._networks)
@@ -51,7 +52,7 @@ class Denoiser(Recordable):
             name: each.prepare(self._graphs, batch, timesteps) for name, each in self._conditioners.items()
         }
         inputs = {name: each for name, each in prepared.items() if each}
-        graph = None
+        graph, run = None, object()
 
         def predict(step: int, latents: Tensor) -> Tensor:
             nonlocal graph
@@ -59,8 +60,10 @@ class Denoiser(Recordable):
                 name: {key: table[step] for key, table in each.by_step.items()}
                 for name, each in inputs.items()
             }
-            if graph:
+            # A job that ran between two steps may have put its own fixed inputs into the same graph.
+            if graph and self._last_run is run:
                 return graph(latents=latents, rows=rows)
+            self._last_run = run
             fixed = {name: each.fixed for name, each in inputs.items()}
             graph = self._graphs.bind(self.predict, latents=latents, fixed=fixed, rows=rows)
             return graph()
