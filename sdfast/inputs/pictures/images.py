@@ -4,6 +4,8 @@ import io
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
@@ -104,12 +106,11 @@ def _identify(file: IO[bytes], name: str) -> Image.Image:
         file.seek(8)
         if file.read(4) not in _HEIF_BRANDS:
             raise
-    try:
-        from pi_heif import HeifImageFile
-    except ImportError:
-        raise SdfastError(f"{name} is a HEIC image, and reading one takes `pip install pi-heif`") from None
     file.seek(0)
-    return HeifImageFile(file)
+    for decoder in ("pillow_heif", "pi_heif"):  # either may be absent: see pyproject.toml
+        if find_spec(decoder):
+            return import_module(decoder).HeifImageFile(file)
+    raise SdfastError(f"{name} is a HEIC image: save it as a JPEG, or run `pip install pillow-heif`")
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
