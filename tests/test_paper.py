@@ -1,5 +1,7 @@
 """Photos and scans of paper give what was drawn on it, and nothing else."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from photos import BALLPOINT, BLUE, GREY, LIGHT_PENCIL, PEN, PENCIL, RED, Sheet, agreement
@@ -46,6 +48,15 @@ def test_ruling_goes_and_a_horizon_and_a_window_on_it_stay(sheet, ruling, ink, c
     assert_read(sheet.mark([sheet.blob(), [(0, 385), (512, 385)], *window], ink, 3), **camera)
 
 
+@pytest.mark.parametrize(("shift", "squared"), [(5, False), (8, False), (7, True)])
+def test_ruling_that_shows_through_from_the_back_goes(sheet, shift, squared):
+    for start, colour, width in ((3, BLUE, 2), (3 + shift, (220, 232, 248), 3)):
+        rows = [[(0, y), (512, y)] for y in range(start, 512, 24)]
+        columns = [[end[::-1] for end in row] for row in rows]
+        sheet.mark(rows + columns * squared, colour, width, counts=False)
+    assert_read(sheet.mark([sheet.blob(), [(0, 385), (512, 380)]], BALLPOINT, 3), tilt=3)
+
+
 def test_a_sheet_full_of_lines_drawn_by_hand_is_not_ruled(sheet):
     heights = np.arange(100, 420, 30) + sheet.random.normal(0, 2.5, 11)
     assert_read(sheet.mark([[(60, y), (450, y + sheet.random.normal(0, 3))] for y in heights], PENCIL, 2))
@@ -68,6 +79,18 @@ def test_crayon_goes_and_the_lines_around_and_on_it_stay(sheet, crayon, pitch):
     face = sheet.blob()
     sheet.colour_in(face, crayon, pitch)
     assert_read(sheet.mark([face, sheet.blob(220, 200, 15), [(210, 280), (256, 300), (300, 280)]], PEN, 4))
+
+
+@pytest.mark.parametrize(("crayon", "radius"), [((240, 140, 50), 14), ((70, 90, 200), 28)])
+def test_solid_marks_on_crayon_stay_whole(sheet, crayon, radius):
+    face, eyes = sheet.blob(radius=140), [[(215, 200)] * 2, [(300, 210)] * 2]
+    assert_read(sheet.colour_in(face, crayon, 5).mark([face], PEN, 4).mark(eyes, PEN, 3 * radius))
+
+
+def test_eyes_on_grainy_crayon():
+    found = strokes(Path(__file__).with_name("cases") / "eyes-on-crayon.jpg")
+    assert found[205:226, 205:226].all() and found[217:238, 285:306].all()
+    assert not found[260:350, 180:340].any()
 
 
 def test_crayon_with_no_outline_is_given_one(sheet):

@@ -32,6 +32,8 @@ _WIDEST_STROKE = 1 / 12  # of the short side; anything wider and not near black 
 _FAINTEST_INK = 16  # of 255, relative to the paper
 _FAINTEST_PENCIL = 22  # beside darker ink; below it lie erased lines and what shows through from the back
 _GRAIN_OF_CRAYON = 64  # how much darker than its usual tone it gets in places
+_WIDEST_MARK = 1 / 4  # that is solid black, on crayon
+_BLACK_MARK = 0.35  # of the light around it
 _STROKE_EDGE = 0.4  # of the ink's full contrast
 _SIDE = 512
 
@@ -56,9 +58,9 @@ def read_paper(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return mask(resize_keeping_lines(~strokes, size) < 128)
 
 
-def without_strokes(pixels: np.ndarray) -> np.ndarray:
+def without_strokes(pixels: np.ndarray, widest: float = _WIDEST_STROKE) -> np.ndarray:
     """Closing fills in whatever is narrow and dark, and keeps the edges of shadows and of the sheet."""
-    reach = max(3, math.ceil(min(pixels.shape[:2]) * _WIDEST_STROKE)) | 1
+    reach = max(3, math.ceil(min(pixels.shape[:2]) * widest)) | 1
     padded = cv2.copyMakeBorder(pixels, *[reach] * 4, cv2.BORDER_REPLICATE)  # a rim of table is not narrow
     return cv2.morphologyEx(padded, cv2.MORPH_CLOSE, square(reach))[reach:-reach, reach:-reach]
 
@@ -109,7 +111,10 @@ def _without_colouring(
 
     # Little paper shows through crayon, so ink is measured against the crayon itself.
     light = grey(pixels)
-    fill = cv2.erode(cv2.medianBlur(light, 31), square(15))
+    # A solid mark would be its own surroundings, so what is near black first takes the tone around it.
+    around = without_strokes(pixels, _WIDEST_MARK)
+    black = brightest_channel(pixels) < _BLACK_MARK * brightest_channel(around)
+    fill = cv2.erode(cv2.medianBlur(np.where(black, grey(around), light), 31), square(15))
     ink = cv2.divide(cv2.subtract(fill, light), fill, scale=255)
     ink[ink <= _GRAIN_OF_CRAYON] = 0
     inked = cv2.dilate(ink, disc(11)) > 0

@@ -5,6 +5,7 @@ sheet whose short side is about 512.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 import cv2
@@ -16,6 +17,7 @@ _STRIP = 16  # short enough that a line is straight and level within one
 _FAINTEST = 6
 _DARKEST = 170
 _FEWEST = 6
+_THROUGH = 0.8  # the most of a line's darkness that shows on the sheet's other side
 _SLOPES = np.linspace(-0.16, 0.16, 81)  # perspective fans the lines out
 _BOWS = (0, -4, 4, -8, 8)  # and a notebook's page curls
 
@@ -28,18 +30,25 @@ class _Line:
     offset: float  # from the image's centre, across the lines
     coverage: float  # the share of the sheet's width over which it shows
 
+    @cached_property
+    def level(self) -> float:
+        return float(self.colours.max(axis=1).mean())
+
 
 def without_ruling(darkness: np.ndarray, sheet: np.ndarray) -> np.ndarray:
     """The same darkness if the paper is plain. Ink that is darker than a line in any channel stays."""
     contrast = brightest_channel(darkness)
     angle = _main_direction(contrast)
     along, across = (_find_lines(darkness, sheet, angle + turn) for turn in (0, 90))
-    rules = [_evenly_spaced(along), _evenly_spaced(across)]
+    rules = [_front_ruling(along), _front_ruling(across)]
     rules = [lines if _is_printed(lines, [*along, *across], contrast) else [] for lines in rules]
     if not any(rules):
         return darkness
     margins = [line for line in (across if rules[0] else along) if _is_margin(line)]
-    layers = [_draw(_completed(lines) if lines else margins, darkness.shape) for lines in rules]
+    layers = [
+        _draw(_both_sides(front, found) if front else margins, darkness.shape)
+        for front, found in zip(rules, (along, across), strict=True)
+    ]
     limit = cv2.addWeighted(cv2.max(*layers), 1.3, cv2.min(*layers), 0.9, 0)  # crossings are darker
     band = brightest_channel(limit) > 0
     ink = brightest_channel(cv2.subtract(darkness, limit)) > 14
@@ -108,6 +117,26 @@ def _find_lines(darkness: np.ndarray, sheet: np.ndarray, angle: float) -> list[_
     return sorted(lines, key=lambda line: line.offset)
 
 
+def _front_ruling(lines: list[_Line]) -> list[_Line]:
+    """The ruling of the sheet's back may show through between these lines, paler and out of step."""
+    levels = sorted(line.level for line in lines)
+    floors = [level for n, level in enumerate(levels) if not n or np.median(levels[:n]) < _THROUGH * level]
+    candidates = (_evenly_spaced([line for line in lines if line.level >= floor]) for floor in floors)
+    return max(candidates, key=len, default=[])
+
+
+def _both_sides(front: list[_Line], found: list[_Line]) -> list[_Line]:
+    """The whole ruling, after that of the back: paler lines that keep the same pitch among themselves."""
+    pitch = float(np.median(np.diff([line.offset for line in front])))
+    palest, taken = _THROUGH * np.median([line.level for line in front]), {line.offset for line in front}
+    pale = [line for line in found if line.level < palest and line.offset not in taken]
+    offsets = np.array([line.offset for line in pale])
+    gaps = abs(offsets[:, None] - offsets) / pitch
+    partners = ((gaps > 0.5) & (gaps < 3.5) & (abs(gaps - gaps.round()) < 0.15)).sum(axis=1)
+    back = [line for line, count in zip(pale, partners, strict=True) if count]
+    return (_completed(back, pitch) if len(back) > 2 else []) + _completed(front, pitch)
+
+
 def _evenly_spaced(lines: list[_Line]) -> list[_Line]:
     """Those that are in step with two others, more exactly than a hand draws. A horizon is not."""
     offsets = np.array([line.offset for line in lines])
@@ -128,9 +157,8 @@ def _evenly_spaced(lines: list[_Line]) -> list[_Line]:
     return [lines[index] for index in sorted(kept)]
 
 
-def _completed(lines: list[_Line]) -> list[_Line]:
+def _completed(lines: list[_Line], pitch: float) -> list[_Line]:
     """With the lines that must be there too: under ink, or too short to be found in a corner."""
-    pitch = np.median(np.diff([line.offset for line in lines]))
     usual = np.median([line.colours.mean(axis=0) for line in lines], axis=0)
     lines = [replace(line, colours=np.minimum(line.colours, 1.4 * usual)) for line in lines]
     missing = []
@@ -147,7 +175,7 @@ def _is_printed(lines: list[_Line], found: list[_Line], contrast: np.ndarray) ->
     """Ruling is thin and pale, and fills the sheet. If it fills only much of it, the drawing is darker."""
     if not lines:
         return False
-    level = np.median([line.colours.max(axis=1).mean() for line in lines])
+    level = np.median([line.level for line in lines])
     extent = (lines[-1].offset - lines[0].offset) / min(contrast.shape)
     if level > _DARKEST or np.median([line.width for line in lines]) > 5 or extent < 0.45:
         return False
