@@ -44,9 +44,17 @@ SAMPLE_REQUEST = Request(
 
 def test_the_format_is_stable_and_describes_one_image_of_a_batch():
     labels = {"Model": "sd15", "LoRAs": "ink:0.5", "ControlNet": "scribble"}
-    assert format_parameters(SAMPLE_REQUEST.replace(seed=41, count=3), (768, 512), labels, 2) == SAMPLE
+    assert (
+        format_parameters(SAMPLE_REQUEST.replace(seed=41, count=3), (768, 512), labels, 2)
+        == SAMPLE[:-1] + "2"
+    )
     fields, recorded = parse_parameters(SAMPLE)
-    assert fields.keys() == Request.model_fields.keys() - {*FILE_FIELDS, "denoise", "reference_strength"}
+    assert fields.keys() == Request.model_fields.keys() - {
+        *FILE_FIELDS,
+        "denoise",
+        "reference_strength",
+        "legacy_pictures",
+    }
     assert dict(Request(scribble="a.png", **fields)) == dict(SAMPLE_REQUEST)
     assert labels.items() <= recorded.items()
 
@@ -56,6 +64,8 @@ def test_any_request_comes_back_exactly_from_a_png(tmp_path):
     pieces = [
         *'a, :"\\\n\r\t\0\u00e9\u732b\u2028\U0001f422',
         ", ",
+        " # ",
+        "{a|b}",
         "\nNegative prompt: ",
         "\nSteps: 3, Seed: 1",
     ]
@@ -87,7 +97,7 @@ def test_automatic1111s_own_text_is_understood():
     assert recorded["Model"] == "dream"
 
 
-@pytest.mark.parametrize(("text", "cause"), [("a cat", "do not end in"), ("Steps: 1, sdfast: 2", "newer")])
+@pytest.mark.parametrize(("text", "cause"), [("a cat", "do not end in"), ("Steps: 1, sdfast: 3", "newer")])
 def test_other_text_is_refused(text, cause):
     with pytest.raises(SdfastError, match=cause):
         parse_parameters(text)

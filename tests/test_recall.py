@@ -3,13 +3,15 @@
 import io
 import json
 import random
+from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngInfo
 
 from sdfast import Request, SdfastError
 from sdfast.inputs.parameters.png import png_info
+from sdfast.inputs.parameters.recall import recall
 from sdfast.web.menu import Menu
 from sdfast.web.uploads import read_upload
 
@@ -82,6 +84,45 @@ def test_settings_in_json(settings):
         assert (left(found), found["model"]) == ("sharpness: 2", "dream")
 
 
+@pytest.mark.parametrize("name", ["a1111.jpg", "a1111.webp", "invokeai.png", "novelai.png"])
+def test_other_formats_and_tools(name):
+    found = recall(Path(__file__).with_name("cases") / f"settings-{name}")
+    expected = {"prompt": "a copper kettle 0", "negative_prompt": "fog", "seed": 54362499, "steps": 7}
+    expected |= {"guidance": 5.5, "sampler": "euler-a", "size": (64, 64), "added_prompt": ""}
+    assert expected.items() <= found.fields.items() and not found.left
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [(b"UNICODE\0", "utf-16-be"), (b"UNICODE\0", "utf-16-le"), (b"UNICODE\0", "utf-16"), (bytes(8), "utf-8")],
+)
+def test_an_exif_comment_in_any_encoding(tmp_path, name, encoding):
+    def save(text):
+        exif = Image.Exif()
+        exif[ExifTags.IFD.Exif] = {ExifTags.Base.UserComment: name + text.encode(encoding)}
+        Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg", exif=exif)
+        return tmp_path / "a.jpg"
+
+    assert recall(save(f"\u732b, {HEAD}{TAIL}\0")).fields["prompt"] == "\u732b, a fox"
+    assert recall(save("Screenshot")) is None
+
+
+def test_invokeai_names_and_counts_in_its_own_way():
+    settings = {"positive_prompt": "a fox++", "scheduler": "dpmpp_2m_sde_k", "clip_skip": 1, "strength": 0.4}
+    found = drop(invokeai_metadata=settings | {"model": {"name": "dream"}, "seamless_x": False, "vae": None})
+    expected = {"sampler": "dpmpp-2m-sde", "schedule": "karras", "clip_skip": 2, "denoise": 0.4}
+    assert expected.items() <= found["settings"].items() and found["model"] == "dream"
+    assert left(found) == "the weights word+ and (word)1.2"
+
+
+def test_novelai_may_hold_its_prompt_apart():
+    comment = {"scale": 6, "sampler": "k_dpmpp_2m", "noise_schedule": "exponential", "sm": True}
+    found = drop(Software="NovelAI", Description="a {fox}", Comment=comment)
+    expected = {"prompt": "a {fox}", "guidance": 6, "sampler": "dpmpp-2m", "schedule": "exponential"}
+    assert expected.items() <= found["settings"].items()
+    assert left(found) == "sm: True; the weights {word} and 1.2::word::"
+
+
 def node(class_type, **inputs):
     return {"class_type": class_type, "inputs": inputs}
 
@@ -112,6 +153,21 @@ def test_comfyui_gives_its_first_pass():
     )
 
 
+def test_a_region_in_comfyui_gives_neither_the_size_nor_the_prompt():
+    nodes = graph() | {
+        "10": node("CLIPTextEncode", clip=["3", 0], text="a moon"),
+        "11": node("ConditioningSetArea", conditioning=["10", 0], width=128, height=64),
+        "12": node("ConditioningCombine", conditioning_1=["11", 0], conditioning_2=["6", 0]),
+        "13": node("RepeatLatentBatch", samples=["7", 0]),
+        "14": node("SetLatentNoiseMask", samples=["13", 0]),
+    }
+    nodes["9"]["inputs"] |= {"positive": ["12", 0], "latent_image": ["14", 0]}
+    found = drop(prompt=nodes)
+    assert found["settings"]["prompt"] == "a fox" and left(found).startswith("size: 512x768;")
+    nodes["7"] = node("VAEEncode")
+    assert "size" not in left(drop(prompt=nodes))
+
+
 def test_any_damage_to_a_graph_or_a_line_leaves_valid_settings():
     draw = random.Random(0)
     for _ in range(60):
@@ -132,7 +188,7 @@ def test_an_image_whose_text_holds_no_settings_is_a_sketch(texts):
 
 def test_a_newer_sdfasts_picture_is_refused():
     with pytest.raises(SdfastError, match="newer sdfast"):
-        drop(parameters=f"{HEAD}{TAIL}, sdfast: 2")
+        drop(parameters=f"{HEAD}{TAIL}, sdfast: 3")
 
 
 def test_photo_ink_traces_another_tools_picture_but_not_one_that_holds_its_scribble():

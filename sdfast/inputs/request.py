@@ -43,10 +43,11 @@ MAX_SEED = 2**64 - 1
 MAX_EXACT_INTEGER = 2**53 - 1  # of a float, and so of JavaScript and most readers of JSON
 MAX_PROMPT_LENGTH = 5000
 MAX_STEPS = 100
+PROMPTS = ("prompt", "added_prompt", "negative_prompt")
 PICTURES = ("scribble", "image", "mask", "reference")  # the fields that hold a path or a PIL image
 FILE_FIELDS = (*PICTURES, "controls")  # all that can name a file
-_SYNONYMS = {  # AUTOMATIC1111's and ComfyUI's names of schedules
-    **dict.fromkeys(("automatic", "uniform", "normal", "ddim-uniform"), "default"),
+_SYNONYMS = {  # other tools' names of schedules
+    **dict.fromkeys(("automatic", "uniform", "normal", "ddim-uniform", "native"), "default"),
     **dict.fromkeys(("sgm-uniform", "simple"), "trailing"),
 }
 
@@ -136,6 +137,10 @@ class Request(BaseModel):
     )
     precision: Precision = Field(
         default="exact", description="Fast trades some of the picture's detail for speed, on cards that gain."
+    )
+    legacy_pictures: bool = Field(
+        default=False,
+        description="Read the image, the mask and the like as earlier releases did, to repeat their work.",
     )
 
     def __init__(self, **fields: Any) -> None:

@@ -14,10 +14,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from sdfast.cli.options import KernelsFlag, ModelFlags, RequestFlags, shared_flags
 from sdfast.errors import SdfastError
 from sdfast.inputs.files.writing import check_writable
+from sdfast.inputs.legacy import pictures_have_changed
+from sdfast.inputs.parameters.origins import Origin
 from sdfast.inputs.parameters.png import png_info, save_png
 from sdfast.inputs.parameters.recall import Recalled, recall
 from sdfast.inputs.pictures.images import read_pixels
-from sdfast.inputs.prompts.weights import parse_weights
+from sdfast.inputs.prompts.syntax import check_prompts
 from sdfast.inputs.request import Request, format_size, overlay
 from sdfast.terminal import printable
 
@@ -44,7 +46,7 @@ def generate(
     settings: RequestFlags,
     earlier: Annotated[
         Path | None,
-        typer.Option("--from", metavar="PNG", help="Reuse a picture's settings and scribble; flags win."),
+        typer.Option("--from", metavar="FILE", help="Reuse a picture's settings and scribble; flags win."),
     ] = None,
     save_control: Annotated[
         Path | None, typer.Option(metavar="PNG", help="Also save the strokes that the model saw.")
@@ -72,10 +74,15 @@ def generate(
     # Loading a model takes long, so whatever can be refused is refused first.
     for picture in request.pictures.values():
         read_pixels(picture)
-    parse_weights(request.full_prompt)
-    parse_weights(request.negative_prompt)
+    check_prompts(request)
     _check_outputs(output, request.count, save_control, request.pictures)
 
+    if "legacy_pictures" not in settings and _needs_legacy_pictures(recalled, request):
+        request = request.replace(legacy_pictures=True)
+        _note(
+            "The earlier picture was made with no regard to colour profiles, erased holes or a mask's greys, "
+            "and so is this one. Give --no-legacy-pictures to have them count."
+        )
     for notice in recalled.notices if recalled.foreign else ():
         _note(notice)
     engine = _recall_model(model, recalled).load()
@@ -122,6 +129,15 @@ def _find_pictures(earlier: Path, recalled: Recalled, flags: Mapping[str, Any]) 
     if missing:
         raise SdfastError(f"{earlier} was made with {'; and with '.join(missing)}")
     return found
+
+
+def _needs_legacy_pictures(recalled: Recalled, request: Request) -> bool:
+    """Whether it is made from an earlier picture's own files, which were read in another way then."""
+    origins = recalled.pictures | {f"map {n}": each["map"] for n, each in enumerate(recalled.controls, 1)}
+    if not recalled.legacy_pictures or origins.keys() != request.pictures.keys() - {"scribble"}:
+        return False
+    same = (each.digest in (None, Origin.of(request.pictures[name]).digest) for name, each in origins.items())
+    return all(same) and pictures_have_changed(request)
 
 
 def _check_outputs(output: Path, count: int, control: Path | None, inputs: Mapping[str, Any]) -> list[Path]:

@@ -1,13 +1,16 @@
 """The settings in the graph that ComfyUI stores as a PNG's `prompt` text."""
 
+from collections import deque
 from pathlib import PureWindowsPath
 from typing import Any
 
 Node = dict[str, Any]  # `class_type`, and `inputs`, each a value or a link: [node's id, its output]
 
-_SETTINGS = ("seed", "noise_seed", "steps", "cfg", "sampler_name", "scheduler", "width", "height")
+_SETTINGS = ("seed", "noise_seed", "steps", "cfg", "sampler_name", "scheduler")
 _VALUES = ("value", "text", "string", "prompt", "seed", "int", "float", "number")  # of a node that holds one
-_CONDITIONINGS = ("conditioning", "conditioning_to", "conditioning_1")
+_CONDITIONINGS = ("conditioning", "conditioning_to", "conditioning_1", "conditioning_2")
+_LATENTS = ("latent_image", "samples", "samples_to", "pixels")  # the inputs that hand on the picture itself
+_REGIONS = ("ConditioningSetArea", "ConditioningSetMask")  # how the names of such nodes begin
 _FILES = ("lora_name", "control_net_name", "vae_name")
 _PLAIN_NODES = {
     *("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced", "KSamplerSelect"),
@@ -32,6 +35,7 @@ def read_graph(graph: dict[str, Any]) -> dict[str, Any]:
     nearest = {name: value for node in reversed(first) for name, value in node["inputs"].items()}
 
     found = {name: _value(nodes, name, nearest[name]) for name in _SETTINGS if name in nearest}
+    found |= _size(nodes, first[0])
     found |= {
         side: _prompt(nodes, side, nearest[side]) for side in ("positive", "negative") if side in nearest
     }
@@ -73,17 +77,35 @@ def _value(nodes: dict[str, Node], name: str, value: Any) -> Any:
     return None if isinstance(value, list) else value
 
 
-def _prompt(nodes: dict[str, Node], side: str, link: Any) -> Any:
-    """The text at the start of a chain of conditionings."""
+def _size(nodes: dict[str, Node], sampler: Node) -> dict[str, Any]:
+    """That of the latents which it starts from. Regions and SDXL's prompts have a width and a height too."""
+    inputs = sampler["inputs"]
     for _ in nodes:
-        if not (source := _source(nodes, link)):
+        source = _source(nodes, next((inputs[key] for key in _LATENTS if key in inputs), None))
+        if not source or "scale_by" in (inputs := nodes[source]["inputs"]):
             break
-        inputs = nodes[source]["inputs"]
-        if nodes[source].get("class_type") == "ConditioningZeroOut":
+        if inputs.keys() >= {"width", "height"}:
+            return {side: _value(nodes, side, inputs[side]) for side in ("width", "height")}
+    return {}
+
+
+def _prompt(nodes: dict[str, Node], side: str, link: Any) -> Any:
+    """The text at the start of a chain of conditionings: the whole picture's before a region's."""
+    links, seen = deque([link]), set()
+    while links:
+        if not (source := _source(nodes, links.popleft())) or source in seen:
+            continue
+        seen.add(source)
+        kind, inputs = str(nodes[source].get("class_type")), nodes[source]["inputs"]
+        if kind == "ConditioningZeroOut":
             return ""
         if name := next((key for key in ("text", "text_g") if key in inputs), None):
             return _value(nodes, name, inputs[name])
-        link = next((inputs[key] for key in (side, *_CONDITIONINGS) if key in inputs), None)
+        sources = [inputs[key] for key in (side, *_CONDITIONINGS) if key in inputs]
+        if kind.startswith(_REGIONS):
+            links.extend(sources)
+        else:
+            links.extendleft(reversed(sources))
     return None
 
 

@@ -16,10 +16,12 @@ from sdfast.errors import SdfastError
 from sdfast.inputs.controls import MAX_CONTROLS
 from sdfast.inputs.files.writing import write_atomically
 from sdfast.inputs.parameters.origins import Origin
+from sdfast.inputs.parameters.texts import read_texts
 from sdfast.inputs.pictures.images import open_image
-from sdfast.inputs.request import Request, format_size
+from sdfast.inputs.prompts.syntax import as_plain_words, as_read
+from sdfast.inputs.request import PROMPTS, Request, format_size
 
-_VERSION = 1
+_VERSION = 2  # in 1, prompts had no comments, choices or switches, and `legacy_pictures` was always on
 _SCRIBBLE_KEY = "sdfast-scribble"  # the control map, as a base64 PNG
 _MAX_LENGTH = 200_000  # room for every prompt, repeated as nothing but escapes
 _NEGATIVE = "Negative prompt:"
@@ -110,13 +112,16 @@ def format_parameters(
         "Requested size": None if request.size == size else format_size(request.size),
         "Ink": None if request.ink == "auto" else request.ink,
         "Precision": None if request.precision == "exact" else request.precision,
+        "Legacy pictures": request.legacy_pictures or None,
         "Added prompt": request.added_prompt or None,
         "sdfast": _VERSION,
     }
-    negative = [f"{_NEGATIVE} {request.negative_prompt}"] if request.negative_prompt else []
-    head = "\n".join([request.full_prompt, *negative])
+    chosen = as_read(request.replace(seed=request.seed + index, count=1))
+    negative = [f"{_NEGATIVE} {chosen.negative_prompt}"] if chosen.negative_prompt else []
+    head = "\n".join([chosen.full_prompt, *negative])
 
-    # The format has no escapes, so a prompt that it would garble is repeated in quotes.
+    # A prompt is repeated in quotes, as it was typed, if the head has lost its choices or its comments, or
+    # garbles it: the format has no escapes.
     read, _ = parse_parameters(f"{head}\n{_join(pairs)}")
     for name in ("prompt", "negative_prompt"):
         if read[name] != getattr(request, name):
@@ -159,7 +164,7 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
     for line in lines[place + 1 :]:  # extensions add lines, such as Dynamic Prompts' `Template:`
         if key := _KEY.match(line):
             pairs.setdefault(key[1], line[key.end() :])
-    if pairs.get("sdfast", str(_VERSION)) != str(_VERSION):
+    if pairs.get("sdfast") not in (None, "1", str(_VERSION)):
         raise SdfastError("its parameters were written by a newer sdfast")
     prompt, _, negative = f"\n{head}".partition(f"\n{_NEGATIVE}")
     added = pairs.get("Added prompt", "")
@@ -175,6 +180,9 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
         "count": 1,  # the text describes one image, by that image's own seed
     }
     fields |= {name: pairs[key] for key, name in _FIELDS.items() if key in pairs}
+    if pairs.get("sdfast") == "1":
+        fields |= {name: as_plain_words(fields[name]) for name in PROMPTS}
+        pairs["Legacy pictures"] = "True"
     if "sdfast" not in pairs and (fields.get("sampler"), fields["schedule"]) == ("DPM++ 2M", "Karras"):
         fields["sampler"] = "DPM++ 2M Karras"
     if control := _split(pairs.get("ControlNet 0", "")):
@@ -187,8 +195,8 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
 
 def read_parameters(path: Path, with_scribble: bool = False) -> tuple[dict[str, Any], dict[str, str]]:
     """`parse_parameters` of a PNG. `with_scribble` adds its control map as the scribble, if it has one."""
-    with open_image(path) as image:
-        text = getattr(image, "text", {})
+    text = read_texts(path)
+    with open_image(path):  # whose errors name the file
         if "parameters" not in text:
             raise SdfastError(f"{path} carries no generation parameters")
         try:

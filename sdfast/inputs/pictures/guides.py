@@ -13,9 +13,9 @@ from sdfast.inputs.sketches.strokes import resize
 _REFERENCE_SIDE = 1024  # several times what an image encoder reads
 
 
-def read_reference(source: Path | Image.Image) -> np.ndarray:
+def read_reference(source: Path | Image.Image, legacy: bool = False) -> np.ndarray:
     """uint8 [height, width, 3], on white. The encoder reads only the middle square, so long ends are cut."""
-    pixels = _flatten(read_colours(source), "white")
+    pixels = _flatten(read_colours(source, legacy=legacy), "white")
     short = min(pixels.shape[:2])
     top, left = (max(length - 3 * short, 0) // 2 for length in pixels.shape[:2])
     pixels = pixels[top : top + 3 * short, left : left + 3 * short]
@@ -25,9 +25,9 @@ def read_reference(source: Path | Image.Image) -> np.ndarray:
     return np.require(pixels, requirements=["C", "W"])
 
 
-def read_map(source: Path | Image.Image) -> np.ndarray:
+def read_map(source: Path | Image.Image, legacy: bool = False) -> np.ndarray:
     """uint8 [height, width, 3], on black."""
-    return _flatten(read_colours(source), "black")
+    return _flatten(read_colours(source, as_data=True, legacy=legacy), "black")
 
 
 def fit_map(pixels: np.ndarray, canvas: tuple[int, int]) -> Image.Image:

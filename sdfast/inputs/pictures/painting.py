@@ -2,17 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from sdfast.errors import SdfastError
-from sdfast.inputs.pictures.images import read_colours, read_pixels
-from sdfast.inputs.request import MAX_SIDE, Request, format_size
+from sdfast.inputs.pictures.images import read_colours
+from sdfast.inputs.pictures.masks import read_mask
+from sdfast.inputs.request import MAX_SIDE, Request
 from sdfast.inputs.sketches.scribble import centre, fit, output_size
-from sdfast.inputs.sketches.strokes import brightest_channel
 
 Size = tuple[int, int]
 
@@ -29,6 +27,7 @@ class Window:
     picture: Image.Image
     box: tuple[int, int, int, int]
     mask: np.ndarray  # of the box: 255 where it is redone, and otherwise 0
+    fades_opacity: bool = False  # at the mask's edge, as `Request.legacy_pictures` asks
 
     def crop(self, image: Image.Image, size: Size) -> Image.Image:
         """The same part of an image as large as the picture."""
@@ -40,10 +39,11 @@ class Window:
         depth = cv2.distanceTransform(self.mask, cv2.DIST_L2, 3)
         feather = max(1, min(_FEATHER * width / work.width, depth.max() / 2))  # a thin mask too has a middle
         share = cv2.convertScaleAbs(cv2.min(depth, float(feather)), alpha=255 / feather)
-        picture = self.picture.copy()
-        picture.paste(
-            work.resize((width, height), Image.Resampling.LANCZOS), self.box, Image.fromarray(share)
-        )
+        picture, work = self.picture.copy(), work.resize((width, height), Image.Resampling.LANCZOS)
+        if picture.mode == "RGBA" and not self.fades_opacity:  # the edge must not fade into a hole
+            filled = Image.alpha_composite(work.convert("RGBA"), picture.crop(self.box))
+            picture.paste(filled, self.box, Image.fromarray(self.mask))
+        picture.paste(work, self.box, Image.fromarray(share))
         return picture
 
 
@@ -68,7 +68,7 @@ class Painting:
 def read_painting(request: Request, own_side: int, cell: int) -> Painting:
     """For a model that was trained at `own_side` pixels, and whose latents are `cell` pixels wide."""
     assert request.image is not None
-    pixels = read_colours(request.image)
+    pixels = read_colours(request.image, legacy=request.legacy_pictures)
     shape = pixels.shape[1], pixels.shape[0]
     if request.mask is None:
         size = output_size(request.size, *shape, "image")
@@ -77,33 +77,19 @@ def read_painting(request: Request, own_side: int, cell: int) -> Painting:
             pixels = centre(_resize(_with_opacity(pixels), inner), size)
         return Painting(*_split(_resize(pixels, size), cell))
 
-    mask = _read_mask(request.mask, shape)
+    mask = read_mask(request.mask, pixels, request.legacy_pictures)
     most = request.size if isinstance(request.size, int) else min(request.size)
     least = min(own_side, most)
     left, top, right, bottom = box = _box_around(mask, least)
     width, height = right - left, bottom - top
     side = min(max(min(width, height), least), most, MAX_SIDE * min(width, height) // max(width, height))
     size = output_size(side, width, height)
-    window = Window(Image.fromarray(pixels), box, mask[top:bottom, left:right].copy())
+    window = Window(
+        Image.fromarray(pixels), box, mask[top:bottom, left:right].copy(), request.legacy_pictures
+    )
     colours, painted = _split(_resize(pixels[top:bottom, left:right], size), cell)
     kept = _cell_means(window.mask.astype(np.float32), size, cell) == 0
     return Painting(colours, None if painted is None or (painted | kept).all() else painted, kept, window)
-
-
-def _read_mask(source: Path | Image.Image, size: Size) -> np.ndarray:
-    levels, opacity = read_pixels(source)
-    height, width = levels.shape[:2]
-    if fit((width, height), size) != size:
-        raise SdfastError(
-            f"the mask is {width}x{height} and the image {format_size(size)}: give them one shape"
-        )
-    levels = brightest_channel(levels) if opacity is None else cv2.min(brightest_channel(levels), opacity)
-    if (width, height) != size:
-        levels = cv2.resize(levels, size, interpolation=cv2.INTER_NEAREST_EXACT)
-    mask = cv2.compare(levels, 127, cv2.CMP_GT)
-    if not cv2.countNonZero(mask):
-        raise SdfastError("the mask has no white in it: white marks what is redone")
-    return mask
 
 
 def _box_around(mask: np.ndarray, least: int) -> tuple[int, int, int, int]:

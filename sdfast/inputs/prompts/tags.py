@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-_TAG = re.compile(r"<\s*(lora|lyco|hypernet)\s*:([^<>]*)>", re.IGNORECASE)
+TAG = re.compile(r"<\s*(lora|lyco|hypernet)\s*:([^<>]*)>", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Tag:
 def split_tags(text: str) -> tuple[str, list[Tag]]:
     """The text without its tags, and the tags."""
     tags = []
-    for kind, inside in _TAG.findall(text):
+    for kind, inside in TAG.findall(text):
         name, *arguments = map(str.strip, inside.split(":"))
         tags.append(Tag(kind.lower().replace("lyco", "lora"), name, tuple(filter(None, arguments))))
-    return _TAG.sub("", text), tags
+    return TAG.sub("", text), tags

@@ -7,7 +7,8 @@ from sdfast.errors import SdfastError
 
 EMPHASIS = 1.1
 MAX_WEIGHT = 100  # far past any useful value, and short of overflowing fp16
-_PIECE = re.compile(r"\\[][()\\]|:\s*[+-]?(?:\d+\.?\d*|\.\d+)\s*\)|[^][()\\:]+|.", re.DOTALL)
+ESCAPE = r"\\[][(){}|:#\\]"  # a backslash makes any character of the syntax an ordinary one
+_PIECE = re.compile(rf"{ESCAPE}|:\s*[+-]?(?:\d+\.?\d*|\.\d+)\s*\)|[^][()\\:]+|.", re.DOTALL)
 
 
 def parse_weights(text: str) -> list[tuple[str, float]]:
