@@ -52,6 +52,7 @@ def test_the_format_is_stable_and_describes_one_image_of_a_batch():
     assert fields.keys() == Request.model_fields.keys() - {
         *FILE_FIELDS,
         "denoise",
+        "extend",
         "reference_strength",
         "legacy_pictures",
     }
@@ -74,11 +75,17 @@ def test_any_request_comes_back_exactly_from_a_png(tmp_path):
         request = Request(
             scribble="a.png",
             **dict(zip(("prompt", "added_prompt", "negative_prompt"), texts, strict=True)),
-            **{name: generator.random() for name in ("guidance", "strength", "eta", "control_start")},
+            **{
+                name: generator.random()
+                for name in ("guidance", "guidance_rescale", "strength", "eta", "control_start")
+            },
             seed=generator.randrange(2**64),
             size=generator.choice([9, (8, 8), (9, 10)]),
             sampler=(sampler := generator.choice(SAMPLERS)),
             schedule=generator.choice(SCHEDULES[sampler]),
+            **generator.choice(
+                [{}, {"variation_seed": generator.randrange(2**64), "variation_strength": 0.3}]
+            ),
             clip_skip=generator.choice([None, 1, 2]),
             guess_mode=generator.random() < 0.5,
         )

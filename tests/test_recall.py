@@ -48,7 +48,12 @@ def left(found):
             {"sampler": "lcm", "schedule": "default"},
             "schedule: Karras",
         ),
-        ("Sampler: Euler, Schedule type: Beta", {"sampler": "euler"}, "schedule: Beta"),
+        ("Sampler: Euler, Schedule type: KL Optimal", {"sampler": "euler"}, "schedule: KL Optimal"),
+        (
+            "Sampler: Euler, Schedule type: Beta, Variation seed: 7, Variation seed strength: 0.2",
+            {"schedule": "beta", "variation_seed": 7, "variation_strength": 0.2},
+            "",
+        ),
         ("Sampler: Heun, Schedule type: Karras", {}, "sampler: Heun; schedule: Karras"),
         ("Size: 512x768, Hires upscale: 2", {}, "size: 512x768; Hires upscale: 2"),
         ("Size: 4096x4096, Clip skip: 40", {}, "clip skip: 40; size: 4096x4096"),

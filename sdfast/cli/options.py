@@ -137,6 +137,8 @@ def _request_flag(name: str) -> inspect.Parameter:
         metavar = "FILE"
     elif name == "size":
         metavar = "N|WxH"
+    elif name == "extend":
+        metavar = "N|SIDE=N,..."
     elif get_origin(field.annotation) is Literal:
         help, metavar = f"{help} One of {', '.join(get_args(field.annotation))}.", "NAME"
     if field.annotation is bool:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from sdfast.errors import SdfastError
 from sdfast.inputs.controls import ControlInput, check_picture, split_controls
 from sdfast.precision import Precision
+from sdfast.inputs.margins import Margins
 
 Sampler = Literal[
     "ddim",
@@ -27,14 +28,15 @@ Sampler = Literal[
     "lcm",
     "tcd",
 ]
-ScheduleType = Literal["default", "karras", "exponential", "trailing"]
+ScheduleType = Literal["default", "karras", "exponential", "trailing", "beta"]
 Ink = Literal["auto", "dark", "light", "photo"]
 
 SAMPLERS: tuple[str, ...] = get_args(Sampler)
 SCHEDULES: dict[str, tuple[str, ...]] = dict.fromkeys(SAMPLERS, get_args(ScheduleType)) | {  # by sampler
     "ddim": ("default", "trailing"),
+    "unipc": ("default", "karras", "exponential", "trailing"),
     "dpmpp-2m-karras": ("default", "karras"),
-    "dpmpp-sde": ("default", "karras", "exponential"),
+    "dpmpp-sde": ("default", "karras", "exponential", "beta"),
     "lcm": ("default",),  # these two are distilled for timesteps of their own
     "tcd": ("default",),
 }
@@ -46,6 +48,7 @@ MAX_STEPS = 100
 PROMPTS = ("prompt", "added_prompt", "negative_prompt")
 PICTURES = ("scribble", "image", "mask", "reference")  # the fields that hold a path or a PIL image
 FILE_FIELDS = (*PICTURES, "controls")  # all that can name a file
+_SEEDS = ("seed", "variation_seed")
 _SYNONYMS = {  # other tools' names of schedules
     **dict.fromkeys(("automatic", "uniform", "normal", "ddim-uniform", "native"), "default"),
     **dict.fromkeys(("sgm-uniform", "simple"), "trailing"),
@@ -123,7 +126,7 @@ class Request(BaseModel):
         default=0.6, ge=0, le=1, description="How far to leave the image: 0 keeps it, and 1 ignores it."
     )
     mask: Path | Image.Image | None = Field(
-        default=None, description="White marks the part of the image to redo. The rest stays as it is."
+        default=None, description="White marks the part of the image to redo, and grey redoes it less."
     )
     reference: Path | Image.Image | None = Field(
         default=None, description="A picture to take the style or the subject from."
@@ -138,9 +141,27 @@ class Request(BaseModel):
     precision: Precision = Field(
         default="exact", description="Fast trades some of the picture's detail for speed, on cards that gain."
     )
+    variation_seed: int = Field(
+        default=-1,
+        ge=-1,
+        le=MAX_SEED,
+        description="Seed of the first variation; -1 draws one. Each image takes the next.",
+    )
+    variation_strength: float = Field(
+        default=0.0, ge=0, le=1, description="How far to vary the seed's picture: 0.1 is close, and 1 is new."
+    )
+    extend: str = Field(
+        default="", description="Pixels to grow the image by: 64 on every side, or left=64,bottom=128."
+    )
+    guidance_rescale: float = Field(
+        default=0.0,
+        ge=0,
+        le=1,
+        description="Undoes the overexposure that guidance causes. 0.7 suits v-prediction models.",
+    )
     legacy_pictures: bool = Field(
         default=False,
-        description="Read the image, the mask and the like as earlier releases did, to repeat their work.",
+        description="Treat the image, the mask and the like as earlier releases did, to repeat their work.",
     )
 
     def __init__(self, **fields: Any) -> None:
@@ -164,14 +185,35 @@ class Request(BaseModel):
     def uses_reference(self) -> bool:
         return self.reference is not None and self.reference_strength > 0
 
+    @property
+    def margins(self) -> Margins:
+        return Margins.parse(self.extend)
+
+    @property
+    def edits_a_part(self) -> bool:
+        """Whether the rest of the image stays, at its own size, so that `size` only caps the work."""
+        return self.mask is not None or bool(self.extend)
+
+    def seeds(self, index: int) -> dict[str, int]:
+        """The seed and the variation seed of one image."""
+        counted = "variation_seed" if self.variation_strength else "seed"
+        seeds = {"seed": self.seed, "variation_seed": self.variation_seed}
+        return seeds | {counted: seeds[counted] + index}
+
+    def alone(self, index: int) -> Self:
+        """The request for just one of its images."""
+        return self if self.count == 1 and not index else self.replace(**self.seeds(index), count=1)
+
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed. The unset ones stay unset."""
         return type(self)(**self._given() | changes)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """A copy whose unset fields come from `defaults`, and whose seed is a real one."""
+        """A copy whose unset fields come from `defaults`, and whose seeds are real ones."""
         request = type(self)(**overlay(defaults, self._given()))
-        return request.replace(seed=secrets.randbelow(2**31)) if request.seed == -1 else request
+        used = _SEEDS if request.variation_strength else ("seed",)
+        drawn = {name: secrets.randbelow(2**31) for name in used if getattr(request, name) == -1}
+        return request.replace(**drawn) if drawn else request
 
     def _given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
@@ -210,7 +252,12 @@ class Request(BaseModel):
             raise ValueError(f"should be from {MIN_SIDE} to {MAX_SIDE} pixels a side")
         return sides[0] if len(sides) == 1 else (sides[0], sides[1])
 
-    @field_validator("seed", mode="before")
+    @field_validator("extend", mode="before")
+    @classmethod
+    def _parse_margins(cls, value: Any) -> str:
+        return str(Margins.parse(value))
+
+    @field_validator(*_SEEDS, mode="before")
     @classmethod
     def _check_seed(cls, value: Any) -> Any:
         if isinstance(value, float) and value > MAX_EXACT_INTEGER:
@@ -231,12 +278,15 @@ class Request(BaseModel):
     def _check_together(self) -> Self:
         if self.mask is not None and self.image is None:
             raise ValueError("a mask needs the image that it marks a part of")
+        if self.extend and self.image is None:
+            raise ValueError("extend needs the image that it grows")
         if self.control_start >= self.control_end:
             raise ValueError(
                 f"control_start ({self.control_start:g}) should be below control_end ({self.control_end:g})"
             )
-        if self.seed + self.count - 1 > MAX_SEED:
-            raise ValueError(f"the last image's seed, seed + count - 1, should be at most {MAX_SEED}")
+        for name, last in self.seeds(self.count - 1).items():
+            if last > MAX_SEED:
+                raise ValueError(f"the last image's seed, {name} + count - 1, should be at most {MAX_SEED}")
         # An unset sampler may yet become the model's.
         if "sampler" in self.model_fields_set and self.schedule not in SCHEDULES[self.sampler]:
             others = ", ".join(name for name in SAMPLERS if self.schedule in SCHEDULES[name])

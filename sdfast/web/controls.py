@@ -38,7 +38,12 @@ def _describe(name: str) -> dict[str, Any]:
         "value": field.default,
         "place": _PLACES.get(name, "advanced"),
     }
-    if name in ("size", "seed"):  # a seed has more digits than a number in the page can hold
+    if name in (
+        "size",
+        "seed",
+        "variation_seed",
+        "extend",
+    ):  # a seed has more digits than a number in the page can hold
         return control | {"kind": "text"}
     if bounds := limits(name):
         low, high = bounds

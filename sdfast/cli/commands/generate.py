@@ -63,7 +63,7 @@ def generate(
         fields.pop("ink", None)  # it described the earlier scribble
         fields["scribble"] = scribble
     if earlier and not recalled.foreign:
-        fields |= _find_pictures(earlier, recalled, settings)
+        fields |= _find_pictures(earlier, recalled, settings) | {"extend": recalled.labels.get("Extend")}
     if not {*fields, *settings} & {"scribble", "image", "controls"}:
         if "ControlNet" in recalled.labels:  # it had one, and an editor has dropped that text
             raise SdfastError(f"{earlier} holds no scribble: name one")

@@ -38,14 +38,22 @@ _SAMPLER_NAMES = {
     "lcm": "LCM",
     "tcd": "TCD",
 }
-_SCHEDULE_NAMES = {"karras": "Karras", "exponential": "Exponential", "trailing": "SGM Uniform"}
+_SCHEDULE_NAMES = {
+    "karras": "Karras",
+    "exponential": "Exponential",
+    "trailing": "SGM Uniform",
+    "beta": "Beta",
+}
 _FIELDS = {
     "Steps": "steps",
     "Sampler": "sampler",
     "Schedule type": "schedule",
     "Clip skip": "clip_skip",
     "CFG scale": "guidance",
+    "CFG rescale": "guidance_rescale",
     "Seed": "seed",
+    "Variation seed": "variation_seed",
+    "Variation seed strength": "variation_strength",
     "Size": "size",
     "Requested size": "size",
     "Eta DDIM": "eta",
@@ -90,6 +98,7 @@ def format_parameters(
     request: Request, size: tuple[int, int], model: Mapping[str, str], index: int = 0
 ) -> str:
     """The `parameters` text of image `index`, which is `size` pixels large. It describes that image alone."""
+    request = request.alone(index)
     control = {
         "Model": model.get("ControlNet"),
         **{key: getattr(request, name) for key, name in _CONTROL_FIELDS.items()},
@@ -100,9 +109,12 @@ def format_parameters(
         "Sampler": _SAMPLER_NAMES[request.sampler],
         "Schedule type": _SCHEDULE_NAMES.get(request.schedule),
         "CFG scale": repr(request.guidance).removesuffix(".0"),
-        "Seed": request.seed + index,
+        "CFG rescale": request.guidance_rescale or None,
+        "Seed": request.seed,
         "Size": format_size(size),
         **{key: value for key, value in model.items() if key != "ControlNet"},
+        "Variation seed": request.variation_seed if request.variation_strength else None,
+        "Variation seed strength": request.variation_strength or None,
         "Denoising strength": None if request.image is None else request.denoise,
         "Clip skip": request.clip_skip,
         "RNG": "CPU",
@@ -116,7 +128,7 @@ def format_parameters(
         "Added prompt": request.added_prompt or None,
         "sdfast": _VERSION,
     }
-    chosen = as_read(request.replace(seed=request.seed + index, count=1))
+    chosen = as_read(request)
     negative = [f"{_NEGATIVE} {chosen.negative_prompt}"] if chosen.negative_prompt else []
     head = "\n".join([chosen.full_prompt, *negative])
 
@@ -138,7 +150,10 @@ def _other_pictures(request: Request) -> dict[str, Any]:
     for name, key in _PICTURE_KEYS.items():
         if (source := getattr(request, name)) is not None:
             pairs |= Origin.of(source).pairs(key)
-    return pairs | {"Reference strength": None if request.reference is None else request.reference_strength}
+    return pairs | {
+        "Extend": request.extend or None,  # like the mask, it means nothing without the image
+        "Reference strength": None if request.reference is None else request.reference_strength,
+    }
 
 
 def read_origins(pairs: Mapping[str, str]) -> tuple[dict[str, Origin], list[dict[str, Any]]]:
@@ -174,6 +189,9 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
         "negative_prompt": negative.removeprefix(" "),
         "added_prompt": "",
         "eta": 0.0,
+        "guidance_rescale": 0.0,
+        "variation_seed": -1,
+        "variation_strength": 0.0,
         "schedule": "default",
         "clip_skip": None,
         "precision": "exact",
