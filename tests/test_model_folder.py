@@ -116,6 +116,13 @@ def root(tiny_model, vectors, tmp_path_factory):
     }
     torch.save(trained, root / "embeddings/vixen.pt")
     torch.save(trained | {"settings": argparse.Namespace()}, root / "embeddings/bad/objects.pt")
+    held = torch.nn.ParameterDict(trained["string_to_param"])
+    del held._keys  # which the PyTorch of the first trainers did not have
+    torch.save(trained | {"string_to_param": held}, root / "embeddings/first.pt")
+    (root / "embeddings/toy").mkdir()
+    torch.save({"<Cat-toy>": vectors}, root / "embeddings/toy/learned_embeds.bin")
+    torch.save({"<wide>": torch.ones(1024)}, root / "embeddings/bad/learned_embeds.bin")
+    touch(root, "embeddings/bad/torn.bin")
     return root
 
 
@@ -230,6 +237,13 @@ def test_an_embedding_gives_the_picture_of_the_words_that_it_stands_for(engine, 
     assert abs(draw(engine, "a (fox:1.3), asleep") - expected).max() > 3
 
 
+@pytest.mark.parametrize("name", ["first", "<cat-toy>", "embedding:toy/learned_embeds.bin"])
+def test_embeddings_as_other_trainers_store_them(engine, vectors, name):
+    prompts = engine.model.read_prompts(request(name, guidance=1))
+    table = engine.model.pipe.text_encoder.get_input_embeddings().weight
+    assert torch.equal(table[prompts.tokens.ids[0, 0, 1 : len(vectors) + 1]], vectors) and not prompts.notices
+
+
 def test_embeddings_change_nothing_else(engine, plain):
     asked = request("Foxes, a firefox (and vixens:1.2)")
     assert torch.equal(
@@ -252,6 +266,10 @@ def test_an_embedding_is_not_cut_between_chunks(engine, vectors):
         ("long", "from 1 to 75 vectors"),
         ("cut", "damaged"),
         ("objects", "more than plain tensors"),
+        ("<wide>", "is an SD 2 embedding"),
+        ("torn", "damaged"),
+        ("embedding:cut.safetensors", "cut is damaged"),
+        ("embedding:absent", "absent is not in the model folder"),
     ],
 )
 def test_an_unusable_embedding_is_read_as_words_with_a_notice(engine, plain, name, notice):

@@ -28,7 +28,7 @@ def read_prompts(
     loras, notices = find_loras(tags, folder)
     files = [*lora_files, *(Path(split_weight(lora)[0]) for lora in loras)]
     notices += misplaced(negative_tags)
-    notices += embeddings.notices(texts) + left_in_loras(files, embeddings).notices(texts)
+    notices += left_in_loras(files, embeddings).notices(texts)
     tokenizers = [getattr(pipe, name) for name in family_of(pipe).tokenizers]
     first, *second = tokenize_each(tokenizers, texts, embeddings)
     absent = len(texts) > 1 and not negative.strip()

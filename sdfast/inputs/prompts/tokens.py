@@ -13,6 +13,7 @@ from sdfast.inputs.prompts.weights import parse_weights
 
 _COMMA_REACH = 20  # a chunk ends at a comma if there is one among its last so many tokens
 MAX_CUTS = 100  # BREAKs and embeddings in one prompt, each of which can cost a chunk
+_NOTHING = "(?!)"  # a pattern that never matches
 _BREAK = re.compile(r"\bBREAK\b")
 
 
@@ -34,10 +35,14 @@ class Embeddings:
         return self._usable.split(text.lower()) if self.ids else [text]
 
     def notices(self, texts: Iterable[str]) -> list[str]:
-        phrases = (phrase for text in texts if self.faults for phrase, _ in parse_weights(text))
+        """Of those that are named and cannot be used."""
+        phrases = (phrase for text in texts for phrase, _ in parse_weights(text))
         plain = (part.lower() for phrase in phrases for part in self.split(phrase)[::2])
-        named = dict.fromkeys(name for part in plain for name in self._unusable.findall(part))
-        return [f"The embedding {name} {self.faults[name]}, so its name was read as words." for name in named]
+        named = (known or other for part in plain for known, other in self._unusable.findall(part))
+        faults = {name: self.faults.get(name, "is not in the model folder") for name in named}
+        return [
+            f"The embedding {name} {fault}, so its name was read as words." for name, fault in faults.items()
+        ]
 
     @cached_property
     def _usable(self) -> re.Pattern[str]:
@@ -45,13 +50,14 @@ class Embeddings:
 
     @cached_property
     def _unusable(self) -> re.Pattern[str]:
-        return _any_of(self.faults)
+        """Only ComfyUI's spelling tells that an unknown word is meant as an embedding."""
+        return re.compile(rf"{_any_of(self.faults).pattern}|(?<!\w)embedding:([\w./-]{{1,80}})")
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
     """A name as a whole word, or in ComfyUI's spelling: `embedding:name.pt`."""
-    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    return re.compile(rf"(?<!\w)(?:embedding:)?({longest_first})(?:\.pt|\.safetensors)?(?!\w)")
+    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or _NOTHING
+    return re.compile(rf"(?<!\w)(?:embedding:)?({longest_first})(?:\.pt|\.bin|\.safetensors)?(?!\w)")
 
 
 @dataclass(frozen=True)

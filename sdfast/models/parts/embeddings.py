@@ -1,5 +1,6 @@
 """Textual inversion embeddings, as further rows of the text encoders' token tables."""
 
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import ParameterDict
 
 from sdfast.inputs.prompts.tokens import Embeddings
 from sdfast.models.family import SDXL, Family, family_by_text_width, family_of, mismatch
@@ -37,16 +39,21 @@ def add_embeddings(pipe: Any, files: Mapping[str, Path], loras: Iterable[Path]) 
     for lora in loras:
         sources = _bundled(lora) | sources
 
-    ids, faults, rows = {}, {}, [[table.weight.detach() for table in tables]]
+    ids, faults, by_token, rows = {}, {}, dict[str, str](), [[table.weight.detach() for table in tables]]
     end = len(tables[0].weight)
     for name, source in sources.items():
         try:
-            vectors = _vectors(_read(source) if isinstance(source, Path) else source, rows[0], family)
+            tensors = _read(source) if isinstance(source, Path) else source
+            # Diffusers keys the vectors by their token, and gives every file the same name.
+            by_token |= {key.lower(): name for key in map(str, tensors) if re.fullmatch("<.+>", key)}
+            vectors = _vectors(tensors, rows[0], family)
         except _Unusable as reason:
             faults[name] = str(reason)
             continue
         ids[name] = range(end, end := end + len(vectors[0]))
         rows.append(vectors)
+    ids |= {token: ids[name] for token, name in by_token.items() if name in ids}
+    faults |= {token: faults[name] for token, name in by_token.items() if name in faults}
     if ids:
         for encoder, parts in zip(encoders, zip(*rows, strict=True), strict=True):
             _replace_table(encoder, torch.cat(parts), pipe.tokenizer.eos_token_id)
@@ -54,11 +61,10 @@ def add_embeddings(pipe: Any, files: Mapping[str, Path], loras: Iterable[Path]) 
 
 
 def left_in_loras(loras: Iterable[Path], loaded: Embeddings) -> Embeddings:
-    """The embeddings inside LoRAs that came after the model was loaded, too late for its token tables."""
+    """`loaded`, and as faults those inside LoRAs that came later, too late for the model's token tables."""
     fault = "is inside a LoRA, and is only loaded when that LoRA is given with --lora"
-    return Embeddings(
-        faults={name: fault for lora in loras for name in _bundled_names(lora) if name not in loaded.ids}
-    )
+    late = {name: fault for lora in loras for name in _bundled_names(lora) if name not in loaded.ids}
+    return Embeddings(loaded.ids, late | dict(loaded.faults)) if late else loaded
 
 
 @lru_cache(maxsize=256)  # a live frame should not read headers
@@ -84,9 +90,11 @@ def _read(file: Path) -> dict[str, Any]:
             raise _Unusable("is too large to be an embedding")
         if file.suffix.lower() == ".safetensors":
             return load_file(file)
-        with warnings.catch_warnings(action="ignore"):  # about the pickle's protocol
+        # The first trainers stored a ParameterDict. PyTorch warns about their pickles' protocol.
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([ParameterDict]):
             stored = torch.load(file, "cpu", weights_only=True)  # which builds tensors and runs no code
-        return dict(stored.get("string_to_param", stored))
+        stored = stored.get("string_to_param", stored)
+        return dict(stored.named_parameters() if isinstance(stored, ParameterDict) else stored)
     except _Unusable:
         raise
     except Exception:  # the libraries raise any type on a damaged or foreign file

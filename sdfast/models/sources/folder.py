@@ -43,7 +43,7 @@ class ModelFolder:
         return list(self.files(kind))
 
     def files(self, kind: Kind) -> dict[str, Path]:
-        readable = (".pt",) if kind == "embedding" else ()
+        readable = (".pt", ".bin") if kind == "embedding" else ()
         return {
             name: path
             for name, path in self._scan(kind).items()
