@@ -155,7 +155,10 @@ def test_the_size_only_caps_the_work_on_a_region(mini):
     ("settings", "message"),
     [
         ({"image": None, "mask": MASK}, "a mask needs the image"),
-        ({"mask": Image.new("L", SIZE, 100)}, "the mask has no white"),
+        ({"mask": Image.new("L", SIZE, 10)}, "the mask marks nothing"),
+        ({"image": None, "extend": 8}, "extend needs the image"),
+        ({"extend": "left=8,up=8"}, "extend should be pixels for every side"),
+        ({"image": noise(16000, 8), "extend": 2000}, "more than 64 million pixels"),
         ({"mask": Image.new("L", (64, 16), 255)}, "the mask is 64x16 and the image 64x64"),
         ({"image": noise(64, 32), "size": 2048}, "64x32 image at size 2048 gives 4096x2048"),
         ({"image": "lost.png"}, "cannot read lost.png"),

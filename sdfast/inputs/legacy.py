@@ -5,6 +5,8 @@ import numpy as np
 from sdfast.errors import SdfastError
 from sdfast.inputs.pictures.images import open_image, read_colours
 from sdfast.inputs.pictures.masks import read_mask
+from sdfast.inputs.pictures.painting import read_painting
+from sdfast.inputs.pictures.steps import plan_steps
 from sdfast.inputs.prompts.syntax import as_plain_words
 from sdfast.inputs.request import PROMPTS, Request
 
@@ -21,7 +23,8 @@ def pictures_have_changed(request: Request) -> bool:
     """Whether `legacy_pictures` makes a difference."""
     try:
         names = request.pictures.keys() - {"scribble", "mask"}
-        return any(_colours_differ(request, name) for name in names) or _mask_differs(request)
+        colours = any(_colours_differ(request, name) for name in names)
+        return colours or _mask_differs(request) or _steps_differ(request)
     except SdfastError:  # only one of the two readings may refuse it
         return True
 
@@ -31,7 +34,8 @@ def _colours_differ(request: Request, name: str) -> bool:
     with open_image(source) as image:  # the header settles most files
         if not image.info.get("icc_profile") and not image.mode.startswith(("I", "F")):
             return False
-    return not np.array_equal(*(read_colours(source, as_data=as_data, legacy=each) for each in (True, False)))
+    then, now = (read_colours(source, as_data=as_data, legacy=each) for each in (True, False))
+    return not np.array_equal(then, now)
 
 
 def _mask_differs(request: Request) -> bool:
@@ -41,3 +45,12 @@ def _mask_differs(request: Request) -> bool:
     then, now = (read_mask(request.mask, image, legacy) for legacy in (True, False))
     covers_a_hole = image.shape[2] == 4 and image[now > 0, 3].min() < 255
     return bool(covers_a_hole) or not np.array_equal(then, now)
+
+
+def _steps_differ(request: Request) -> bool:
+    wanted = request.denoise * request.steps
+    if request.image is None or (wanted >= 2 and wanted.is_integer()):
+        return False
+    painting = read_painting(request, own_side=512, cell=8)  # no model's own would change the answer
+    then, now = (plan_steps(request.replace(legacy_pictures=each), painting) for each in (True, False))
+    return (then.total, then.first, then.holds) != (now.total, now.first, now.holds)

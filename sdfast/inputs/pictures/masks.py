@@ -13,6 +13,7 @@ from sdfast.inputs.request import format_size
 from sdfast.inputs.sketches.scribble import fit
 
 _NOISE = 24  # how far a JPEG strays from black and white, or a brush from its colour
+_WITHOUT_NOISE = np.array([0] * _NOISE + [*range(_NOISE, 256 - _NOISE)] + [255] * _NOISE, np.uint8)
 
 
 def read_mask(source: Path | Image.Image, image: np.ndarray, legacy: bool = False) -> np.ndarray:
@@ -24,15 +25,19 @@ def read_mask(source: Path | Image.Image, image: np.ndarray, legacy: bool = Fals
             f"the mask is {width}x{height} and the image {format_size(size)}: give them one shape"
         )
     levels = brightest_channel(pixels[..., :3])
+    coloured = cv2.compare(levels - darkest_channel(pixels[..., :3]), _NOISE, cv2.CMP_GT)
+    levels = cv2.max(
+        levels, cv2.min(coloured, cv2.compare(levels, 127, cv2.CMP_GT))
+    )  # a bright colour is no grey
     if pixels.shape[2] == 4:
         opacity = cv2.extractChannel(pixels, 3)
         is_hole = not legacy and _has_hole(read_colours(source), image)
         levels = cv2.bitwise_not(opacity) if is_hole else cv2.min(levels, opacity)
     if (width, height) != size:
         levels = cv2.resize(levels, size, interpolation=cv2.INTER_NEAREST_EXACT)
-    levels = cv2.compare(levels, 127, cv2.CMP_GT)
+    levels = cv2.compare(levels, 127, cv2.CMP_GT) if legacy else cv2.LUT(levels, _WITHOUT_NOISE)
     if not cv2.countNonZero(levels):
-        raise SdfastError("the mask has no white in it: white marks what is redone")
+        raise SdfastError("the mask marks nothing: it has no white or grey, which say what is redone")
     return levels
 
 

@@ -7,8 +7,10 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from sdfast.inputs.pictures.extending import extend
 from sdfast.inputs.pictures.images import read_colours
 from sdfast.inputs.pictures.masks import read_mask
+from sdfast.inputs.pictures.profiles import in_mode
 from sdfast.inputs.request import MAX_SIDE, Request
 from sdfast.inputs.sketches.scribble import centre, fit, output_size
 
@@ -26,7 +28,8 @@ class Window:
 
     picture: Image.Image
     box: tuple[int, int, int, int]
-    mask: np.ndarray  # of the box: 255 where it is redone, and otherwise 0
+    mask: np.ndarray  # of the box: 255 where it is redone at all, and otherwise 0
+    mode: str  # of the user's image, which lacks the margins that are transparent here
     fades_opacity: bool = False  # at the mask's edge, as `Request.legacy_pictures` asks
 
     def crop(self, image: Image.Image, size: Size) -> Image.Image:
@@ -44,16 +47,15 @@ class Window:
             filled = Image.alpha_composite(work.convert("RGBA"), picture.crop(self.box))
             picture.paste(filled, self.box, Image.fromarray(self.mask))
         picture.paste(work, self.box, Image.fromarray(share))
-        return picture
+        return in_mode(picture, self.mode)
 
 
 @dataclass(frozen=True, eq=False)
 class Painting:
-    """An area has a flag for each latent, and is None where there is no such thing."""
-
     pixels: np.ndarray  # uint8 [height, width, 3], at the size that the model works at
-    painted: np.ndarray | None  # unless all that the model may change is
-    kept: np.ndarray | None = None  # outside the mask
+    painted: np.ndarray | None  # a flag for each latent, unless all that the model may change is painted
+    levels: np.ndarray | None = None  # the mask at each latent, as a share of `lightest`
+    lightest: float = 1.0  # of the mask's greys, where white is 1
     window: Window | None = None
 
     @property
@@ -64,32 +66,51 @@ class Painting:
     def picture_size(self) -> Size:
         return self.window.picture.size if self.window else self.size
 
+    @property
+    def kept(self) -> np.ndarray | None:
+        return None if self.levels is None else self.levels == 0
+
+    @property
+    def hole(self) -> np.ndarray | None:
+        """A flag for each pixel that is redone, if there is a mask."""
+        return None if self.window is None else cv2.resize(self.window.mask, self.size) > 127
+
 
 def read_painting(request: Request, own_side: int, cell: int) -> Painting:
     """For a model that was trained at `own_side` pixels, and whose latents are `cell` pixels wide."""
     assert request.image is not None
     pixels = read_colours(request.image, legacy=request.legacy_pictures)
     shape = pixels.shape[1], pixels.shape[0]
-    if request.mask is None:
+    if not request.edits_a_part:
         size = output_size(request.size, *shape, "image")
         inner = size if isinstance(request.size, int) else fit(shape, size)
         if inner != size:  # the margins are left to the model
             pixels = centre(_resize(_with_opacity(pixels), inner), size)
         return Painting(*_split(_resize(pixels, size), cell))
 
-    mask = read_mask(request.mask, pixels, request.legacy_pictures)
+    mask = None if request.mask is None else read_mask(request.mask, pixels, request.legacy_pictures)
+    mode = "RGBA" if pixels.shape[2] == 4 else "RGB"
+    if request.extend or mask is None:
+        pixels, mask = extend(_with_opacity(pixels), mask, request.margins)
     most = request.size if isinstance(request.size, int) else min(request.size)
     least = min(own_side, most)
     left, top, right, bottom = box = _box_around(mask, least)
     width, height = right - left, bottom - top
     side = min(max(min(width, height), least), most, MAX_SIDE * min(width, height) // max(width, height))
     size = output_size(side, width, height)
+    mask = mask[top:bottom, left:right]
     window = Window(
-        Image.fromarray(pixels), box, mask[top:bottom, left:right].copy(), request.legacy_pictures
+        Image.fromarray(pixels),
+        box,
+        cv2.compare(mask, 0, cv2.CMP_GT),
+        mode,
+        request.legacy_pictures and not request.extend,
     )
     colours, painted = _split(_resize(pixels[top:bottom, left:right], size), cell)
-    kept = _cell_means(window.mask.astype(np.float32), size, cell) == 0
-    return Painting(colours, None if painted is None or (painted | kept).all() else painted, kept, window)
+    levels, lightest = _cell_levels(mask, size, cell), int(mask.max())
+    if painted is not None and painted[levels > 0].all():
+        painted = None
+    return Painting(colours, painted, levels / lightest, lightest / 255, window)
 
 
 def _box_around(mask: np.ndarray, least: int) -> tuple[int, int, int, int]:
@@ -127,6 +148,13 @@ def _cell_means(values: np.ndarray, size: Size, cell: int) -> np.ndarray:
     while values.shape[0] % (2 * cells[1]) == values.shape[1] % (2 * cells[0]) == 0:  # halving is far quicker
         values = cv2.resize(values, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     return cv2.resize(values, cells, interpolation=cv2.INTER_AREA)
+
+
+def _cell_levels(mask: np.ndarray, size: Size, cell: int) -> np.ndarray:
+    """The typical level of each latent's marked pixels, so that one on a hard edge is redone in full."""
+    weights = np.square(mask, dtype=np.float32)  # the few greys that smooth such an edge count for little
+    sums, totals = (_cell_means(each, size, cell) for each in (weights * mask, weights))
+    return np.rint(np.divide(sums, totals, out=np.zeros(sums.shape), where=totals > 0))
 
 
 def _split(pixels: np.ndarray, cell: int) -> tuple[np.ndarray, np.ndarray | None]:
