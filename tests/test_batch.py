@@ -27,6 +27,7 @@ from sdfast.engine import Engine, Result
 from sdfast.engine import engine as engine_module
 from sdfast.errors import SdfastError
 from sdfast.inputs.parameters.png import read_parameters
+from sdfast.inputs.parameters.texts import read_texts
 from sdfast.inputs.request import Request
 from sdfast.models import Model
 
@@ -178,7 +179,7 @@ def test_a_gpu_pads_the_last_batch_rather_than_capture_another_size(idle, monkey
 
 
 def test_reading_and_writing_go_on_while_the_engine_works(idle, monkeypatch):
-    engine, run, prepare, save = idle.engine, idle.engine.run, idle.engine.prepare, runner.save_png
+    engine, run, prepare, save = idle.engine, idle.engine.run, idle.engine.prepare, runner.save_picture
     second_read, second_running, first_saved = (threading.Event() for _ in range(3))
 
     def prepare_and_tell(request):
@@ -195,12 +196,13 @@ def test_reading_and_writing_go_on_while_the_engine_works(idle, monkeypatch):
 
     def save_late(*arguments):
         assert second_running.wait(20)
-        save(*arguments)
+        notices = save(*arguments)
         first_saved.set()
+        return notices
 
     monkeypatch.setattr(engine, "prepare", prepare_and_tell)
     monkeypatch.setattr(engine, "run", run_and_wait)
-    monkeypatch.setattr(runner, "save_png", save_late)
+    monkeypatch.setattr(runner, "save_picture", save_late)
     idle.write_many(2)
     idle.run("--batch-size", "1")
     idle.assert_complete(2, {})
@@ -612,3 +614,14 @@ def test_a_rows_other_pictures_are_part_of_its_id_and_a_missing_one_is_named(stu
     studio.table.write_text(json.dumps(job))
     studio.run()
     assert studio.batches == []  # it is the table's job
+
+
+def test_a_folder_in_another_format_or_without_metadata_is_made_anew(studio):
+    studio.write("0.png,a secret,1")
+    studio.run()
+    for flags, suffix, holds in (("--no-metadata", ".png", False), ("--format JPEG", ".jpg", True)):
+        studio.run(*flags.split())
+        file = studio.out / studio.records()[0]["file"]
+        assert file.suffix == suffix and ("a secret" in str(read_texts(file))) == holds
+        studio.run(*flags.split())
+        assert not studio.batches

@@ -57,6 +57,18 @@ def test_pictures_carry_all_that_from_needs_to_make_them_again(run, quick):
     assert unknown.exit_code == 1 and "made with 'tiny'" in unknown.stderr
 
 
+@pytest.mark.parametrize("suffix", ["png", "JPEG", "webp"])
+def test_each_format_can_be_made_again_or_hold_nothing(run, quick, suffix):
+    run(f"house.png -o a.png --prompt 'a 猫, {{red|blue}}' --size 32 --steps 1 --seed 7 {quick}")
+    run(f"--from a.png -o full.{suffix} {quick}")
+    run(f"--from full.{suffix} -o again.png {quick}")
+    assert (pixels("again.png") == pixels("a.png")).all()
+    run(f"--from a.png -o bare.{suffix} --no-metadata {quick}")
+    with Image.open(f"bare.{suffix}") as bare:
+        assert bare.format == suffix.upper() and not bare.getexif() and not getattr(bare, "text", None)
+    assert abs(pixels(f"bare.{suffix}") - pixels("a.png")).mean() < 20
+
+
 def test_from_recalls_a_named_model_and_preset_and_notes_what_differs(run, tiny_model):
     Path("mine.toml").write_text(
         f"[models.Mine]\nbase = '{tiny_model}'\nnotice = 'Just a toy.'\nhint = 'Knows nothing.'\n"
@@ -90,7 +102,7 @@ def test_from_takes_what_it_can_of_another_tools_picture(run, quick):
         ("-o a.png", "name a scribble"),
         ("house.png -o a.png --steps 101", "steps should be from 1 to 100"),
         ("house.png -o a.png --prompt '(a:500)'", "the limit is 100"),
-        ("house.png -o a.jpg", "end the name in .png"),
+        ("house.png -o a.gif", "end the name in .png, .jpg or .webp"),
         ("house.png -o house.png", "would overwrite the scribble"),
         ("house.png -o a.png --save-control a.png", "would overwrite the picture"),
         ("house.png -o house.png/a.png", "cannot write house.png/a.png"),

@@ -10,8 +10,8 @@ from sdfast.inputs.parameters.png import (
     parse_parameters,
     png_info,
     read_parameters,
-    save_png,
 )
+from sdfast.inputs.parameters.saving import save_picture
 from sdfast.inputs.request import FILE_FIELDS, SAMPLERS, SCHEDULES
 
 # As version 1 was first written. Later releases must read it unchanged.
@@ -130,5 +130,5 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(tmp_path, monkeyp
     (tmp_path / "p.png").write_text("old")
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(SdfastError, match=r"cannot write .*p.png: No space left"):
-        save_png(Image.new("L", (8, 8)), tmp_path / "p.png")
+        save_picture(Image.new("L", (8, 8)), tmp_path / "p.png", {})
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -51,7 +51,7 @@ def left(found):
         ("Sampler: Euler, Schedule type: KL Optimal", {"sampler": "euler"}, "schedule: KL Optimal"),
         (
             "Sampler: Euler, Schedule type: Beta, Variation seed: 7, Variation seed strength: 0.2",
-            {"schedule": "beta", "variation_seed": 7, "variation_strength": 0.2},
+            {"sampler": "euler", "schedule": "beta", "variation_seed": 7, "variation_strength": 0.2},
             "",
         ),
         ("Sampler: Heun, Schedule type: Karras", {}, "sampler: Heun; schedule: Karras"),

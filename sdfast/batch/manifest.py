@@ -26,8 +26,9 @@ def describe(picture: Picture, model: Mapping[str, str], **outcome: Any) -> Reco
     settings = row.describe_files(request, "typed")
     idle = [name for name, picture in _STRENGTHS.items() if picture not in settings]
     settings |= request.model_dump(exclude={*FILE_FIELDS, *idle, "count"})
-    if request.seed > MAX_EXACT_INTEGER:  # JavaScript and jq would round it to another seed
-        settings["seed"] = str(request.seed)
+    for name, seed in request.seeds(0).items():
+        if seed > MAX_EXACT_INTEGER:  # JavaScript and jq would round it to another seed
+            settings[name] = str(seed)
     return record | {"id": picture.id, "seed": settings["seed"], "settings": settings, "model": dict(model)}
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from sdfast.batch.rows import Row
 from sdfast.batch.spool import Spool
 from sdfast.errors import SdfastError
+from sdfast.inputs.parameters.saving import SUFFIXES, Format
 from sdfast.inputs.request import FILE_FIELDS, Request
 from sdfast.inputs.sketches.scribble import output_size
 
@@ -35,21 +36,35 @@ class Picture:
     request: Request | None = None  # for this image alone, with its own seed
     turn: int = 0  # decides which process makes it
     group: str = ""  # pictures in different groups cannot share a batch
+    format: Format = "png"
+    metadata: bool = True  # whether its file holds its settings and its sketch
 
     @property
     def file(self) -> str:
         assert self.request
         stem = re.sub(r"\W+", "-", self.row.path.stem)[:40].strip("-") or "picture"
-        return f"{stem}-{self.request.seed}-{self.id}.png"
+        return f"{stem}-{self.request.seed}-{self.id}{SUFFIXES[self.format]}"
+
+    def saved_as(self, format: Format, metadata: bool) -> "Picture":
+        """Under another id, so that a file with its prompt inside is never taken for one without."""
+        if not self.id or (format, metadata) == (self.format, self.metadata):
+            return self
+        return replace(self, id=_digest(self.id, format, metadata)[:12], format=format, metadata=metadata)
 
 
-def plan_pictures(rows: Iterable[Row], defaults: Mapping[str, Any], weights: str) -> Spool[Picture]:
+def plan_pictures(
+    rows: Iterable[Row],
+    defaults: Mapping[str, Any],
+    weights: str,
+    format: Format = "png",
+    metadata: bool = True,
+) -> Spool[Picture]:
     """The pictures that `rows` ask for, in their order, from a model with these defaults and fingerprint."""
     pictures: Spool[Picture] = Spool()
     repeats: Spool[int] = Spool()
     for number, row in enumerate(rows):
         for picture in [Picture(row)] if row.error else _expand(row, number, defaults, weights, repeats):
-            pictures.add(picture)
+            pictures.add(picture.saved_as(format, metadata))
     return pictures
 
 
@@ -58,7 +73,7 @@ def _expand(
 ) -> Iterator[Picture]:
     try:
         request = row.request(defaults)
-        size = row.pixels if request.mask else output_size(request.size, *row.pixels)
+        size = row.pixels if request.edits_a_part else output_size(request.size, *row.pixels)
     except SdfastError as error:  # the row does not go with the model's defaults
         yield Picture(replace(row, error=str(error)))
         return
@@ -80,9 +95,11 @@ def _expand(
         # macOS stores an accent apart from its letter, and a job should have one seed on every machine.
         texts = (unicodedata.normalize("NFC", text) for text in (row.path.name, words))
         seed = int(_digest(*texts, repeat), 16) % 2**31
+    request = request.replace(seed=seed)
+    if request.variation_strength and request.variation_seed == -1:
+        request = request.replace(variation_seed=int(_digest(seed, repeat), 16) % 2**31)
     for index in range(request.count):
-        alone = request.replace(seed=seed + index, count=1)
-        yield Picture(row, _digest(job, repeat, index)[:12], alone, number + index, group)
+        yield Picture(row, _digest(job, repeat, index)[:12], request.alone(index), number + index, group)
 
 
 def _digest(*parts: Any) -> str:

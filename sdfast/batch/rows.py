@@ -119,7 +119,7 @@ def _check(row: Row, flags: Mapping[str, Any], home: Path) -> Row:
         with open_image(path) as image:
             sizes[name], files[name] = image.size, File(path, file_digest(path), Path(str(typed)).as_posix())
     name = next(name for name in ("image", "scribble", "map 1") if name in sizes)
-    if "size" in fields and request.mask is None:
+    if "size" in fields and not request.edits_a_part:
         output_size(request.size, *sizes[name], name)
     return replace(row, fields=fields, files=files, pixels=sizes[name])
 

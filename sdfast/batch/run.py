@@ -12,6 +12,7 @@ from sdfast.batch.rows import read_rows
 from sdfast.batch.shard import Shard
 from sdfast.batch.spool import Spool
 from sdfast.errors import SdfastError
+from sdfast.inputs.parameters.saving import Format
 
 if TYPE_CHECKING:
     from sdfast.engine import Engine
@@ -25,6 +26,8 @@ def run_batch(
     shard: Shard,
     kernels: bool = True,
     batch_size: int | None = None,
+    format: Format = "png",
+    metadata: bool = True,
 ) -> Tally:
     """Makes the shard's missing pictures. `load` is slow, so it waits until every row has been checked."""
     if jobs.resolve() == folder.resolve():
@@ -39,7 +42,7 @@ def run_batch(
     from sdfast.batch.runner import Runner
 
     engine = load()
-    pictures = plan_pictures(rows, engine.model.defaults, fingerprint(engine.model))
+    pictures = plan_pictures(rows, engine.model.defaults, fingerprint(engine.model), format, metadata)
     for picture in pictures:
         if picture.row.error and picture.row.content:  # sound by itself, but not with the model's defaults
             tally.reject(picture.row)

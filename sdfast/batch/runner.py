@@ -16,7 +16,8 @@ from sdfast.batch.output import Output
 from sdfast.batch.plan import Picture
 from sdfast.engine import Engine, PreparedRequest, Result
 from sdfast.errors import SdfastError
-from sdfast.inputs.parameters.png import png_info, save_png
+from sdfast.inputs.parameters.png import picture_texts
+from sdfast.inputs.parameters.saving import save_picture
 
 _THREADS = min(4, os.cpu_count() or 1)  # for reading, and as many for writing
 _USUAL_BATCH = 8
@@ -121,9 +122,10 @@ class Runner:
 
     def _save(self, picture: Picture, result: Result, milliseconds: float) -> None:
         image, file = result.images[0], picture.file
-        save_png(image, self._output.folder / file, png_info(result.request, result.control, self._labels))
+        texts = picture_texts(result.request, result.control, self._labels) if picture.metadata else {}
+        notices = result.notices + save_picture(image, self._output.folder / file, texts)
         self._finish(
-            picture, file=file, size=image.size, milliseconds=round(milliseconds, 1), notices=result.notices
+            picture, file=file, size=image.size, milliseconds=round(milliseconds, 1), notices=notices
         )
 
     def _finish(self, picture: Picture, **outcome: Any) -> None:

@@ -177,6 +177,8 @@ def _from_json(line: str) -> dict[str, Any]:
                 dict(each) if isinstance(each, tuple) else each
                 for each in (value if isinstance(value, list) else [value])
             ]
+        if name == "extend" and isinstance(value, tuple):
+            value = dict(value)
         value = _from_text(name, value.strip()) if isinstance(value, str) else value
         if not name.startswith("#") and value is not None and (value != "" or name in _TEXTS):
             fields[name] = value

@@ -96,6 +96,13 @@ KernelsFlag = Annotated[
     Switch, typer.Option(case_sensitive=False, help="off runs the stock diffusers pipeline instead.")
 ]
 
+MetadataFlag = Annotated[
+    bool,
+    typer.Option(
+        "--metadata/--no-metadata", help="Store the prompt, the settings and the sketch in each picture."
+    ),
+]
+
 
 def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer a command's `RequestFlags` and `ModelFlags` parameters as the flags that they stand for."""

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sdfast.cli.options import KernelsFlag, ModelFlags, RequestFlags, shared_flags
+from sdfast.cli.options import KernelsFlag, MetadataFlag, ModelFlags, RequestFlags, shared_flags
+from sdfast.inputs.parameters.saving import Format
 from sdfast.terminal import printable
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def batch(
         int | None,
         typer.Option(min=1, max=64, metavar="N", help="Pictures made at once. Default: up to 8, by memory."),
     ] = None,
+    format: Annotated[Format, typer.Option(case_sensitive=False, help="Of the pictures' files.")] = "png",
+    metadata: MetadataFlag = True,
     settings: RequestFlags,
     kernels: KernelsFlag = "on",
     model: ModelFlags,
@@ -52,7 +55,7 @@ def batch(
         return dataclasses.replace(model, device=shard.claim_device(model.device)).load()
 
     with second_interrupt_kills():
-        tally = run_batch(jobs, output, settings, load, shard, kernels == "on", batch_size)
+        tally = run_batch(jobs, output, settings, load, shard, kernels == "on", batch_size, format, metadata)
     if shard.rank == 0:
         print(printable(typer.format_filename(output / "index.html")), flush=True)
     shard.wait_for_all()

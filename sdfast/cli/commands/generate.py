@@ -11,13 +11,14 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from sdfast.cli.options import KernelsFlag, ModelFlags, RequestFlags, shared_flags
+from sdfast.cli.options import KernelsFlag, MetadataFlag, ModelFlags, RequestFlags, shared_flags
 from sdfast.errors import SdfastError
 from sdfast.inputs.files.writing import check_writable
 from sdfast.inputs.legacy import pictures_have_changed
 from sdfast.inputs.parameters.origins import Origin
-from sdfast.inputs.parameters.png import png_info, save_png
+from sdfast.inputs.parameters.png import picture_texts
 from sdfast.inputs.parameters.recall import Recalled, recall
+from sdfast.inputs.parameters.saving import format_of, save_picture
 from sdfast.inputs.pictures.images import read_pixels
 from sdfast.inputs.prompts.syntax import check_prompts
 from sdfast.inputs.request import Request, format_size, overlay
@@ -40,7 +41,10 @@ def generate(
     output: Annotated[
         Path,
         typer.Option(
-            "--output", "-o", metavar="PNG", help="The picture. Several are OUT-1.png, OUT-2.png..."
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .png, .jpg or .webp. Several are OUT-1.png, OUT-2.png...",
         ),
     ],
     settings: RequestFlags,
@@ -49,8 +53,9 @@ def generate(
         typer.Option("--from", metavar="FILE", help="Reuse a picture's settings and scribble; flags win."),
     ] = None,
     save_control: Annotated[
-        Path | None, typer.Option(metavar="PNG", help="Also save the strokes that the model saw.")
+        Path | None, typer.Option(metavar="FILE", help="Also save the strokes that the model saw.")
     ] = None,
+    metadata: MetadataFlag = True,
     kernels: KernelsFlag = "on",
     model: ModelFlags,
 ) -> None:
@@ -80,8 +85,8 @@ def generate(
     if "legacy_pictures" not in settings and _needs_legacy_pictures(recalled, request):
         request = request.replace(legacy_pictures=True)
         _note(
-            "The earlier picture was made with no regard to colour profiles, erased holes or a mask's greys, "
-            "and so is this one. Give --no-legacy-pictures to have them count."
+            "The earlier picture was made with no regard to colour profiles, erased holes, a mask's greys or "
+            "fractions of a step, and so is this one. Give --no-legacy-pictures to have them count."
         )
     for notice in recalled.notices if recalled.foreign else ():
         _note(notice)
@@ -99,11 +104,14 @@ def generate(
     for notice in result.notices:
         _note(notice)
     for index, (image, path) in enumerate(zip(result.images, paths, strict=True)):
-        save_png(image, path, png_info(result.request, result.control, engine.model.labels, index))
-        name = printable(typer.format_filename(path))
-        print(f"{name}: {format_size(image.size)}, seed {request.seed + index}")
+        texts = picture_texts(result.request, result.control, engine.model.labels, index) if metadata else {}
+        for notice in save_picture(image, path, texts):
+            _note(notice)
+        name, alone = printable(typer.format_filename(path)), request.alone(index)
+        varied = f", variation seed {alone.variation_seed}" if alone.variation_strength else ""
+        print(f"{name}: {format_size(image.size)}, seed {alone.seed}{varied}")
     if save_control:
-        save_png(result.control, save_control)
+        save_picture(result.control, save_control, {})
     code = f"the {engine.backend.name} backend" if kernels == "on" else "stock diffusers"
     code += ", in fast precision" * (result.request.precision == "fast")
     print(f"Generated in {sum(result.timings.values()) / 1000:.2f} s on {code}.", file=sys.stderr)
@@ -144,8 +152,7 @@ def _check_outputs(output: Path, count: int, control: Path | None, inputs: Mappi
     """The pictures' paths, once it is known that all files can be written without harming each other."""
     extra = [control] if control else []
     for path in (output, *extra):
-        if path.suffix.lower() != ".png":
-            raise SdfastError(f"cannot write {path}: pictures are PNG files, so end the name in .png")
+        format_of(path)
     paths = [output] if count == 1 else [output.with_stem(f"{output.stem}-{i + 1}") for i in range(count)]
     taken = {path.resolve(): f"the {name}" for name, path in inputs.items() if isinstance(path, Path)}
     for path in paths + extra:

@@ -14,15 +14,14 @@ from PIL.PngImagePlugin import PngInfo
 
 from sdfast.errors import SdfastError
 from sdfast.inputs.controls import MAX_CONTROLS
-from sdfast.inputs.files.writing import write_atomically
 from sdfast.inputs.parameters.origins import Origin
-from sdfast.inputs.parameters.texts import read_texts
+from sdfast.inputs.parameters.saving import encode_picture, png_texts
+from sdfast.inputs.parameters.texts import SCRIBBLE_KEY, read_texts
 from sdfast.inputs.pictures.images import open_image
 from sdfast.inputs.prompts.syntax import as_plain_words, as_read
 from sdfast.inputs.request import PROMPTS, Request, format_size
 
 _VERSION = 2  # in 1, prompts had no comments, choices or switches, and `legacy_pictures` was always on
-_SCRIBBLE_KEY = "sdfast-scribble"  # the control map, as a base64 PNG
 _MAX_LENGTH = 200_000  # room for every prompt, repeated as nothing but escapes
 _NEGATIVE = "Negative prompt:"
 _KEY = re.compile(r"\s*(\w[^:,]{0,100}):\s*")
@@ -77,21 +76,22 @@ KNOWN_KEYS = {*_FIELDS, "ControlNet 0"}
 _GUESS_MODE = "ControlNet is more important"
 
 
-def png_info(request: Request, control: Image.Image, model: Mapping[str, str], index: int = 0) -> PngInfo:
-    """The text for image `index` of a result: its settings, and its control map so that it can be remade.
+def picture_texts(
+    request: Request, control: Image.Image, model: Mapping[str, str], index: int = 0
+) -> dict[str, str]:
+    """For image `index` of a result: its settings, and its control map so that it can be remade.
 
     `request` and `control` are the result's, and `model` is `Model.labels`.
     """
-    info = PngInfo()
-    info.add_text("parameters", format_parameters(request, control.size, model, index))
+    texts = {"parameters": format_parameters(request, control.size, model, index)}
     if request.scribble is not None:
-        info.add_text(_SCRIBBLE_KEY, base64.b64encode(_png(control.convert("1"))).decode())
-    return info
+        texts[SCRIBBLE_KEY] = base64.b64encode(encode_picture(control.convert("1"), "png", {})).decode()
+    return texts
 
 
-def save_png(image: Image.Image, path: Path, info: PngInfo | None = None) -> None:
-    """Write a PNG whole or not at all."""
-    write_atomically(path, _png(image, info))
+def png_info(request: Request, control: Image.Image, model: Mapping[str, str], index: int = 0) -> PngInfo:
+    """`picture_texts`, for Pillow's `save`."""
+    return png_texts(picture_texts(request, control, model, index))
 
 
 def format_parameters(
@@ -221,18 +221,12 @@ def read_parameters(path: Path, with_scribble: bool = False) -> tuple[dict[str, 
             fields, pairs = parse_parameters(text["parameters"])
         except SdfastError as error:
             raise SdfastError(f"cannot reuse {path}: {error}") from None
-        if with_scribble and _SCRIBBLE_KEY in text:
-            scribble = Image.open(io.BytesIO(base64.b64decode(text[_SCRIBBLE_KEY])), formats=["PNG"])
+        if with_scribble and SCRIBBLE_KEY in text:
+            scribble = Image.open(io.BytesIO(base64.b64decode(text[SCRIBBLE_KEY])), formats=["PNG"])
             fields |= {"scribble": scribble, "ink": "light"}
             if "Image" not in pairs:  # which decides the shape, and with a mask the size
                 fields["size"] = scribble.size
     return fields, pairs
-
-
-def _png(image: Image.Image, info: PngInfo | None = None) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", pnginfo=info, compress_level=1)  # the default level takes longer than a picture
-    return buffer.getvalue()
 
 
 def _join(pairs: Mapping[str, Any]) -> str:

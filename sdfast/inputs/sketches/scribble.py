@@ -46,7 +46,7 @@ def scribble_notices(request: Request, control: Image.Image) -> list[str]:
     notices = []
     if request.scribble is not None and request.image is None and control.getbbox() is None:
         notices.append("The scribble is blank, so only the prompt shapes the picture.")
-    if request.mask is None and request.size not in (control.size, min(control.size)):
+    if not request.edits_a_part and request.size not in (control.size, min(control.size)):
         notices.append(
             f"Sides are multiples of 8: size {format_size(request.size)} gives {format_size(control.size)}."
         )
@@ -59,7 +59,9 @@ def picture_size(request: Request) -> tuple[int, int]:
     if name is None:
         return output_size(request.size, 1, 1)
     height, width = read_pixels(request.pictures[name])[0].shape[:2]
-    return (width, height) if request.mask is not None else output_size(request.size, width, height, name)
+    if request.edits_a_part:
+        return request.margins.around((width, height))
+    return output_size(request.size, width, height, name)
 
 
 def output_size(
@@ -98,8 +100,10 @@ def _stored_scribble(source: Path | Image.Image) -> Image.Image | None:
     with suppress(SdfastError), open_image(source) as image:
         if image.format == "PNG" and "parameters" in image.info:
             read_pixels(source)  # under its lock, since reading a PNG's text decodes it
-            stored = read_parameters(source, with_scribble=True)[0].get("scribble")  # type: ignore[arg-type]
-            return stored if stored and stored.size == image.size else None
+        elif image.format not in ("JPEG", "WEBP"):
+            return None
+        stored = read_parameters(source, with_scribble=True)[0].get("scribble")  # type: ignore[arg-type]
+        return stored if stored and stored.size == image.size else None
     return None
 
 
