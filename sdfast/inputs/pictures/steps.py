@@ -24,8 +24,8 @@ def plan_steps(request: Request, painting: Painting) -> Steps:
     if painted is None:
         count, first = _skipping(request, denoise)
     elif painted.any() and denoise < 1:
-        count = max(count, 2)  # the first step sees only noise
-        hold = round(count - _free_steps(request, count, denoise), 6)
+        count = max(count, 2 + _last_step_is_idle(request))  # the first step sees only noise
+        hold = max(round(count - _free_steps(request, count, denoise), 6), 1)
     if painting.levels is None:
         return (
             Steps(count, first, hold * painted, (hold,))

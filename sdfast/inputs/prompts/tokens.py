@@ -67,6 +67,9 @@ class Tokens:
     ids: torch.Tensor  # [texts, chunks, 77], on the CPU
     weights: torch.Tensor | None  # the same shape, or None when all are 1
 
+    def part(self, texts: slice) -> "Tokens":
+        return Tokens(self.ids[texts], None if self.weights is None else self.weights[texts])
+
     def embed(self, encode: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """Embeddings [texts, chunks * 77, width], given `encode`: CPU ids [rows, 77] -> hidden states."""
         hidden = encode(self.ids.flatten(0, 1))
@@ -79,7 +82,7 @@ class Tokens:
         return hidden.reshape(len(self.ids), -1, hidden.shape[-1])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompts:
     """What a request's prompts ask of a model."""
 
@@ -88,6 +91,10 @@ class Prompts:
     notices: tuple[str, ...] = ()
     tokens_2: Tokens | None = None  # for a second text encoder, in as many chunks
     zero_negative: bool = False  # the negative prompt is absent, and the model takes zeros for that
+    by_step: tuple["Prompts", ...] = ()  # if the words switch: each step's, all in as many chunks
+
+    def at(self, step: int) -> "Prompts":
+        return self.by_step[step] if self.by_step else self
 
     @property
     def shape(self) -> Hashable:
