@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from sdfast.backends.protocol import Backend
 from sdfast.engine.card import Arrangement, Card, Work, too_large
 from sdfast.engine.takeover import take_over
 from sdfast.errors import KernelError, SdfastError
+from sdfast.inputs.prompts.tokens import Prompts
 from sdfast.inputs.request import Request
 from sdfast.models import Model, load_model
 from sdfast.models.devices.choice import choose_device, choose_dtype
@@ -32,7 +33,7 @@ from sdfast.stopwatch import Stopwatch
 
 @dataclass(frozen=True)
 class Result:
-    images: list[Image.Image]  # image i has the seed `request.seed + i`
+    images: list[Image.Image]  # image i is that of `request.alone(i)`
     control: Image.Image  # what the model saw: white strokes on black, or all black with no scribble
     timings: dict[str, float]  # milliseconds by stage: inputs, prompt, denoise, decode
     request: Request  # with every default and the seed filled in, and the precision that it got
@@ -108,9 +109,7 @@ class Engine:
             with self.card.lock:
                 self.model.extras.load(self.model, request)
             start = time.perf_counter()  # loading is no part of a picture's time
-        with self._tokenizer_lock:
-            prompts = self.model.read_prompts(request)
-        return PreparedRequest.of(request, self.model, prompts, start)
+        return PreparedRequest.of(request, self.model, self._read_prompts, start)
 
     def run(
         self, jobs: Sequence[PreparedRequest], kernels: bool = True, progress: Progress | None = None
@@ -146,13 +145,17 @@ class Engine:
     def stages(self, job: PreparedRequest, kernels: bool) -> Iterator[Stages]:
         """For running a job's stages one by one."""
         precision = granted(job.request.precision, self.backend if kernels else None)[0]
-        with self.card.lock, self._arranged(job, _work([job], precision, kernels)) as arrangement:
+        with self.card.lock, self._arranged(job.prompts[0], _work([job], precision, kernels)) as arrangement:
             yield arrangement.stages
 
+    def _read_prompts(self, request: Request, steps: int) -> Prompts:
+        with self._tokenizer_lock:
+            return self.model.read_prompts(request, steps)
+
     @contextmanager
-    def _arranged(self, job: PreparedRequest, work: Work, frugally: bool = False) -> Iterator[Arrangement]:
+    def _arranged(self, prompts: Prompts, work: Work, frugally: bool = False) -> Iterator[Arrangement]:
         with torch.no_grad():
-            self.model.use_prompt_loras(job.prompts.loras)
+            self.model.use_prompt_loras(prompts.loras)
             arrangement = self.card.arrange(self.model, work, frugally)
             with self.card.graphs.streams.working() if work.kernels else nullcontext():
                 yield arrangement
@@ -165,19 +168,23 @@ class Engine:
         remarks: list[str],
         progress: Progress | None,
     ) -> list[Result]:
-        with self._arranged(jobs[0], work, frugally) as (stages, at_once, fallbacks):
-            stopwatch, notices = Stopwatch(self.model.device), self.model.notices + remarks + fallbacks
-            by_job = [[(job, index) for index in range(job.request.count)] for job in jobs]
-            groups = [sum(by_job, [])] if stages.mixes_requests else by_job  # noqa: RUF017
-            batches = (
-                group[start : start + at_once] for group in groups for start in range(0, len(group), at_once)
-            )
-            images = (
-                image for batch in batches for image in _render(stages, batch, stopwatch, progress, notices)
-            )
-            pictures = [[next(images) for _ in range(job.request.count)] for job in jobs]
-            timings = dict.fromkeys(("inputs", "prompt", "denoise", "decode"), 0.0) | stopwatch.read()
-            timings["inputs"] = sum(job.milliseconds for job in jobs)
+        notices, images = self.model.notices + remarks, dict[tuple[PreparedRequest, int], Image.Image]()
+        timings = dict.fromkeys(("inputs", "prompt", "denoise", "decode"), 0.0)
+        timings["inputs"] = sum(job.milliseconds for job in jobs)
+        wanted = [(job, index) for job in jobs for index in range(job.request.count)]
+        # A seed's choice of words may change a prompt's length or its LoRAs.
+        for alike in _grouped(wanted, lambda job, index: job.prompts[index].shape):
+            job, index = alike[0]
+            with self._arranged(job.prompts[index], work, frugally) as (stages, at_once, fallbacks):
+                stopwatch = Stopwatch(self.model.device)
+                notices += fallbacks
+                for group in [alike] if stages.mixes_requests else _grouped(alike, lambda job, _: job):
+                    for batch in (group[start : start + at_once] for start in range(0, len(group), at_once)):
+                        images.update(
+                            zip(batch, _render(stages, batch, stopwatch, progress, notices), strict=True)
+                        )
+                timings |= {stage: timings[stage] + spent for stage, spent in stopwatch.read().items()}
+        pictures = [[images[job, index] for index in range(job.request.count)] for job in jobs]
         requests = [job.request.replace(precision=work.precision) if remarks else job.request for job in jobs]
         return [
             Result(images, job.control, timings, request, list(dict.fromkeys(notices + job.notices)))
@@ -185,10 +192,17 @@ class Engine:
         ]
 
 
+def _grouped(wanted: Wanted, key: Callable[[PreparedRequest, int], Hashable]) -> Iterable[Wanted]:
+    groups: dict[Hashable, list[tuple[PreparedRequest, int]]] = {}
+    for each in wanted:
+        groups.setdefault(key(*each), []).append(each)
+    return groups.values()
+
+
 def _work(jobs: Sequence[PreparedRequest], precision: Precision, kernels: bool) -> Work:
     job, images = jobs[0], sum(each.request.count for each in jobs)
     places, guided = tuple(sorted(job.first.controls)), job.request.guidance > 1
-    return Work(job.size, images, guided, places, job.sampling.reads_image, job.adapter, precision, kernels)
+    return Work(job.size, images, guided, places, job.reads_image, job.adapter, precision, kernels)
 
 
 def _render(

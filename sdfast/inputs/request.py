@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from sdfast.errors import SdfastError
 from sdfast.inputs.controls import ControlInput, check_picture, split_controls
-from sdfast.precision import Precision
 from sdfast.inputs.margins import Margins
+from sdfast.precision import Precision
 
 Sampler = Literal[
     "ddim",

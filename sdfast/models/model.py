@@ -77,10 +77,10 @@ class Model:
         }
         return {key: value for key, value in labels.items() if value}
 
-    def read_prompts(self, request: Request) -> Prompts:
-        """Changes nothing in the networks, so it may run while they make another picture."""
+    def read_prompts(self, request: Request, steps: int | None = None) -> Prompts:
+        """For the `steps` that run. Changes nothing in the networks, so they may be at work meanwhile."""
         files = [file for file, _ in self._files(self.loras)]
-        return read_prompts(request, self.pipe, self.embeddings, self.folder, files)
+        return read_prompts(request, self.pipe, self.embeddings, self.folder, files, steps or request.steps)
 
     def use_prompt_loras(self, loras: Sequence[str]) -> bool:
         """Puts a picture's `Prompts.loras` on top of this model's. Returns whether any LoRA changed."""

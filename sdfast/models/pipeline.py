@@ -33,6 +33,11 @@ def networks(pipe: Any) -> list[nn.Module]:
     return [part for part in dict.fromkeys(parts) if isinstance(part, nn.Module)]
 
 
+def inpaints(pipe: Any) -> bool:
+    """Whether its UNet reads a mask and the masked image, besides the latents."""
+    return pipe.unet.config.in_channels > pipe.unet.config.out_channels
+
+
 def own_controlnets(pipe: Any) -> list[Any]:
     controlnet = getattr(pipe, "controlnet", None)
     return [] if controlnet is None else list(getattr(controlnet, "nets", [controlnet]))

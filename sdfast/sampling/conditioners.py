@@ -31,6 +31,9 @@ class Inputs(NamedTuple):
     fixed: Tensors
     by_step: Tensors  # each has a row for every step
 
+    def updated(self, other: "Inputs") -> "Inputs":
+        return Inputs(self.fixed | other.fixed, self.by_step | other.by_step)
+
 
 class Conditioner(Recordable):
     """In a step, inside the graph, it gets its fixed inputs and that step's rows as one dict."""
@@ -38,6 +41,10 @@ class Conditioner(Recordable):
     def prepare(self, graphs: GraphCache, batch: Batch, timesteps: Timesteps) -> Inputs | None:
         """None if the batch does not use it."""
         raise NotImplementedError
+
+    def read_text(self, graphs: GraphCache, batch: Batch, timesteps: Timesteps) -> Inputs:
+        """Those of its inputs that change when the prompts switch."""
+        return Inputs({}, {})
 
     def condition(self, inputs: Tensors) -> Tensors:
         """Its fields of the UNet's `Conditioning`."""
@@ -55,7 +62,10 @@ class TimeAndText(Conditioner):
         self._network = network
         self._plain_times = lru_cache(maxsize=8)(partial(_embed_times, network, None))
 
-    def prepare(
+    def prepare(self, graphs: GraphCache, batch: Batch, timesteps: Timesteps) -> Inputs:
+        return self.read_text(graphs, batch, timesteps)
+
+    def read_text(
         self, graphs: GraphCache, batch: Batch, timesteps: Timesteps, more: Tensors | None = None
     ) -> Inputs:
         network, text, added = self._network, batch.text.tokens, (batch.added or {}) | (more or {})
@@ -95,17 +105,16 @@ class ControlNetConditioner(Conditioner):
             key: graphs.run(self.embed_map, pixels=upload(_as_tensor(each), network.device), mode=mode)
             for key, each in {id(each): each for each in maps}.items()
         }
-        more = (
-            {"control_type": network.control_types[mode]}
-            if isinstance(network, UnionControlNet) and mode is not None
-            else {}
-        )
-        fixed, by_step = self._time_and_text.prepare(graphs, batch, timesteps, more)
         strengths = tuple(tuple(each.strength_at(step, steps) for each in controls) for step in range(steps))
         scales = self._scales(strengths, tuple(bool(spec.guess_mode) for spec in batch.specs), batch.guided)
-        return Inputs(
-            fixed | {"hint": torch.cat([hints[id(each)] for each in maps])}, by_step | {"scales": scales}
-        )
+        own = Inputs({"hint": torch.cat([hints[id(each)] for each in maps])}, {"scales": scales})
+        return self.read_text(graphs, batch, timesteps).updated(own)
+
+    def read_text(self, graphs: GraphCache, batch: Batch, timesteps: Timesteps) -> Inputs:
+        network, mode, more = self.network, batch.specs[0].controls[self._place].mode, {}
+        if isinstance(network, UnionControlNet) and mode is not None:
+            more["control_type"] = network.control_types[mode]
+        return self._time_and_text.read_text(graphs, batch, timesteps, more)
 
     def steer(self, ops: Backend, latents: Tensor, inputs: Tensors) -> Steer:
         conditioning = Conditioning(**self._time_and_text.condition(inputs))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 
 from sdfast.backends.graphs import GraphCache, Recordable
+from sdfast.backends.layout import channels_last
 from sdfast.backends.operands import Activation
 from sdfast.backends.protocol import Backend
 from sdfast.networks.controlnet import ControlNet
@@ -44,29 +46,40 @@ class Denoiser(Recordable):
     def capturable(self) -> bool:
         return all(network.capturable for network in self._networks)
 
-    def start(self, batch: Batch, timesteps: Timesteps) -> Predict:
+    def start(self, batch: Batch, timesteps: Timesteps, holes: Tensor | None = None) -> Predict:
+        """`holes` are as `encode_holes` gives them."""
         prepared = {
             name: each.prepare(self._graphs, batch, timesteps) for name, each in self._conditioners.items()
         }
         inputs = {name: each for name, each in prepared.items() if each}
-        graph = None
+        holes, graph = None if holes is None else channels_last(holes), None
 
         def predict(step: int, latents: Tensor) -> Tensor:
             nonlocal graph
+            if switched := batch.switches.get(step):
+                for name, each in inputs.items():
+                    inputs[name] = each.updated(
+                        self._conditioners[name].read_text(self._graphs, switched, timesteps)
+                    )
             rows = {
                 name: {key: table[step] for key, table in each.by_step.items()}
                 for name, each in inputs.items()
             }
-            if graph:
+            if graph and not switched:
                 return graph(latents=latents, rows=rows)
             fixed = {name: each.fixed for name, each in inputs.items()}
-            graph = self._graphs.bind(self.predict, latents=latents, fixed=fixed, rows=rows)
+            graph = self._graphs.bind(self.predict, latents=latents, fixed=fixed, rows=rows, holes=holes)
             return graph()
 
         return predict
 
     def predict(
-        self, ops: Backend, latents: Tensor, fixed: dict[str, Tensors], rows: dict[str, Tensors]
+        self,
+        ops: Backend,
+        latents: Tensor,
+        fixed: dict[str, Tensors],
+        rows: dict[str, Tensors],
+        holes: Tensor | None,
     ) -> Tensor:
         """One step, from the inputs of each conditioner that is in use."""
         unet, side_by_side = self.unet, self._graphs.streams.side_by_side
@@ -75,8 +88,9 @@ class Denoiser(Recordable):
             **{key: x for each, inputs in in_use for key, x in each.condition(inputs).items()}
         )
         shared = ops.paired() if any(isinstance(each, ControlNetConditioner) for each, _ in in_use) else ops
+        own = latents if holes is None else torch.cat([latents, holes], dim=-1)  # a ControlNet reads no holes
         features, steers = side_by_side(
-            lambda: unet.encode(shared, conditioning, latents),
+            lambda: unet.encode(shared, conditioning, own),
             lambda: [steer for each, inputs in in_use if (steer := each.steer(shared, latents, inputs))],
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,21 @@ def seeded_generator(seed: int) -> torch.Generator:
     This generator reads only a seed's low 32 bits.
     """
     return torch.Generator().manual_seed(seed)
+
+
+class Variation(NamedTuple):
+    seed: int
+    strength: float
+
+
+def vary(noise: Tensor, other: Tensor, strength: float) -> Tensor:
+    """Spherical interpolation of [..., height, width]. AUTOMATIC1111's turns each column by itself."""
+    start, end = noise.float(), other.float()
+    angle = torch.cosine_similarity(start, end, dim=-2).unsqueeze(-2).clamp(-1, 1).acos()
+    turned = (((1 - strength) * angle).sin() * start + (strength * angle).sin() * end) / angle.sin()
+    return turned.where(angle.sin() > 1e-2, start.lerp(end, strength)).to(
+        noise.dtype
+    )  # unless they are in line
 
 
 class Noise:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,17 +11,16 @@ from sdfast.backends.graphs import GraphCache
 from sdfast.backends.layout import channels_first
 from sdfast.backends.transfers import upload
 from sdfast.memory import VaeMode
-from sdfast.models.upcast import overflows_in_half
 from sdfast.networks.coding import code_images
 from sdfast.networks.vae import Coder
-from sdfast.sampling.decode import latent_moments
+from sdfast.sampling.encode import encode_holes, encode_images
 from sdfast.sampling.encoders import TextEncoder
 from sdfast.sampling.loop import Denoiser
 from sdfast.sampling.schedule import make_schedule, noise_schedule
 from sdfast.sampling.spec import Batch, Progress
 from sdfast.sampling.stages import Stages
 from sdfast.sampling.stock import StockStages
-from sdfast.sampling.terms import Encoded, Terms
+from sdfast.sampling.terms import Terms
 
 
 @dataclass
@@ -48,7 +46,11 @@ class PackedStages(Stages):
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
         if self.denoiser is None or (batch.adapter and self.denoiser.unet.hosts_blocks):
             return StockStages(self.pipe, self.device).denoise(batch, progress)
-        image = self._encode(batch) if batch.sampling.reads_image else None  # first, to keep the GPU busy
+        # These come first, to keep the GPU busy.
+        image = (
+            encode_images(self, [spec.image for spec in batch.specs]) if batch.sampling.reads_image else None
+        )
+        holes = encode_holes(self, batch)
         unet, (width, height) = (
             self.denoiser.unet,
             (side // self.pipe.vae_scale_factor for side in batch.size),
@@ -57,7 +59,7 @@ class PackedStages(Stages):
         terms = Terms(
             batch, schedule, (len(unet.head.conv.weight), height, width), self.device, unet.dtype, image
         )
-        predict, steps = self.denoiser.start(batch, terms.timesteps), len(terms.timesteps)
+        predict, steps = self.denoiser.start(batch, terms.timesteps, holes), len(terms.timesteps)
         latents, previous = terms.start(), None
         for step in range(steps):
             latents = terms.advance(unet.ops, step, predict(step, latents))
@@ -74,25 +76,7 @@ class PackedStages(Stages):
             return StockStages(self.pipe, self.device).decode(latents)
         return code_images(self.graphs, self.decoder, latents, self.vae_mode)
 
-    def _encode(self, batch: Batch) -> Encoded:
-        """Each distinct image once."""
-        images, scale = [spec.image for spec in batch.specs], self.pipe.vae.config.scaling_factor
-        outputs = {
-            key: self._run_encoder(image) for key, image in {id(each): each for each in images}.items()
-        }
-        latents = torch.cat([outputs[id(image)] for image in images])
-        if latents.shape[1] == self.pipe.vae.config.latent_channels:  # TAESD gives no variance
-            return Encoded(latents * scale, None)
-        if overflows_in_half(self.pipe):  # stock samples it in float32, which draws other noise
-            latents = latents.float()
-        mean, log_variance = latents.chunk(2, dim=1)
-        if moments := latent_moments(self.pipe, mean):
-            mean, scale = mean - moments[0], scale / moments[1]
-        return Encoded(mean * scale, (log_variance.clamp(-30, 20) / 2).exp() * scale)
-
-    def _run_encoder(self, image: Any) -> Tensor:
-        levels = upload(torch.from_numpy(np.require(image, requirements="W")), self.device)
-        pixels = channels_first((levels / 127.5 - 1)[None])
+    def encode(self, pixels: Tensor) -> Tensor:
         if self.encoder is None:
             return StockStages(self.pipe, self.device).encode(pixels)
         return code_images(self.graphs, self.encoder, pixels, self.vae_mode)

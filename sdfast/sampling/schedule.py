@@ -7,7 +7,7 @@ table, so no solver is written twice.
 
 import inspect
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache, wraps
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from sdfast.inputs.request import Request
+from sdfast.sampling.beta import on_beta_timesteps
 
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "ddim": ("DDIMScheduler", {}),
@@ -43,9 +44,10 @@ _SPACINGS: dict[str, dict[str, Any]] = {
     "karras": _BY_TIMESTEPS | {"use_karras_sigmas": True},
     "exponential": _BY_TIMESTEPS | {"use_exponential_sigmas": True},
     "trailing": _BY_TIMESTEPS | {"timestep_spacing": "trailing"},
+    "beta": _BY_TIMESTEPS,
 }
 _COMMON = {"clip_sample": False, "thresholding": False, "use_karras_sigmas": False, "solver_order": 2}
-_PROBE_SHAPE = (1, 1, 32, 32)  # many more values than unknown weights, for a well-conditioned solution
+_PROBE_SHAPE = (1, 32, 32)  # many more values than unknown weights, for a well-conditioned solution
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Sampling:
     eta: float = 0.0
     schedule: str = "default"
     first: int = 0  # the steps before this one are skipped: an image, with noise added, stands in for them
-    holds: tuple[int, ...] = ()  # for each of some areas, after how many steps it is put back to the image
+    holds: tuple[float, ...] = ()  # the values besides 0 in `ImageSpec.held`, in order
 
     @property
     def reads_image(self) -> bool:
@@ -77,7 +79,7 @@ class Schedule:
     draws: int
     weights: Tensor  # [steps + 1, terms]: the model's input at each step, and last the finished latents
     step_noise_dtype: torch.dtype | None = None  # of the draws after the first, if not the model's
-    held: tuple[Tensor, ...] = ()  # the weights in each area that is held to the image
+    held: tuple[Tensor, ...] = ()  # the weights for each of `Sampling.holds`
 
 
 def noise_schedule(scheduler: Any) -> dict[str, Any]:
@@ -95,7 +97,7 @@ def _defaults(constructor: Any) -> dict[str, Any]:
 def make_scheduler(config: dict[str, Any], sampling: Sampling) -> Any:
     """The stock scheduler for a sampler, on the noise schedule that a model's `config` gives."""
     name, options = SCHEDULERS[sampling.sampler]
-    if sampling.sampler == "euler-a" and sampling.schedule in ("karras", "exponential"):
+    if sampling.sampler == "euler-a" and sampling.schedule in ("karras", "exponential", "beta"):
         name, options = _EULER_A_BY_SIGMAS
     if sampling.sampler in ("lcm", "tcd"):  # they refuse more steps than the model was distilled from
         options = {
@@ -104,7 +106,8 @@ def make_scheduler(config: dict[str, Any], sampling: Sampling) -> Any:
     unset = config.get("_use_default_values", ())
     settings = {key: value for key, value in config.items() if key not in unset} | _COMMON | options
     settings |= _SPACINGS[sampling.schedule]
-    kind = _with_exact_steps(getattr(diffusers, name))
+    kind = getattr(diffusers, name)
+    kind = _with_exact_steps(on_beta_timesteps(kind) if sampling.schedule == "beta" else kind)
     accepted = inspect.signature(kind.__init__).parameters
     if settings.get("rescale_betas_zero_snr") and "rescale_betas_zero_snr" not in accepted:
         settings["trained_betas"] = _zero_snr_betas(config)
@@ -141,13 +144,9 @@ def make_schedule(config: dict[str, Any], sampling: Sampling) -> Schedule:
 
 @lru_cache(maxsize=64)
 def _solve(config: str, sampling: Sampling) -> Schedule:
-    free, *held = (_probe(json.loads(config), sampling, hold) for hold in (0, *sampling.holds))
-    return replace(free, held=tuple(schedule.weights for schedule in held))
-
-
-def _probe(config: dict[str, Any], sampling: Sampling, hold: int) -> Schedule:
-    """Steps as the pipelines do. After each of the first `hold` steps, the image takes the latents' place."""
-    scheduler = make_scheduler(config, sampling)
+    """Steps as the pipelines do, on a batch: latents that are free, and then some for each of the holds."""
+    holds = torch.tensor([0.0, *sampling.holds]).view(-1, 1, 1, 1)
+    scheduler, shape = make_scheduler(json.loads(config), sampling), (len(holds), *_PROBE_SHAPE)
     scheduler.set_timesteps(sampling.steps)
     timesteps = scheduler.timesteps[sampling.first :]
     if hasattr(scheduler, "set_begin_index"):
@@ -160,8 +159,8 @@ def _probe(config: dict[str, Any], sampling: Sampling, hold: int) -> Schedule:
         if name in accepted
     }
 
-    noises, predictions, inputs = [torch.randn(_PROBE_SHAPE, generator=generator)], [], []
-    images = [torch.randn(_PROBE_SHAPE, generator=generator)] if sampling.reads_image else []
+    noises, predictions, inputs = [torch.randn(shape, generator=generator)], [], []
+    images = [torch.randn(shape, generator=generator)] if sampling.reads_image else []
 
     def image_before(step: int) -> Tensor:
         if step == len(timesteps):
@@ -171,17 +170,18 @@ def _probe(config: dict[str, Any], sampling: Sampling, hold: int) -> Schedule:
     latents = image_before(0) if sampling.first else noises[0] * scheduler.init_noise_sigma
     for step, timestep in enumerate(timesteps):
         inputs.append(scheduler.scale_model_input(latents, timestep))
-        predictions.append(torch.randn(_PROBE_SHAPE, generator=generator))
+        predictions.append(torch.randn(shape, generator=generator))
         before = generator.get_state()
         latents = scheduler.step(predictions[-1], timestep, latents, **options).prev_sample
         if not torch.equal(generator.get_state(), before):
-            noises.append(torch.randn(_PROBE_SHAPE, generator=torch.Generator().set_state(before)))
-        if step < hold:
-            latents = image_before(step + 1)
+            noises.append(torch.randn(shape, generator=torch.Generator().set_state(before)))
+        if sampling.holds:
+            latents = latents.lerp(image_before(step + 1), (holds - step).clamp(0, 1))
 
     terms, sums = (
-        torch.cat(rows).flatten(1).double() for rows in (noises + images + predictions, [*inputs, latents])
+        torch.stack(rows, dim=1).flatten(2).double()
+        for rows in (noises + images + predictions, [*inputs, latents])
     )
-    weights = torch.linalg.solve(terms @ terms.T, terms @ sums.T).T
+    free, *held = torch.linalg.solve(terms @ terms.mT, terms @ sums.mT).mT.float().contiguous()
     dtype = torch.float32 if isinstance(scheduler, diffusers.DPMSolverMultistepScheduler) else None
-    return Schedule(timesteps, len(noises), weights.float().contiguous(), dtype)
+    return Schedule(timesteps, len(noises), free, dtype, tuple(held))

@@ -22,6 +22,9 @@ class Stages(Protocol):
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
         """Latents [images, channels, height, width]."""
 
+    def encode(self, pixels: Tensor) -> Tensor:
+        """The means and then the logarithms of the variances; from TAESD, the latents."""
+
     def decode(self, latents: Tensor) -> Tensor:
         """Unscaled latents to pixels from -1 to 1, both channels-first."""
 

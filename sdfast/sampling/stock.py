@@ -12,12 +12,14 @@ from torch import Tensor
 from sdfast.models.pipeline import configured, controlnets
 from sdfast.models.upcast import in_float32, needs_upcast
 from sdfast.networks.controlnet import SCRIBBLE_MODE
+from sdfast.sampling.encode import encode_holes
 from sdfast.sampling.encoders import encode_text
 from sdfast.sampling.noise import seeded_generator
 from sdfast.sampling.pipelines import Task, pipeline_for
 from sdfast.sampling.schedule import Sampling, make_scheduler, noise_schedule
 from sdfast.sampling.spec import Batch, Progress
 from sdfast.sampling.stages import Stages
+from sdfast.sampling.stock_hooks import reading_holes, rescaling_guidance, switching_text, varying_noise
 
 
 class StockStages(Stages):
@@ -36,11 +38,14 @@ class StockStages(Stages):
         return make_scheduler(noise_schedule(self.pipe.scheduler), sampling)
 
     def denoise(self, batch: Batch, progress: Progress | None) -> Tensor:
-        sampling, first = batch.sampling, batch.specs[0]
+        sampling, first, current = batch.sampling, batch.specs[0], batch
+        generators, holes = [seeded_generator(spec.seed) for spec in batch.specs], encode_holes(self, batch)
 
         def after_step(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-            if step + 1 in sampling.holds:  # an area is let go
-                tensors["mask"].copy_(torch.from_numpy(_free_area(batch, step + 1)))
+            nonlocal current
+            current = batch.switches.get(step + 1, current)
+            if any(step < hold < step + 2 for hold in sampling.holds):  # an area is let go
+                tensors["mask"].copy_(torch.from_numpy(_free_shares(batch, step + 1)))
             if progress is not None:
                 progress(step + 1, sampling.steps - sampling.first)
             return {}
@@ -50,7 +55,9 @@ class StockStages(Stages):
         with ExitStack() as undo:
             undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
             pipe.scheduler = self.scheduler(sampling)
-            if sampling.holds:  # diffusers tells a UNet that takes no mask by SD's count of channels
+            if (
+                sampling.holds or first.hole
+            ):  # diffusers tells a UNet that takes no mask by SD's count of channels
                 undo.enter_context(configured(pipe.unet, in_channels=4))
             for network in controlnets(pipe):
                 if isinstance(network, ControlNetUnionModel):
@@ -59,11 +66,19 @@ class StockStages(Stages):
                 undo.callback(self.pipe.maybe_free_model_hooks)
             if batch.adapter and first.image_prompt:
                 undo.enter_context(batch.adapter.installed(pipe.unet, first.image_prompt.strength))
+            for network in [pipe.unet, *controlnets(pipe)] if batch.switches else ():
+                undo.enter_context(switching_text(network, lambda: current))
+            if holes is not None:
+                undo.enter_context(reading_holes(pipe.unet, holes))
+            if first.guidance_rescale:
+                undo.enter_context(rescaling_guidance(pipe.unet, first))
+            if variations := [spec.variation for spec in batch.specs if spec.variation]:
+                undo.enter_context(varying_noise(pipe, generators, variations))
             return pipe(
                 num_inference_steps=sampling.steps,
                 eta=sampling.eta,
                 guidance_scale=first.guidance,
-                generator=[seeded_generator(spec.seed) for spec in batch.specs],
+                generator=generators,
                 callback_on_step_end=after_step,
                 callback_on_step_end_tensor_inputs=["mask"] if sampling.holds else [],
                 output_type="latent",
@@ -74,7 +89,6 @@ class StockStages(Stages):
             ).images
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """The means and then the logarithms of the variances; from TAESD, the latents."""
         with self._vae() as vae:
             output = vae.encode(pixels.to(vae.dtype), return_dict=False)[0]
         return getattr(output, "parameters", output)
@@ -121,7 +135,7 @@ def _image_arguments(batch: Batch) -> dict[str, Any]:
     arguments: dict[str, Any] = {"image": [Image.fromarray(image)] * len(batch.specs), "strength": strength}
     if not sampling.holds:
         return arguments
-    mask = Image.fromarray(_free_area(batch, 0)).resize(batch.size, Image.Resampling.NEAREST)
+    mask = Image.fromarray(_free_shares(batch, 0) > 0).resize(batch.size, Image.Resampling.NEAREST)
     return arguments | size | {"mask_image": mask}
 
 
@@ -135,10 +149,9 @@ def _image_prompt_arguments(batch: Batch) -> dict[str, Any]:
     }
 
 
-def _free_area(batch: Batch, step: int) -> np.ndarray:
-    """The latents that keep what a step makes of them."""
-    areas = zip(batch.specs[0].held, batch.sampling.holds, strict=True)
-    return ~np.any([area & (step < hold) for area, hold in areas], axis=0)
+def _free_shares(batch: Batch, step: int) -> np.ndarray:
+    """How much each latent keeps of what a step makes of it."""
+    return (step + 1 - np.asarray(batch.specs[0].held)).clip(0, 1)
 
 
 def _text_arguments(batch: Batch) -> dict[str, Tensor]:

@@ -31,4 +31,8 @@ def extend(pixels: np.ndarray, mask: np.ndarray | None, margins: Margins) -> tup
 def pad(pixels: np.ndarray, margins: Margins) -> np.ndarray:
     """With margins of zeros."""
     left, top, right, bottom = margins
-    return cv2.copyMakeBorder(pixels, top, bottom, left, right, cv2.BORDER_CONSTANT, value=0)
+    return (
+        cv2.copyMakeBorder(pixels, top, bottom, left, right, cv2.BORDER_CONSTANT, value=0)
+        if any(margins)
+        else pixels
+    )

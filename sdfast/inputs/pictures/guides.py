@@ -6,8 +6,10 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from sdfast.inputs.margins import Margins
+from sdfast.inputs.pictures.extending import pad
 from sdfast.inputs.pictures.images import read_colours
-from sdfast.inputs.sketches.scribble import centre, fit
+from sdfast.inputs.sketches.scribble import centre, fit, margins_of
 from sdfast.inputs.sketches.strokes import resize
 
 _REFERENCE_SIDE = 1024  # several times what an image encoder reads
@@ -30,9 +32,12 @@ def read_map(source: Path | Image.Image, legacy: bool = False) -> np.ndarray:
     return _flatten(read_colours(source, as_data=True, legacy=legacy), "black")
 
 
-def fit_map(pixels: np.ndarray, canvas: tuple[int, int]) -> Image.Image:
+def fit_map(pixels: np.ndarray, canvas: tuple[int, int], extension: Margins) -> Image.Image:
     """Placed as a scribble of its shape would be."""
-    return Image.fromarray(centre(resize(pixels, fit((pixels.shape[1], pixels.shape[0]), canvas)), canvas))
+    size = pixels.shape[1], pixels.shape[0]
+    margins = margins_of(size, canvas, extension)
+    room = margins.within(canvas)
+    return Image.fromarray(pad(centre(resize(pixels, fit(size, room)), room), margins))
 
 
 def _flatten(pixels: np.ndarray, colour: str) -> np.ndarray:

@@ -67,10 +67,6 @@ class Painting:
         return self.window.picture.size if self.window else self.size
 
     @property
-    def kept(self) -> np.ndarray | None:
-        return None if self.levels is None else self.levels == 0
-
-    @property
     def hole(self) -> np.ndarray | None:
         """A flag for each pixel that is redone, if there is a mask."""
         return None if self.window is None else cv2.resize(self.window.mask, self.size) > 127

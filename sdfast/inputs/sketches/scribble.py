@@ -8,7 +8,9 @@ import numpy as np
 from PIL import Image
 
 from sdfast.errors import SdfastError
+from sdfast.inputs.margins import Margins
 from sdfast.inputs.parameters.png import read_parameters
+from sdfast.inputs.pictures.extending import pad
 from sdfast.inputs.pictures.images import open_image, read_pixels
 from sdfast.inputs.pictures.raster import brightest_channel, mask, quantile, resize
 from sdfast.inputs.request import MAX_SIDE, MIN_SIDE, Ink, Request, format_size
@@ -30,7 +32,8 @@ def control_map(request: Request, canvas: tuple[int, int] | None = None) -> Imag
     height, width = pixels.shape[:2]
     free = canvas is None and isinstance(request.size, int)
     canvas = canvas or output_size(request.size, width, height)
-    size = canvas if free else fit((width, height), canvas)
+    margins = margins_of((width, height), canvas, request.margins)
+    size = canvas if free else fit((width, height), margins.within(canvas))
 
     if ink == "photo":
         strokes = trace(resize(pixels, size))
@@ -38,7 +41,7 @@ def control_map(request: Request, canvas: tuple[int, int] | None = None) -> Imag
         if ink == "light" or (ink == "auto" and has_light_ink(pixels)):
             pixels = cv2.bitwise_not(pixels)
         strokes = find_dark_strokes(pixels, size, as_drawn=request.ink == "dark")
-    return Image.fromarray(centre(strokes, canvas))
+    return Image.fromarray(pad(centre(strokes, margins.within(canvas)), margins))
 
 
 def scribble_notices(request: Request, control: Image.Image) -> list[str]:
@@ -84,6 +87,12 @@ def fit(size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
     scale = min(canvas[0] / size[0], canvas[1] / size[1])
     width, height = (max(1, round(side * scale)) for side in size)
     return canvas if max(canvas[0] - width, canvas[1] - height) <= 8 else (width, height)
+
+
+def margins_of(size: tuple[int, int], canvas: tuple[int, int], margins: Margins) -> Margins:
+    """Those around a scribble or a map on an extended picture: none, unless it was made for the old one."""
+    old = margins.within(canvas)
+    return margins if size != canvas and fit(size, old) == old else Margins()
 
 
 def centre(pixels: np.ndarray, canvas: tuple[int, int]) -> np.ndarray:
