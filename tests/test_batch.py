@@ -625,3 +625,14 @@ def test_a_folder_in_another_format_or_without_metadata_is_made_anew(studio):
         assert file.suffix == suffix and ("a secret" in str(read_texts(file))) == holds
         studio.run(*flags.split())
         assert not studio.batches
+
+
+def test_variations_and_margins_are_columns(studio):
+    studio.write(
+        "0.png,a house,1,2,0.5,1.png,right=8",
+        header="scribble,prompt,seed,count,Variation strength,image,extend",
+    )
+    studio.run()
+    first, second = (record["settings"] for record in studio.records())
+    assert (second["seed"], second["variation_seed"]) == (1, first["variation_seed"] + 1)
+    assert first["variation_seed"] >= 0 and studio.records()[0]["size"] == [40, 32]

@@ -2,9 +2,11 @@
 
 import diffusers
 import numpy as np
+import original_layout
 import pytest
 import torch
 from PIL import Image, ImageFilter
+from safetensors.torch import save_file
 from test_painting import BASE, DABS, IMAGE, MASK, SIZE, distance, drawn
 
 from sdfast import Engine, Request
@@ -146,7 +148,7 @@ def test_a_switch_counts_the_steps_that_run(picture):
 
 def test_each_image_makes_its_own_choice_whatever_its_length(engines, picture):
     options = ["a red house", "a blue house BREAK at dusk"]
-    request = PLAIN.replace(prompt=f"{{{'|'.join(options)}}} # AND no more", seed=0, count=3, steps=1)
+    request = PLAIN.replace(prompt=f"{{{'|'.join(options)}}} # AND no more", seed=6, count=3, steps=1)
     result, chosen = engines["sd15"].generate(request), set()
     for index, image in enumerate(result.images):
         alone = request.alone(index)
@@ -180,6 +182,21 @@ def test_an_inpainting_checkpoint_reads_what_diffusers_gives_it(make_pipe):
     torch.testing.assert_close(read[0], read[2], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("layout", ["folder", "file"])
+def test_an_inpainting_checkpoint_loads(engines, make_pipe, hub, tmp_path, layout):
+    pipe, source = (
+        for_inpainting(make_pipe()),
+        tmp_path / ("model" if layout == "folder" else "model.safetensors"),
+    )
+    if layout == "folder":
+        diffusers.StableDiffusionInpaintPipeline.from_pipe(pipe).save_pretrained(source)
+    else:
+        save_file(original_layout.checkpoint(pipe), source)
+    request = BASE.replace(mask=MASK, steps=2)
+    loaded = Engine.load(source, device="cpu").generate(request).images
+    assert distance(loaded, engines["nine"].generate(request).images) <= 1
+
+
 def test_a_scribble_stays_over_the_picture_that_is_extended(engines):
     request = BASE.replace(extend="left=32")
     control = engines["sd15"].prepare(request).control
@@ -197,8 +214,8 @@ def change(image, original):
 def test_mini_redoes_more_where_the_mask_is_lighter(mini):
     image, mask = Image.new("RGB", (128, 128), (30, 160, 60)), Image.linear_gradient("L").resize((128, 128))
     (result,) = mini.generate(SCENE.replace(image=image, mask=mask, denoise=1, guidance=5)).images
-    dark, middle, light = (band.mean() for band in np.array_split(change(result, image)[16:], 3))
-    assert dark < middle < light and dark < light / 4
+    rows = change(result, image)[:, :16].mean(axis=1)
+    assert rows[:12].max() == 0 < rows[20] < rows[40] < rows[80] and abs(np.diff(rows)).max() < rows[80] / 10
 
 
 @pytest.mark.parametrize("sampler", ["dpmpp-2m", "ddim"])
@@ -221,6 +238,7 @@ def test_mini_extends_a_picture_with_no_seam(mini):
     ).images
     (result,) = mini.generate(SCENE.replace(image=image, extend={"left": 30, "bottom": 41})).images
     assert (result.size, result.mode) == ((158, 169), "RGB")
-    assert result.crop((41, 0, 158, 117)) == image.crop((11, 0, 128, 117))
+    assert result.crop((46, 0, 158, 112)) == image.crop((16, 0, 128, 112))
     pixels = np.array(result, int)
-    assert abs(pixels[:, 27] - pixels[:, 33]).mean() < 6 > abs(pixels[125] - pixels[131]).mean()
+    across, down = pixels[:30, :60].mean(0), pixels[100:, 128:].mean(1)  # through the background
+    assert max(abs(np.diff(line, axis=0)).max() for line in (across, down)) < 2

@@ -69,6 +69,18 @@ def test_each_format_can_be_made_again_or_hold_nothing(run, quick, suffix):
     assert abs(pixels(f"bare.{suffix}") - pixels("a.png")).mean() < 20
 
 
+def test_from_repeats_an_extended_variation(run, quick):
+    Image.new("RGB", (48, 32), "red").save("paint.png")
+    settings = (
+        "--image paint.png --extend 'Left=16 top:8' --variation-seed 5 --variation-strength 0.5 --seed 7"
+    )
+    settings += " --guidance-rescale 0.7 --sampler 'Euler Beta' --size 32 --steps 2"
+    result = run(f"house.png -o out.png --count 2 {settings} {quick}")
+    assert result.stdout.splitlines()[1] == "out-2.png: 64x40, seed 7, variation seed 6"
+    assert "note" not in run(f"--from out-2.png -o again.png {quick}").stderr
+    assert abs(pixels("again.png") - pixels("out-2.png")).max() <= 1
+
+
 def test_from_recalls_a_named_model_and_preset_and_notes_what_differs(run, tiny_model):
     Path("mine.toml").write_text(
         f"[models.Mine]\nbase = '{tiny_model}'\nnotice = 'Just a toy.'\nhint = 'Knows nothing.'\n"

@@ -41,9 +41,13 @@ def test_a_file_is_read_in_the_old_way_only_if_it_is_the_same_one():
 def test_which_requests_have_changed():
     plain, hard = Image.new("RGB", (64, 64)), Image.new("L", (64, 64), 255)
     assert not has_changed(Request(prompt="a [b] | {c} #1", scribble="dark.png", image=plain, mask=hard))
+    assert not has_changed(Request(image=plain, denoise=0.33))
     for fields in (
         {"negative_prompt": "[a|b]"},
         {"image": "dark.png"},
+        {"image": plain, "denoise": 0.07},
+        {"image": "holed.png", "denoise": 0.33},
+        {"image": plain, "mask": Image.new("L", (64, 64), 200)},
         {"reference": "holed.png"},
         {"image": plain, "mask": "holed.png"},
         {"image": Image.new("RGBA", (64, 64)), "mask": hard},

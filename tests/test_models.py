@@ -170,7 +170,7 @@ def test_pickles_are_never_opened(folder, tmp_path):
             "is an SDXL refiner model; .* SD 1.5 or SDXL family",
         ),
         ("unet/config.json", {"cross_attention_dim": 1024}, "is an SD 2 model"),
-        ("unet/config.json", {"in_channels": 9}, "inpainting"),
+        ("unet/config.json", {"in_channels": 8}, "reads 8 channels"),
         ("model_index.json", {"_class_name": "IFPipeline", "text_encoder": ["", "T5"]}, "for IFPipeline"),
         ("controlnet/config.json", {"cross_attention_dim": 1024}, "is an SD 2 ControlNet"),
         ("controlnet/config.json", {"block_out_channels": [32, 64]}, "another size"),
@@ -196,7 +196,7 @@ def unet_file(channels, text_width):
     ("option", "shapes", "message"),
     [
         ("name", unet_file(4, 1024), "is an SD 2 checkpoint"),
-        ("name", unet_file(9, 768), "inpainting"),
+        ("name", unet_file(5, 768), "reads 5 channels"),
         ("name", {"double_blocks.0.img_attn.qkv.weight": (8, 8)}, "not a checkpoint of the SD 1.5 or SDXL"),
         ("name", {"lora_unet_conv_in.alpha": ()}, "is a LoRA, not a checkpoint"),
         ("controlnet", unet_file(4, 768), "is a checkpoint, not a ControlNet"),

@@ -131,6 +131,7 @@ def test_denoise_runs_from_keeping_the_image_to_ignoring_it(engines):
 def test_a_small_part_of_a_large_picture_is_worked_alone_and_the_rest_stays(engines, channels):
     image, mask = noise(2501, 303, channels), Image.new("L", (2501, 303))
     ImageDraw.Draw(mask).ellipse((2400, 100, 2440, 150), 255)
+    image.paste(image.convert("RGB"), mask=mask)  # what is see-through there would be filled
     request = BASE.replace(image=image, mask=mask, steps=2)
     job = engines["sd15"].prepare(request)
     (result,) = engines["sd15"].run([job])

@@ -86,6 +86,23 @@ def test_each_schedule_has_timesteps_of_its_own(sampler):
     assert len({tuple(steps.tolist()) for steps in found}) == (1 if "karras" in sampler else len(found))
 
 
+def test_beta_has_the_distributions_quantiles():
+    """As `scipy.stats.beta.ppf` gives them. No timestep repeats, up to the most steps."""
+    assert make_schedule(SCHEDULE, Sampling("euler", 7, schedule="beta")).timesteps.tolist() == [
+        999,
+        928,
+        782,
+        598,
+        401,
+        217,
+        71,
+    ]
+    assert (
+        len(set(make_schedule(SCHEDULE, Sampling("dpmpp-2m", 100, schedule="beta")).timesteps.tolist()))
+        == 100
+    )
+
+
 def test_the_first_order_sde_solver_is_euler_a():
     stock = make_scheduler(SCHEDULE, Sampling("euler-a", 7))
     solver = make_scheduler(SCHEDULE, Sampling("euler-a", 7, schedule="karras"))

@@ -15,7 +15,7 @@ from sdfast.errors import SdfastError
 from sdfast.inputs.files.text import read_text
 from sdfast.inputs.parameters.origins import file_digest
 from sdfast.inputs.pictures.images import IMAGE_SUFFIXES, open_image
-from sdfast.inputs.prompts.weights import parse_weights
+from sdfast.inputs.prompts.syntax import check_prompts
 from sdfast.inputs.request import PICTURES, Request, overlay
 from sdfast.inputs.sketches.scribble import output_size
 
@@ -110,8 +110,7 @@ def _check(row: Row, flags: Mapping[str, Any], home: Path) -> Row:
     """A row's paths start from the jobs' folder, and a flag's from the current one."""
     fields = {**flags, **row.fields}
     request = Request(**fields)
-    parse_weights(request.full_prompt)
-    parse_weights(request.negative_prompt)
+    check_prompts(request)
     files, sizes = {}, {}
     for name, typed in request.pictures.items():
         own = (name if name in PICTURES else "controls") in row.fields

@@ -15,7 +15,7 @@ def beta_timesteps(steps: int, last: int) -> list[int]:
     density = np.sin(angles[:-1] + angles[1:]) ** (2 * _SHAPE - 1)
     shares = np.append(0, density.cumsum()) / density.sum()
     quantiles = np.sin(np.interp(1 - np.arange(steps) / steps, shares, angles)) ** 2
-    return np.rint(last * quantiles).astype(int).tolist()
+    return np.rint((last * quantiles).round(6)).astype(int).tolist()  # the median is a tie, on any machine
 
 
 @cache

@@ -53,7 +53,7 @@ def rescaling_guidance(unet: Any, spec: ImageSpec) -> RemovableHandle:
 def varying_noise(
     pipe: Any, generators: Sequence[torch.Generator], variations: Sequence[Variation]
 ) -> Iterator[None]:
-    """Varies what each generator draws before the first step. Only some pipelines take that as an argument."""
+    """Varies what each generator draws before the first step. Not every pipeline takes that noise."""
     pipe.prepare_latents = partial(_Varying(generators, variations).run, pipe.prepare_latents)
     try:
         yield

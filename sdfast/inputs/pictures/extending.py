@@ -7,7 +7,7 @@ from sdfast.errors import SdfastError
 from sdfast.inputs.margins import Margins
 from sdfast.inputs.pictures.images import MAX_PIXELS
 
-_RIM = 1 / 12  # of the picture's short side
+_RIM = 1 / 8  # of the picture's short side
 
 
 def extend(pixels: np.ndarray, mask: np.ndarray | None, margins: Margins) -> tuple[np.ndarray, np.ndarray]:

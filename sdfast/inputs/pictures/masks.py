@@ -41,6 +41,15 @@ def read_mask(source: Path | Image.Image, image: np.ndarray, legacy: bool = Fals
     return levels
 
 
+def fade_greys(mask: np.ndarray) -> np.ndarray:
+    """The opacity of the model's work. One step can change a colour, so a darker grey also shows less of it.
+
+    It rises quickly, since the old and the new differ more as the grey gets lighter, and would both show.
+    """
+    shares = np.interp(np.arange(256), (_NOISE - 1, mask.max()), (0, 1))
+    return cv2.LUT(mask, np.rint(255 * (1 - (1 - shares) ** 2)).astype(np.uint8))
+
+
 def _has_hole(layer: np.ndarray, image: np.ndarray) -> bool:
     """Whether what is transparent was erased from a picture, as in ComfyUI, or lies around strokes."""
     layer, image = (cv2.resize(each, (256, 256), interpolation=cv2.INTER_NEAREST) for each in (layer, image))

@@ -9,7 +9,7 @@ from PIL import Image
 
 from sdfast.inputs.pictures.extending import extend
 from sdfast.inputs.pictures.images import read_colours
-from sdfast.inputs.pictures.masks import read_mask
+from sdfast.inputs.pictures.masks import fade_greys, read_mask
 from sdfast.inputs.pictures.profiles import in_mode
 from sdfast.inputs.request import MAX_SIDE, Request
 from sdfast.inputs.sketches.scribble import centre, fit, output_size
@@ -28,9 +28,14 @@ class Window:
 
     picture: Image.Image
     box: tuple[int, int, int, int]
-    mask: np.ndarray  # of the box: 255 where it is redone at all, and otherwise 0
+    mask: np.ndarray  # of the box: 0 where it stays, and up to 255 where it is redone
     mode: str  # of the user's image, which lacks the margins that are transparent here
     fades_opacity: bool = False  # at the mask's edge, as `Request.legacy_pictures` asks
+
+    @property
+    def marked(self) -> np.ndarray:
+        """255 where it is redone at all."""
+        return cv2.compare(self.mask, 0, cv2.CMP_GT)
 
     def crop(self, image: Image.Image, size: Size) -> Image.Image:
         """The same part of an image as large as the picture."""
@@ -39,13 +44,14 @@ class Window:
     def paste(self, work: Image.Image) -> Image.Image:
         """The picture with the work blended in, inside the mask alone."""
         height, width = self.mask.shape
-        depth = cv2.distanceTransform(self.mask, cv2.DIST_L2, 3)
+        depth = cv2.distanceTransform(self.marked, cv2.DIST_L2, 3)
         feather = max(1, min(_FEATHER * width / work.width, depth.max() / 2))  # a thin mask too has a middle
         share = cv2.convertScaleAbs(cv2.min(depth, float(feather)), alpha=255 / feather)
+        share = cv2.min(share, fade_greys(self.mask))
         picture, work = self.picture.copy(), work.resize((width, height), Image.Resampling.LANCZOS)
         if picture.mode == "RGBA" and not self.fades_opacity:  # the edge must not fade into a hole
             filled = Image.alpha_composite(work.convert("RGBA"), picture.crop(self.box))
-            picture.paste(filled, self.box, Image.fromarray(self.mask))
+            picture.paste(filled, self.box, Image.fromarray(self.marked))
         picture.paste(work, self.box, Image.fromarray(share))
         return in_mode(picture, self.mode)
 
@@ -69,7 +75,7 @@ class Painting:
     @property
     def hole(self) -> np.ndarray | None:
         """A flag for each pixel that is redone, if there is a mask."""
-        return None if self.window is None else cv2.resize(self.window.mask, self.size) > 127
+        return None if self.window is None else cv2.resize(self.window.marked, self.size) > 127
 
 
 def read_painting(request: Request, own_side: int, cell: int) -> Painting:
@@ -94,14 +100,8 @@ def read_painting(request: Request, own_side: int, cell: int) -> Painting:
     width, height = right - left, bottom - top
     side = min(max(min(width, height), least), most, MAX_SIDE * min(width, height) // max(width, height))
     size = output_size(side, width, height)
-    mask = mask[top:bottom, left:right]
-    window = Window(
-        Image.fromarray(pixels),
-        box,
-        cv2.compare(mask, 0, cv2.CMP_GT),
-        mode,
-        request.legacy_pictures and not request.extend,
-    )
+    mask = mask[top:bottom, left:right].copy()
+    window = Window(Image.fromarray(pixels), box, mask, mode, request.legacy_pictures and not request.extend)
     colours, painted = _split(_resize(pixels[top:bottom, left:right], size), cell)
     levels, lightest = _cell_levels(mask, size, cell), int(mask.max())
     if painted is not None and painted[levels > 0].all():

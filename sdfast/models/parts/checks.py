@@ -43,9 +43,9 @@ def check_controlnet(source: object, config: Mapping[str, Any], unet: Mapping[st
         raise SdfastError(f"{source} is not a ControlNet in diffusers' layout")
     _check_text_width(source, config.get("cross_attention_dim"), "ControlNet")
     _check_same_family(source, "ControlNet", family_of_unet(config), family_of_unet(unet))
-    ours, theirs = (
-        (c.get("in_channels", 4), c.get("cross_attention_dim"), *c.get("block_out_channels", ()))
-        for c in (unet, config)
+    ours, theirs = (  # an inpainting UNet reads more than the latents that it predicts
+        (c.get(latents, 4), c.get("cross_attention_dim"), *c.get("block_out_channels", ()))
+        for c, latents in ((unet, "out_channels"), (config, "in_channels"))
     )
     if ours != theirs:
         raise SdfastError(f"the ControlNet {source} was made for a UNet of another size than this model's")
@@ -54,7 +54,7 @@ def check_controlnet(source: object, config: Mapping[str, Any], unet: Mapping[st
 def check_vae(source: object, config: Mapping[str, Any], unet: Mapping[str, Any]) -> None:
     if config.get("_class_name") not in ("AutoencoderKL", "AutoencoderTiny"):
         raise SdfastError(f"{source} is not a VAE in diffusers' layout")
-    channels, needed = config.get("latent_channels", 4), unet.get("in_channels", 4)
+    channels, needed = config.get("latent_channels", 4), unet.get("out_channels", 4)
     if channels != needed:
         raise SdfastError(
             f"{source} is another family's VAE: it has {channels} latent channels, not {needed}"
@@ -130,8 +130,11 @@ def _check_same_family(source: object, kind: str, its_family: Family | None, fam
 
 
 def _check_channels(source: object, inputs: int, outputs: int) -> None:
-    if inputs != outputs:
-        raise SdfastError(f"{source} is an inpainting or editing model; sdfast needs a text-to-image one")
+    if inputs != outputs and (inputs, outputs) != (9, 4):
+        raise SdfastError(
+            f"{source} reads {inputs} channels, as models for editing, depth or upscaling do; "
+            "sdfast needs one for text-to-image or inpainting"
+        )
 
 
 def _foreign(source: object, what: str) -> SdfastError:

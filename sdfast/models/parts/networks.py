@@ -47,6 +47,7 @@ _CLASSES = {
     "image_encoder": CLIPVisionModelWithProjection,
     "safety_checker": StableDiffusionSafetyChecker,
 }
+_UNET_INPUT = "model.diffusion_model.input_blocks.0.0.weight"
 _UNION_MARK = "task_embedding"  # a tensor that only a Union ControlNet has
 
 
@@ -97,13 +98,15 @@ class NetworkSource:
         return network, list(report["missing_keys"])
 
     def _from_file(self, file: Path, dtype: torch.dtype) -> tuple[Any, list[str]]:
-        config = {"config": str(self.repository.configs), "subfolder": self._subfolder}
+        config: dict[str, Any] = {"config": str(self.repository.configs), "subfolder": self._subfolder}
         kind, weights = _CLASSES[self.role], read_weights(file, self.role, self.config)
         if self.role.startswith("text_encoder"):
             network = create_diffusers_clip_model_from_ldm(kind, weights, **config, torch_dtype=dtype)
         elif _UNION_MARK in weights:
             network = _union(weights, self.config, dtype)
         else:
+            if (first := weights.get(_UNET_INPUT)) is not None and self.role == "unet":
+                config["in_channels"] = first.shape[1]  # more than the standard config's, for inpainting
             network = kind.from_single_file(weights, **config, dtype=dtype)
         note_files(network, [file])
         return network, [name for name, weight in network.named_parameters() if weight.is_meta]
