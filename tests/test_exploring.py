@@ -163,6 +163,12 @@ def test_an_even_grey_is_white_at_a_lower_denoise(picture):
     assert picture(BASE, mask=grey, denoise=1, steps=5) == picture(BASE, mask=MASK, denoise=0.4, steps=5)
 
 
+def test_a_darker_grey_is_let_go_later(engines):
+    bands = Image.fromarray(np.uint8([[0, 51, 153, 255]])).resize(SIZE, Image.Resampling.NEAREST)
+    job = engines["sd15"].prepare(BASE.replace(mask=bands, steps=10, denoise=0.5))
+    assert job.sampling.first == 5 and (job.first.held[:, ::2] == [5, 4, 2, 0]).all()
+
+
 def test_an_inpainting_checkpoint_reads_what_diffusers_gives_it(make_pipe):
     pipe, read = for_inpainting(make_pipe()), []
     pipe.vae.quant_conv.bias[4:] = -100  # no variance, since diffusers samples what we take the mean of

@@ -41,6 +41,12 @@ def test_transparency(image, mask, marked):
     assert (read_mask(mask, image) == 255 * marked).all()
 
 
+def test_greys_count_but_for_noise_and_bright_colours():
+    colours = [(10, 10, 10, 255), (102, 102, 102, 255), (255, 255, 255, 102), (245, 245, 245, 255)]
+    mask = Image.fromarray(np.uint8([[*colours, (200, 0, 0, 255), *[(0, 0, 0, 0)] * 5]]))
+    assert read_mask(mask, SCENE[:1, :10])[0, :6].tolist() == [0, 102, 102, 255, 255, 0]
+
+
 def test_a_mask_that_could_mean_either_is_refused():
     with pytest.raises(SdfastError, match="either could mark"):
         read_mask(layer(GREY_SCENE, ~DISC), SCENE)

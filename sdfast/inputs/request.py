@@ -187,7 +187,7 @@ class Request(BaseModel):
 
     @property
     def margins(self) -> Margins:
-        return Margins.parse(self.extend)
+        return Margins.parse(self.extend) if self.extend else Margins()
 
     @property
     def edits_a_part(self) -> bool:

@@ -73,6 +73,10 @@ def check_prompts(request: Request) -> None:
 def syntax_notices(request: Request) -> Iterator[str]:
     """What may not have been read as its writer meant."""
     for text in (getattr(request, name) for name in PROMPTS):
+        if not any(
+            sign in text for sign in ("#", "AND", "{", "|", "__", "<")
+        ):  # a live frame should not wait
+            continue
         for match in _COMMENT.finditer(text):
             follows_words = text[: match.start()].rpartition("\n")[2].strip()
             if follows_words and (word := re.match(r"#\w{1,40}", match["comment"] or "")):

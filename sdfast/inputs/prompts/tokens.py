@@ -36,7 +36,8 @@ class Embeddings:
 
     def notices(self, texts: Iterable[str]) -> list[str]:
         """Of those that are named and cannot be used."""
-        phrases = (phrase for text in texts for phrase, _ in parse_weights(text))
+        suspect = (text for text in texts if self.faults or "embedding:" in text.lower())
+        phrases = (phrase for text in suspect for phrase, _ in parse_weights(text))
         plain = (part.lower() for phrase in phrases for part in self.split(phrase)[::2])
         named = (known or other for part in plain for known, other in self._unusable.findall(part))
         faults = {name: self.faults.get(name, "is not in the model folder") for name in named}
