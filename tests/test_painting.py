@@ -131,6 +131,7 @@ def test_denoise_runs_from_keeping_the_image_to_ignoring_it(engines):
 def test_a_small_part_of_a_large_picture_is_worked_alone_and_the_rest_stays(engines, channels):
     image, mask = noise(2501, 303, channels), Image.new("L", (2501, 303))
     ImageDraw.Draw(mask).ellipse((2400, 100, 2440, 150), 255)
+    image.paste(image.convert("RGB"), mask=mask)  # what is see-through there would be filled
     request = BASE.replace(image=image, mask=mask, steps=2)
     job = engines["sd15"].prepare(request)
     (result,) = engines["sd15"].run([job])
@@ -155,7 +156,10 @@ def test_the_size_only_caps_the_work_on_a_region(mini):
     ("settings", "message"),
     [
         ({"image": None, "mask": MASK}, "a mask needs the image"),
-        ({"mask": Image.new("L", SIZE, 100)}, "the mask has no white"),
+        ({"mask": Image.new("L", SIZE, 10)}, "the mask marks nothing"),
+        ({"image": None, "extend": 8}, "extend needs the image"),
+        ({"extend": "left=8,up=8"}, "extend should be pixels for every side"),
+        ({"image": noise(16000, 8), "extend": 2000}, "more than 64 million pixels"),
         ({"mask": Image.new("L", (64, 16), 255)}, "the mask is 64x16 and the image 64x64"),
         ({"image": noise(64, 32), "size": 2048}, "64x32 image at size 2048 gives 4096x2048"),
         ({"image": "lost.png"}, "cannot read lost.png"),

@@ -88,6 +88,13 @@ KernelsFlag = Annotated[
     Switch, typer.Option(case_sensitive=False, help="off runs the stock diffusers pipeline instead.")
 ]
 
+MetadataFlag = Annotated[
+    bool,
+    typer.Option(
+        "--metadata/--no-metadata", help="Store the prompt, the settings and the sketch in each picture."
+    ),
+]
+
 
 def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer a command's `RequestFlags` and `ModelFlags` parameters as the flags that they stand for."""
@@ -129,6 +136,8 @@ def _request_flag(name: str) -> inspect.Parameter:
         metavar = "FILE"
     elif name == "size":
         metavar = "N|WxH"
+    elif name == "extend":
+        metavar = "N|SIDE=N,..."
     elif get_origin(field.annotation) is Literal:
         help, metavar = f"{help} One of {', '.join(get_args(field.annotation))}.", "NAME"
     if field.annotation is bool:

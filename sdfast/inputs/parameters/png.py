@@ -14,13 +14,14 @@ from PIL.PngImagePlugin import PngInfo
 
 from sdfast.errors import SdfastError
 from sdfast.inputs.controls import MAX_CONTROLS
-from sdfast.inputs.files.writing import write_atomically
 from sdfast.inputs.parameters.origins import Origin
+from sdfast.inputs.parameters.saving import encode_picture, png_texts
+from sdfast.inputs.parameters.texts import SCRIBBLE_KEY, read_texts
 from sdfast.inputs.pictures.images import open_image
-from sdfast.inputs.request import Request, format_size
+from sdfast.inputs.prompts.syntax import as_plain_words, as_read
+from sdfast.inputs.request import PROMPTS, Request, format_size
 
-_VERSION = 1
-_SCRIBBLE_KEY = "sdfast-scribble"  # the control map, as a base64 PNG
+_VERSION = 2  # in 1, prompts had no comments, choices or switches, and `legacy_pictures` was always on
 _MAX_LENGTH = 200_000  # room for every prompt, repeated as nothing but escapes
 _NEGATIVE = "Negative prompt:"
 _KEY = re.compile(r"\s*(\w[^:,]{0,100}):\s*")
@@ -36,14 +37,22 @@ _SAMPLER_NAMES = {
     "lcm": "LCM",
     "tcd": "TCD",
 }
-_SCHEDULE_NAMES = {"karras": "Karras", "exponential": "Exponential", "trailing": "SGM Uniform"}
+_SCHEDULE_NAMES = {
+    "karras": "Karras",
+    "exponential": "Exponential",
+    "trailing": "SGM Uniform",
+    "beta": "Beta",
+}
 _FIELDS = {
     "Steps": "steps",
     "Sampler": "sampler",
     "Schedule type": "schedule",
     "Clip skip": "clip_skip",
     "CFG scale": "guidance",
+    "CFG rescale": "guidance_rescale",
     "Seed": "seed",
+    "Variation seed": "variation_seed",
+    "Variation seed strength": "variation_strength",
     "Size": "size",
     "Requested size": "size",
     "Eta DDIM": "eta",
@@ -67,27 +76,29 @@ KNOWN_KEYS = {*_FIELDS, "ControlNet 0"}
 _GUESS_MODE = "ControlNet is more important"
 
 
-def png_info(request: Request, control: Image.Image, model: Mapping[str, str], index: int = 0) -> PngInfo:
-    """The text for image `index` of a result: its settings, and its control map so that it can be remade.
+def picture_texts(
+    request: Request, control: Image.Image, model: Mapping[str, str], index: int = 0
+) -> dict[str, str]:
+    """For image `index` of a result: its settings, and its control map so that it can be remade.
 
     `request` and `control` are the result's, and `model` is `Model.labels`.
     """
-    info = PngInfo()
-    info.add_text("parameters", format_parameters(request, control.size, model, index))
+    texts = {"parameters": format_parameters(request, control.size, model, index)}
     if request.scribble is not None:
-        info.add_text(_SCRIBBLE_KEY, base64.b64encode(_png(control.convert("1"))).decode())
-    return info
+        texts[SCRIBBLE_KEY] = base64.b64encode(encode_picture(control.convert("1"), "png", {})).decode()
+    return texts
 
 
-def save_png(image: Image.Image, path: Path, info: PngInfo | None = None) -> None:
-    """Write a PNG whole or not at all."""
-    write_atomically(path, _png(image, info))
+def png_info(request: Request, control: Image.Image, model: Mapping[str, str], index: int = 0) -> PngInfo:
+    """`picture_texts`, for Pillow's `save`."""
+    return png_texts(picture_texts(request, control, model, index))
 
 
 def format_parameters(
     request: Request, size: tuple[int, int], model: Mapping[str, str], index: int = 0
 ) -> str:
     """The `parameters` text of image `index`, which is `size` pixels large. It describes that image alone."""
+    request = request.alone(index)
     control = {
         "Model": model.get("ControlNet"),
         **{key: getattr(request, name) for key, name in _CONTROL_FIELDS.items()},
@@ -98,9 +109,12 @@ def format_parameters(
         "Sampler": _SAMPLER_NAMES[request.sampler],
         "Schedule type": _SCHEDULE_NAMES.get(request.schedule),
         "CFG scale": repr(request.guidance).removesuffix(".0"),
-        "Seed": request.seed + index,
+        "CFG rescale": request.guidance_rescale or None,
+        "Seed": request.seed,
         "Size": format_size(size),
         **{key: value for key, value in model.items() if key != "ControlNet"},
+        "Variation seed": request.variation_seed if request.variation_strength else None,
+        "Variation seed strength": request.variation_strength or None,
         "Denoising strength": None if request.image is None else request.denoise,
         "Clip skip": request.clip_skip,
         "RNG": "CPU",
@@ -110,13 +124,16 @@ def format_parameters(
         "Requested size": None if request.size == size else format_size(request.size),
         "Ink": None if request.ink == "auto" else request.ink,
         "Precision": None if request.precision == "exact" else request.precision,
+        "Legacy pictures": request.legacy_pictures or None,
         "Added prompt": request.added_prompt or None,
         "sdfast": _VERSION,
     }
-    negative = [f"{_NEGATIVE} {request.negative_prompt}"] if request.negative_prompt else []
-    head = "\n".join([request.full_prompt, *negative])
+    chosen = as_read(request)
+    negative = [f"{_NEGATIVE} {chosen.negative_prompt}"] if chosen.negative_prompt else []
+    head = "\n".join([chosen.full_prompt, *negative])
 
-    # The format has no escapes, so a prompt that it would garble is repeated in quotes.
+    # A prompt is repeated in quotes, as it was typed, if the head has lost its choices or its comments, or
+    # garbles it: the format has no escapes.
     read, _ = parse_parameters(f"{head}\n{_join(pairs)}")
     for name in ("prompt", "negative_prompt"):
         if read[name] != getattr(request, name):
@@ -133,7 +150,10 @@ def _other_pictures(request: Request) -> dict[str, Any]:
     for name, key in _PICTURE_KEYS.items():
         if (source := getattr(request, name)) is not None:
             pairs |= Origin.of(source).pairs(key)
-    return pairs | {"Reference strength": None if request.reference is None else request.reference_strength}
+    return pairs | {
+        "Extend": request.extend or None,  # like the mask, it means nothing without the image
+        "Reference strength": None if request.reference is None else request.reference_strength,
+    }
 
 
 def read_origins(pairs: Mapping[str, str]) -> tuple[dict[str, Origin], list[dict[str, Any]]]:
@@ -159,7 +179,7 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
     for line in lines[place + 1 :]:  # extensions add lines, such as Dynamic Prompts' `Template:`
         if key := _KEY.match(line):
             pairs.setdefault(key[1], line[key.end() :])
-    if pairs.get("sdfast", str(_VERSION)) != str(_VERSION):
+    if pairs.get("sdfast") not in (None, "1", str(_VERSION)):
         raise SdfastError("its parameters were written by a newer sdfast")
     prompt, _, negative = f"\n{head}".partition(f"\n{_NEGATIVE}")
     added = pairs.get("Added prompt", "")
@@ -169,12 +189,18 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
         "negative_prompt": negative.removeprefix(" "),
         "added_prompt": "",
         "eta": 0.0,
+        "guidance_rescale": 0.0,
+        "variation_seed": -1,
+        "variation_strength": 0.0,
         "schedule": "default",
         "clip_skip": None,
         "precision": "exact",
         "count": 1,  # the text describes one image, by that image's own seed
     }
     fields |= {name: pairs[key] for key, name in _FIELDS.items() if key in pairs}
+    if pairs.get("sdfast") == "1":
+        fields |= {name: as_plain_words(fields[name]) for name in PROMPTS}
+        pairs["Legacy pictures"] = "True"
     if "sdfast" not in pairs and (fields.get("sampler"), fields["schedule"]) == ("DPM++ 2M", "Karras"):
         fields["sampler"] = "DPM++ 2M Karras"
     if control := _split(pairs.get("ControlNet 0", "")):
@@ -187,26 +213,20 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
 
 def read_parameters(path: Path, with_scribble: bool = False) -> tuple[dict[str, Any], dict[str, str]]:
     """`parse_parameters` of a PNG. `with_scribble` adds its control map as the scribble, if it has one."""
-    with open_image(path) as image:
-        text = getattr(image, "text", {})
+    text = read_texts(path)
+    with open_image(path):  # whose errors name the file
         if "parameters" not in text:
             raise SdfastError(f"{path} carries no generation parameters")
         try:
             fields, pairs = parse_parameters(text["parameters"])
         except SdfastError as error:
             raise SdfastError(f"cannot reuse {path}: {error}") from None
-        if with_scribble and _SCRIBBLE_KEY in text:
-            scribble = Image.open(io.BytesIO(base64.b64decode(text[_SCRIBBLE_KEY])), formats=["PNG"])
+        if with_scribble and SCRIBBLE_KEY in text:
+            scribble = Image.open(io.BytesIO(base64.b64decode(text[SCRIBBLE_KEY])), formats=["PNG"])
             fields |= {"scribble": scribble, "ink": "light"}
             if "Image" not in pairs:  # which decides the shape, and with a mask the size
                 fields["size"] = scribble.size
     return fields, pairs
-
-
-def _png(image: Image.Image, info: PngInfo | None = None) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", pnginfo=info, compress_level=1)  # the default level takes longer than a picture
-    return buffer.getvalue()
 
 
 def _join(pairs: Mapping[str, Any]) -> str:
