@@ -1,18 +1,18 @@
 // What is kept in the browser, in IndexedDB.
 //
 //   steps     the steps of drawings, with their images and files, each stored once
-//   desks     what a tab had before it: drawing, undo steps and settings
+//   desks     each tab's workspace: drawing, undo steps and settings
 //   pictures  the history
 //
-// Desks and pictures name their steps by id, and list those ids in `uses`.
+// Workspaces and pictures list the ids of their steps in `uses`. state/stored.js has the rest of their fields.
 
-// Entry n brings version n to n + 1. A change to what is stored adds one.
+// Entry n brings version n to n + 1. A change to a store, or to a field that is there, adds one.
 const MIGRATIONS = [
   (database) => {
     for (const store of ["steps", "desks", "pictures"]) database.createObjectStore(store, { keyPath: "id" });
   },
 ];
-const MOST_DESKS = 10;
+const MOST_WORKSPACES = 10;
 
 const answer = (request) =>
   new Promise((resolve, reject) => {
@@ -34,11 +34,11 @@ export class Database {
     connection.onversionchange = () => connection.close(); // a newer page must not wait for this one
   }
 
-  /** Desks and pictures, the newest first, and the steps by id. */
+  /** Workspaces and pictures, the newest first, and the steps by id. */
   read() {
     return this.#transact("readonly", async (stores) => {
-      const [steps, desks, pictures] = await Promise.all(["steps", "desks", "pictures"].map((name) => answer(stores[name].getAll())));
-      return { steps: new Map(steps.map((step) => [step.id, step])), desks: desks.sort(byTime), pictures: pictures.reverse() };
+      const [steps, workspaces, pictures] = await Promise.all(["steps", "desks", "pictures"].map((name) => answer(stores[name].getAll())));
+      return { steps: new Map(steps.map((step) => [step.id, step])), workspaces: workspaces.sort(byTime), pictures: pictures.reverse() };
     });
   }
 
@@ -55,20 +55,12 @@ export class Database {
     return this.#transact("readwrite", ({ pictures }) => ids.forEach((id) => pictures.delete(id)));
   }
 
-  /** Deletes up to `count` of the oldest pictures, and resolves to their ids. */
-  async makeRoom(count) {
-    const ids = await this.#transact("readonly", ({ pictures }) => answer(pictures.getAllKeys(null, count)));
-    await this.deletePictures(ids);
-    await this.tidy();
-    return ids;
-  }
-
-  /** Deletes the desks of tabs long gone, and the steps that nothing uses. */
+  /** Deletes the workspaces of tabs long gone, and the steps that nothing uses. */
   tidy() {
     return this.#transact("readwrite", async (stores) => {
-      const [desks, pictures, ids] = await Promise.all([stores.desks.getAll(), stores.pictures.getAll(), stores.steps.getAllKeys()].map(answer));
-      for (const { id } of desks.sort(byTime).splice(MOST_DESKS)) stores.desks.delete(id);
-      const used = new Set([...desks, ...pictures].flatMap((record) => record.uses));
+      const [workspaces, pictures, ids] = await Promise.all([stores.desks.getAll(), stores.pictures.getAll(), stores.steps.getAllKeys()].map(answer));
+      for (const { id } of workspaces.sort(byTime).splice(MOST_WORKSPACES)) stores.desks.delete(id);
+      const used = new Set([...workspaces, ...pictures].flatMap((record) => record.uses));
       for (const id of ids) if (!used.has(id)) stores.steps.delete(id);
     });
   }

@@ -37,8 +37,27 @@ export function duration(milliseconds) {
   return `${milliseconds.toFixed(milliseconds < 100 ? 1 : 0)} ms`;
 }
 
-/** Unique among a browser's tabs, and in order of age. */
-export const newId = () => `${Date.now()}-${Math.random().toString(36).slice(2)}`;
+const urls = new Map(); // by their blobs
+
+export function urlOf(blob) {
+  if (!urls.has(blob)) urls.set(blob, URL.createObjectURL(blob));
+  return urls.get(blob);
+}
+
+/** An address keeps its blob in memory until it is released. */
+export function releaseUrl(blob) {
+  URL.revokeObjectURL(urls.get(blob));
+  urls.delete(blob);
+}
+
+export const shapeOf = (image) => [image.naturalWidth, image.naturalHeight];
+
+/** Resolves to the value of the button that closed it, or to "". */
+export function showDialog(dialog) {
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true }));
+}
 
 export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 

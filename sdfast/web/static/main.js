@@ -1,65 +1,53 @@
-// Puts the page together.
+// Puts the page together: one workspace, the renderer that takes its work to the server, and the views that draw it.
 
-import { connectComparison } from "./compare.js";
-import { Desk } from "./desk.js";
-import { $ } from "./dom.js";
-import { connectExamples, connectUploads } from "./files.js";
-import { addField, Form } from "./form.js";
-import { watchColourWords } from "./hint.js";
-import { History } from "./history.js";
-import { Jobs } from "./jobs.js";
-import { connectLoras } from "./loras.js";
-import { Memory } from "./memory.js";
-import { resolved } from "./messages.js";
-import { Models } from "./models.js";
-import { ProgressBar } from "./progress.js";
-import { connectReference } from "./reference.js";
-import { LIVE_STEPS, Renderer } from "./render.js";
-import { Retouch } from "./retouch.js";
-import { connection, fetchSetup } from "./server.js";
-import { Sketch } from "./sketch.js";
-import { Tools } from "./tools.js";
-import { Viewer } from "./viewer.js";
+import { orderFor } from "./canvas/order.js";
+import { $, toBlob } from "./dom.js";
+import { openWorkspace } from "./memory.js";
+import * as server from "./server.js";
+import { Renderer } from "./state/renderer.js";
+import { initialState } from "./state/workspace.js";
+import { connectComparison } from "./views/compare.js";
+import { connectDownload } from "./views/download.js";
+import { connectExamples, connectUploads } from "./views/files.js";
+import { connectForm } from "./views/form.js";
+import { connectHints } from "./views/hint.js";
+import { connectHistory } from "./views/history.js";
+import { connectLoras } from "./views/loras.js";
+import { connectMask } from "./views/mask.js";
+import { connectMenus } from "./views/menus.js";
+import { connectMessages } from "./views/messages.js";
+import { connectModels, pickInstead } from "./views/models.js";
+import { connectPaper } from "./views/paper.js";
+import { connectProgress } from "./views/progress.js";
+import { connectReference } from "./views/reference.js";
+import { connectRetouch } from "./views/retouch.js";
+import { connectStrip } from "./views/strip.js";
+import { connectTools } from "./views/tools.js";
+import { connectViewer, displayed, showsControl } from "./views/viewer.js";
+
+const VIEWS = [
+  ...[connectForm, connectModels, connectLoras, connectReference, connectHints, connectMenus],
+  ...[connectTools, connectExamples, connectUploads],
+  ...[connectViewer, connectRetouch, connectMask, connectStrip, connectHistory, connectDownload],
+  ...[connectComparison, connectProgress, connectMessages],
+];
 
 export async function start() {
-  const setup = await fetchSetup();
-  const sketch = new Sketch($("paper"), { paint: $("painting"), lines: $("sketch") });
-  const form = new Form(setup.controls);
-  form.add(LIVE_STEPS);
-  form.include("live");
-  connectLoras(setup.loras, setup.limits, form);
-  connectReference(form);
-  const progress = new ProgressBar($("progress"));
-  const jobs = new Jobs((frame) => renderer.frame(frame));
-  const models = new Models(setup, { sketch, form, jobs, progress });
-  const desk = new Desk({ sketch, form, models });
-  const viewer = new Viewer(desk);
-  const history = new History(viewer);
-  const renderer = new Renderer({ desk, jobs, viewer, history, progress });
-  const tools = new Tools(sketch);
-  const retouch = new Retouch(setup.limits.side, { desk, renderer, viewer, history, tools });
-
-  addCanvasSize(sketch, setup.limits.side);
-  connectExamples(setup.examples, desk);
-  connectUploads(setup.limits, desk);
-  connectComparison(setup.limits.runs, { desk, jobs, renderer });
-  watchColourWords(desk);
-  connection.addEventListener("back", () => resolved("server"));
-  $("logout").hidden = !setup.login;
-
-  const earlier = await new Memory({ sketch, form, models, renderer, viewer, history, tools, retouch }).resume();
-  $("studio").hidden = false;
-  await models.resume(earlier);
-  $("studio").dataset.ready = "";
-}
-
-function addCanvasSize(sketch, max) {
-  const min = 64;
-  const reshape = () => sketch.add({ size: fields.map((field) => Math.min(max, Math.max(min, Math.round(field.get())))) });
-  const fields = ["width", "height"].map((side, i) => {
-    const help = `The canvas's ${side} in pixels. The picture takes the canvas's shape.`;
-    const control = { name: `canvas_${side}`, label: `Canvas ${side}`, help, min, max, step: 8, value: sketch.size[i] };
-    return addField({ ...control, kind: "number", place: "advanced" }, reshape);
+  const setup = await server.fetchSetup();
+  const workspace = await openWorkspace(initialState(setup));
+  const layersOf = connectPaper(workspace);
+  const renderer = new Renderer(workspace, server, {
+    // The server sends no control map with a draft.
+    orderFor: async (plan, draft) => ({ ...(await orderFor(plan, { layers: layersOf(plan), draft })), draft: draft ? !showsControl() : undefined }),
+    toBlob,
+    displayed,
+    pickInstead: (missing) => pickInstead(workspace.state, missing),
   });
-  sketch.addEventListener("change", () => fields.forEach((field, i) => field.set(sketch.size[i])));
+  for (const connect of VIEWS) connect(workspace, renderer);
+  server.connection.addEventListener("back", () => workspace.serverIsBack());
+  $("logout").hidden = !setup.login;
+  $("studio").hidden = false;
+  workspace.reopenModel();
+  await workspace.until(({ model }) => !model.opening);
+  $("studio").dataset.ready = "";
 }

@@ -1,56 +1,54 @@
-// Brings back the last visit, and stores every change. The drawing comes first: pictures make room for it.
+// Brings back the last visit, and stores every change. Nothing is deleted to make room: the user is warned instead.
 
+import { prepare } from "./canvas/layer.js";
 import { Database } from "./database.js";
-import { $, newId, setText } from "./dom.js";
-import { complain, resolved } from "./messages.js";
+import { $, setText } from "./dom.js";
+import { newId } from "./state/drawing.js";
+import { pictureRecord, resumed, workspaceRecord } from "./state/stored.js";
+import { Workspace } from "./state/workspace.js";
 
-const isFull = (error) => error.name === "QuotaExceededError";
+const NEARLY_FULL = 0.8;
+const ADVICE = "Download the pictures that you need from History, and delete others.";
 
-export class Memory {
-  #database;
-  #tab; // each has a desk of its own, and a new one starts from the desk that was used last
-  #unsaved = new Set(); // pictures
-  #gone = [];
+/** The workspace as this tab left it. A new tab starts from the one that was used last. */
+export async function openWorkspace(initial) {
+  try {
+    const tab = (sessionStorage.sdfastTab ??= newId());
+    const database = await Database.open();
+    const { steps, workspaces, pictures } = await database.read();
+    const state = resumed(initial, workspaces.find(({ id }) => id === tab) ?? workspaces[0], pictures, steps);
+    await prepare([...state.drawing.done, ...state.drawing.undone]);
+    database.tidy().catch(() => {}); // the next save reports a fault
+    return new Memory(new Workspace(state), database, tab).workspace;
+  } catch (error) {
+    const workspace = new Workspace(initial);
+    warn(workspace, `This browser's storage cannot be used, so a reload loses the drawing and the pictures (${error.name}).`);
+    return workspace;
+  }
+}
+
+function warn(workspace, warning) {
+  if (warning && warning !== $("unsaved").textContent) workspace.fail(new Error(warning), "storage");
+  if (!warning) workspace.resolve("storage");
+  setText($("unsaved"), warning);
+}
+
+class Memory {
+  #stored; // the pictures as they are in the database, by id
   #due = false;
   #busy = false;
+  #failed = false;
 
-  constructor(parts) {
-    Object.assign(this, parts);
-  }
-
-  /** Resolves to the state of the models, if there was an earlier visit. */
-  async resume() {
-    const { sketch, form, models, renderer, viewer, history, tools, retouch } = this;
-    let desk;
-    try {
-      this.#tab = sessionStorage.sdfastTab ??= newId();
-      this.#database = await Database.open();
-      const { steps, desks, pictures } = await this.#database.read();
-      const stepsOf = ({ uses }) => uses.map((id) => steps.get(id));
-      desk = desks.find(({ id }) => id === this.#tab) ?? desks[0];
-      if (desk) {
-        await sketch.resume({ done: stepsOf(desk).slice(0, desk.done), undone: stepsOf(desk).slice(desk.done) });
-        form.set(desk.values);
-        renderer.resume(desk.renderer);
-        tools.resume(desk);
-      }
-      history.resume(pictures.map((picture) => ({ ...picture, recipe: { ...picture.recipe, steps: stepsOf(picture) } })), desk?.shown);
-      retouch.resume(desk?.retouch);
-      this.#database.tidy().catch(() => {}); // the next save reports a fault
-    } catch (error) {
-      this.#warn(`This browser's storage cannot be used, so a reload loses the drawing and the pictures (${error.name}).`);
-      return undefined;
-    }
-
-    history.addEventListener("change", ({ detail: { added, gone } }) => {
-      for (const picture of added) this.#unsaved.add(picture);
-      for (const picture of gone) this.#unsaved.delete(picture);
-      this.#gone.push(...gone);
-      this.#save();
-    });
-    viewer.addEventListener("show", () => viewer.shown?.id && this.#save());
-    for (const source of [sketch, form, models, tools, retouch]) source.addEventListener("change", () => sketch.penIsDown || this.#save());
-    return desk?.models;
+  constructor(workspace, database, tab) {
+    Object.assign(this, { workspace, database, tab });
+    this.#stored = new Map(workspace.state.pictures.map((picture) => [picture.id, picture]));
+    const lasting = (state) => [state.drawing.done, state.mask?.done, state.mask?.used, state.shown?.id, state.job?.kind, state.frameDue];
+    const whole = ["settings", "tools", "model", "pictures", "awaited", "extending", "findings"];
+    workspace.watch(
+      (state) => (state.drawing.stroke ? [true] : [false, ...lasting(state), ...whole.map((name) => state[name])]),
+      (penIsDown) => penIsDown || this.#save(),
+    );
+    addEventListener("beforeunload", (event) => this.#failed && event.preventDefault());
   }
 
   /** One save at a time: the next takes all that has changed meanwhile. */
@@ -62,64 +60,41 @@ export class Memory {
     await null; // changes that are made together are saved together
     while (this.#due) {
       this.#due = false;
-      this.#warn(await this.#saveAll());
+      warn(this.workspace, await this.#saveAll());
     }
     this.#busy = false;
     delete $("studio").dataset.saving;
   }
 
-  /** Resolves to a warning, if something is not stored. */
+  /** The drawing comes first. Resolves to a warning, if something is not stored or there is little room left. */
   async #saveAll() {
+    const { state } = this.workspace;
     const faultOf = (saving) => saving.then(() => null, (error) => error);
-    const deskFault = await faultOf(Promise.all([this.#deleteGone(), this.#saveDesk()]));
-    const picturesFault = await faultOf(this.#savePictures());
-    const fault = deskFault ?? picturesFault;
-    if (!fault) return null;
-    const cause = `This browser's storage ${isFull(fault) ? "is full" : `failed (${fault.name})`}`;
-    if (deskFault) return `${cause}: the drawing stays until you leave or reload this page.`;
-    return `${cause}: the drawing is kept, but a reload loses some pictures. Download those that you need, and delete others.`;
-  }
-
-  async #deleteGone() {
-    const gone = this.#gone.splice(0);
-    if (gone.length) await this.#database.deletePictures(gone.map(({ id }) => id));
-    if (gone.some((picture) => !picture.live)) await this.#database.tidy();
-  }
-
-  async #savePictures() {
-    for (const picture of this.#unsaved) {
-      const { steps, ...recipe } = picture.recipe;
-      await this.#database.put("pictures", { ...picture, url: null, recipe }, steps);
-      this.#unsaved.delete(picture);
+    const [record, steps] = workspaceRecord(state);
+    const drawingFault = await faultOf(this.#deleteGone(state).then(() => this.database.put("desks", { ...record, id: this.tab }, steps)));
+    const fault = drawingFault ?? (await faultOf(this.#savePictures(state)));
+    this.#failed = Boolean(fault);
+    if (fault) {
+      const cause = fault.name === "QuotaExceededError" ? "is full" : `failed (${fault.name})`;
+      const loss = drawingFault ? "a reload loses the latest of the drawing" : "the drawing is kept, but a reload loses the newest pictures";
+      return `This browser's storage ${cause}: ${loss}. ${ADVICE}`;
     }
+    const { usage, quota } = (await navigator.storage?.estimate().catch(() => null)) ?? {}; // only on HTTPS and localhost
+    return usage > NEARLY_FULL * quota ? `This browser's storage is nearly full. ${ADVICE}` : null;
   }
 
-  async #saveDesk(evictions = 1) {
-    const { done, undone } = this.sketch.state;
-    const desk = {
-      id: this.#tab,
-      done: done.length,
-      values: this.form.values,
-      models: this.models.state,
-      renderer: this.renderer.state,
-      ...this.tools.state,
-      retouch: this.retouch.state,
-      shown: this.viewer.shown?.id,
-    };
-    try {
-      await this.#database.put("desks", desk, [...done, ...undone]);
-    } catch (error) {
-      const evicted = isFull(error) ? await this.#database.makeRoom(evictions) : [];
-      if (!evicted.length) throw error;
-      // They stay on the page, and are stored again when there is room.
-      for (const picture of this.history.pictures) if (evicted.includes(picture.id)) this.#unsaved.add(picture);
-      await this.#saveDesk(2 * evictions);
+  async #deleteGone({ pictures }) {
+    const present = new Set(pictures.map(({ id }) => id));
+    const gone = [...this.#stored.values()].filter(({ id }) => !present.has(id));
+    if (gone.length) await this.database.deletePictures(gone.map(({ id }) => id));
+    for (const { id } of gone) this.#stored.delete(id);
+    if (gone.some((picture) => !picture.live)) await this.database.tidy();
+  }
+
+  async #savePictures({ pictures }) {
+    for (const picture of pictures.filter((picture) => this.#stored.get(picture.id) !== picture)) {
+      await this.database.put("pictures", ...pictureRecord(picture));
+      this.#stored.set(picture.id, picture);
     }
-  }
-
-  #warn(warning) {
-    if (warning && warning !== $("unsaved").textContent) complain(new Error(warning), "storage");
-    if (!warning) resolved("storage");
-    setText($("unsaved"), warning);
   }
 }

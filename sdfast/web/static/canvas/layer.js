@@ -1,11 +1,7 @@
 // One layer of a drawing: it paints steps on the screen, and on a sheet that is sent to the server.
-//
-// Points are measured from the canvas's centre, in 512ths of its short side. A new shape therefore
-// crops or widens the view, and loses no stroke.
 
-import { blankCanvas, loadImage } from "./dom.js";
-
-export const UNIT = 512;
+import { blankCanvas, loadImage, shapeOf } from "../dom.js";
+import { extentOf, unfold, UNIT } from "../state/drawing.js";
 
 const PAPER = { lines: "#fff" }; // other layers are clear where nothing is painted
 const DRAFT_QUALITY = 0.9; // quicker to encode and to send than the best
@@ -13,17 +9,15 @@ const images = new Map(); // by their steps' ids
 
 /** Makes steps ready to be painted at once. */
 export async function prepare(steps) {
-  const waiting = steps.filter(({ id, image }) => image && !images.has(id));
+  const waiting = unfold(steps).filter(({ id, image }) => image && !images.has(id));
   await Promise.all(waiting.map(async ({ id, image }) => images.set(id, await loadImage(image))));
 }
-
-/** The width and height of a canvas of this size, in the points' measure. */
-export const extentOf = (size) => size.map((side) => (side * UNIT) / Math.min(...size));
 
 export class Layer {
   #screen; // as sharp as the display
   #sheet; // at the canvas's own size, in main memory
-  #shown = {}; // the `steps` and `size` that are painted
+  #shown = {}; // the `steps` that are painted, and their `key`
+  #stroke = null; // as far as it is painted
   #encoded = null;
   #opaque = false; // once the sheet is found to be, only an eraser or other steps can change that
 
@@ -41,6 +35,10 @@ export class Layer {
     return layer;
   }
 
+  get canvas() {
+    return this.#sheet.canvas;
+  }
+
   /** A kept picture takes a live frame's time to encode as a PNG. The best JPEG is within a few levels, and quick. */
   toDataURL({ draft } = {}) {
     if (this.#encoded) return this.#encoded;
@@ -56,19 +54,25 @@ export class Layer {
     return context.getImageData(0, 0, width, height).data;
   }
 
-  /** Paints those of a drawing's steps that are this layer's. */
-  replay(steps, size) {
-    steps = steps.filter((step) => step.layer === this.name);
-    const key = String([size, steps.map((step) => step.id)]);
-    if (key === this.#shown.key) return;
-    [this.#shown, this.#encoded, this.#opaque] = [{ key, steps }, null, false];
-    const sharpness = (Math.min(2, 1.25 * devicePixelRatio) * UNIT) / Math.min(...size);
-    if (this.#screen) this.#paint(this.#screen, size, Math.min(sharpness, 4096 / Math.max(...size)));
-    this.#paint(this.#sheet, size, detailOf(steps, size));
+  /** Paints those of a drawing's steps that are this layer's, and as much of the `stroke` under the pen as is new. */
+  replay(steps, size, stroke) {
+    steps = steps.filter((step) => step.layer === this.name || step.moves);
+    if (stroke?.layer !== this.name) stroke = null;
+    const keyOf = (all) => String([size, all.map((step) => step.id)]);
+    const key = keyOf(stroke ? [...steps, stroke] : steps);
+    if (key !== this.#shown.key && !(stroke && keyOf(steps) === this.#shown.key)) {
+      [this.#shown, this.#stroke, this.#encoded, this.#opaque] = [{ steps }, null, null, false];
+      const sharpness = (Math.min(2, 1.25 * devicePixelRatio) * UNIT) / Math.min(...size);
+      if (this.#screen) this.#paint(this.#screen, size, Math.min(sharpness, 4096 / Math.max(...size)));
+      this.#paint(this.#sheet, size, detailOf(steps, size));
+    }
+    this.#shown = { key, steps };
+    if (stroke && stroke !== this.#stroke) this.#extend(stroke);
   }
 
-  extend(stroke, from) {
-    [this.#shown.key, this.#encoded] = [null, null];
+  #extend(stroke) {
+    const from = this.#stroke?.id === stroke.id ? this.#stroke.points.length : 0;
+    [this.#stroke, this.#encoded] = [stroke, null];
     this.#opaque &&= !stroke.erases;
     for (const context of [this.#screen, this.#sheet]) paintStroke(context, stroke, from, PAPER[this.name]);
   }
@@ -80,17 +84,24 @@ export class Layer {
     Object.assign(context, { fillStyle: paper, lineCap: "round", imageSmoothingQuality: "high" });
     if (paper) context.fillRect(0, 0, width, height);
     const zoom = Math.min(width, height) / UNIT;
-    context.setTransform(zoom, 0, 0, zoom, width / 2, height / 2);
+    const view = new DOMMatrix([zoom, 0, 0, zoom, width / 2, height / 2]);
+    const places = new Map();
+    steps.reduceRight((place, step) => {
+      places.set(step, place);
+      return step.moves ? place.multiply(new DOMMatrix(step.moves)) : place;
+    }, view);
+    const own = steps.filter((step) => step.layer === this.name);
     // On paper, the last image lies under all the strokes, so that an upload can be read again beneath them.
-    const inOrder = paper ? [steps.findLast((step) => step.image) ?? {}, ...steps.filter((step) => step.points)] : steps;
-    for (const step of inOrder) {
+    for (const step of paper ? [...own.filter((step) => step.image).slice(-1), ...own.filter((step) => step.points)] : own) {
+      context.setTransform(places.get(step));
       if (step.image) paintImage(context, step);
-      else if (step.points) paintStroke(context, step, 0, paper);
+      else paintStroke(context, step, 0, paper);
     }
+    context.setTransform(view);
   }
 }
 
-const sizeOf = ({ id }) => [images.get(id).naturalWidth, images.get(id).naturalHeight];
+const sizeOf = ({ id }) => shapeOf(images.get(id));
 
 /** How much finer than the canvas a sheet must be, for a kept picture to lose nothing. */
 function detailOf(steps, size) {

@@ -1,40 +1,27 @@
 // The latency panel.
 
-import { alike } from "./desk.js";
-import { $, duration, make, saveAs } from "./dom.js";
-import { complain, resolved, tell } from "./messages.js";
-import { ProgressBar } from "./progress.js";
-import { ask } from "./server.js";
+import { $, duration, make, saveAs } from "../dom.js";
+import { essence, recipeOf } from "../state/recipes.js";
+import { COMPARED_APART } from "../state/renderer.js";
 
 const SIDES = ["Stock", "Accelerated", "Fast precision"];
 
-export function connectComparison(mostRuns, { desk, jobs, renderer }) {
-  const progress = new ProgressBar($("compare-progress"));
-  let compared; // the recipe behind the findings
-  const markOutdated = () => ($("outdated").hidden = !compared || alike(compared, desk.recipe, "kernels"));
-  desk.addEventListener("change", () => desk.sketch.penIsDown || markOutdated());
-  $("runs").max = mostRuns;
+export function connectComparison(workspace, renderer) {
+  $("runs").max = workspace.state.setup.limits.runs;
   $("compare").onclick = async () => {
     if (!$("runs").reportValidity()) return;
-    const controller = new AbortController();
-    const options = { signal: controller.signal, onStatus: (status) => progress.update(status) };
-    $("compare").disabled = true;
-    progress.start("Starting", () => controller.abort());
-    try {
-      await jobs.run(async () => {
-        const { recipe } = desk;
-        show(await ask("compare", { ...renderer.order(), runs: $("runs").valueAsNumber }, options));
-        compared = recipe;
-      });
-      markOutdated();
-      resolved("comparison");
-    } catch (error) {
-      if (controller.signal.aborted) tell("Cancelled");
-      complain(desk.form.explain(error), "comparison");
-    }
-    progress.stop();
-    $("compare").disabled = false;
+    const earlier = workspace.state.findings;
+    await renderer.compare($("runs").valueAsNumber);
+    if (workspace.state.findings !== earlier) $("comparison").scrollIntoView({ block: "nearest", behavior: "smooth" });
   };
+  workspace.watch(({ waiting }) => [waiting.includes("compare")], (busy) => ($("compare").disabled = busy));
+  workspace.watch(({ findings }) => [findings], (findings) => findings && show(findings));
+  workspace.watch(
+    ({ findings, drawing, settings, model }) => [findings, drawing.done, settings, model],
+    (findings, _, __, { current }) => {
+      $("outdated").hidden = !findings || !current.model || findings.essence === essence(recipeOf(workspace.state), ...COMPARED_APART);
+    },
+  );
 }
 
 function show({ report, pictures, gain, speed_up }) {
@@ -51,7 +38,6 @@ function show({ report, pictures, gain, speed_up }) {
   );
   $("export").onclick = () => saveAs("sdfast-comparison.json", new Blob([report], { type: "application/json" }));
   $("findings").hidden = $("export").hidden = false;
-  $("comparison").scrollIntoView({ block: "nearest", behavior: "smooth" });
 }
 
 function verdict(speedUp, { device }, { model, dtype, settings }) {

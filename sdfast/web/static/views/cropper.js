@@ -1,10 +1,9 @@
-// Cropping and rotating an upload. A `cut` is a number of quarter `turns` to the right, and then the `box` that is
-// kept: left, top, right and bottom, as shares of the turned image.
+// Cropping and rotating an upload. state/drawing.js describes a `cut`.
 
-import { $, blankCanvas } from "./dom.js";
+import { $, blankCanvas, showDialog } from "../dom.js";
 
 const WHOLE = [0, 0, 1, 1];
-const UNCUT = { turns: 0, box: WHOLE };
+export const UNCUT = { turns: 0, box: WHOLE };
 const LEAST = 0.03; // a smaller drag was a click
 const SHOWN_SIDE = 1024;
 const SENT_SIDE = 2048;
@@ -74,8 +73,5 @@ export async function chooseCut(file, { turns, box } = UNCUT) {
   };
   keep(box);
   draw();
-  $("cropper").returnValue = "";
-  $("cropper").showModal();
-  await new Promise((resolve) => ($("cropper").onclose = resolve));
-  return $("cropper").returnValue ? { turns, box } : null;
+  return (await showDialog($("cropper"))) ? { turns, box } : null;
 }

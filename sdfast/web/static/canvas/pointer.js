@@ -1,42 +1,51 @@
 // Strokes from a mouse, a finger or a stylus.
 
-import { UNIT } from "./layer.js";
+import { UNIT } from "../state/drawing.js";
 
 const STYLUS_ERASER = 32; // in `buttons`
 // A `pointermove` is held back until the next display frame, by when a live frame could be on its way.
 const MOVE = "onpointerrawupdate" in window ? "onpointerrawupdate" : "onpointermove";
 
-/** `brushFor(event, turned)` gives a new stroke's `width` and the rest of its step, or nothing if the press is no stroke. */
-export function connectPointer(sketch, canvas, brushFor) {
+/** From a position on the screen to a point of the drawing on that canvas. */
+export function locate(canvas, { clientX, clientY }) {
+  const box = canvas.getBoundingClientRect();
+  const scale = UNIT / Math.min(box.width, box.height);
+  return [(clientX - box.x - box.width / 2) * scale, (clientY - box.y - box.height / 2) * scale];
+}
+
+/**
+ * `brushFor(event, turned)` gives a new stroke's `width` and the rest of its step, or nothing if the press is no stroke.
+ * `pen` says whether it `isDown`, and can `begin`, `extend`, `end` and `drop` a stroke.
+ */
+export function connectPointer(canvas, brushFor, pen) {
   let held; // the one pointer that draws: a palm or a second finger does not
   const point = (event) => {
     const pressure = event.pointerType === "pen" ? 0.25 + 1.5 * event.pressure : 1; // a pen that feels none says 0.5
-    return [...sketch.locate(event), held.width * pressure];
+    return [...locate(canvas, event), held.width * pressure];
   };
-  const holds = (event) => sketch.penIsDown && event.pointerId === held.id;
+  const holds = (event) => pen.isDown() && event.pointerId === held.id;
 
   canvas.onpointerdown = (event) => {
     const turned = Boolean(event.buttons & STYLUS_ERASER);
     if (event.button !== 0 && !turned) return;
-    if (sketch.penIsDown) {
+    if (pen.isDown()) {
       if (event.pointerType !== "pen") return;
-      sketch.endStroke(); // that was the hand that holds the stylus
-      sketch.undo();
+      pen.drop(); // that was the hand that holds the stylus
     }
     document.activeElement?.blur(); // so that Ctrl+Z means the drawing, not the prompt
     const { width, ...brush } = brushFor(event, turned) ?? {};
     if (!width) return;
     canvas.setPointerCapture(event.pointerId);
     held = { id: event.pointerId, width };
-    sketch.beginStroke(brush, point(event));
+    pen.begin(brush, point(event));
   };
   canvas[MOVE] = (event) => {
     if (!holds(event)) return;
     const between = event.getCoalescedEvents?.() ?? [];
-    sketch.extendStroke((between.length ? between : [event]).map(point));
+    pen.extend((between.length ? between : [event]).map(point));
   };
   canvas.onpointerup = canvas.onpointercancel = (event) => {
-    if (holds(event)) sketch.endStroke();
+    if (holds(event)) pen.end();
   };
 }
 

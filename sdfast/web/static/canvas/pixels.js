@@ -1,6 +1,6 @@
 // Small jobs on an image's pixels.
 
-import { blankCanvas } from "./dom.js";
+import { blankCanvas } from "../dom.js";
 
 const GLANCE = 24; // pixels a side
 const BARELY = 4; // levels of 255, on average
@@ -16,6 +16,15 @@ export async function lookAlike(...pngs) {
   const images = await Promise.all(pngs.map((png) => createImageBitmap(png)));
   const [a, b] = images.map((image) => scaled(image, GLANCE, GLANCE).data);
   return a.reduce((sum, level, i) => sum + Math.abs(level - b[i]), 0) < BARELY * 3 * GLANCE ** 2;
+}
+
+/** As a data URL. */
+export function inverted(image) {
+  const context = blankCanvas(image.naturalWidth, image.naturalHeight);
+  context.drawImage(image, 0, 0);
+  Object.assign(context, { globalCompositeOperation: "difference", fillStyle: "#fff" });
+  context.fillRect(0, 0, image.naturalWidth, image.naturalHeight);
+  return context.canvas.toDataURL("image/png");
 }
 
 /** The colour of an image or a canvas under the pointer, as `#rrggbb`; null where it is clear. */

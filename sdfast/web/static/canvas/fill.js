@@ -1,14 +1,15 @@
 // The paint bucket. It stops at lines and at other paint, and does not leak through the gaps that a sketch has.
 
-import { blankCanvas } from "./dom.js";
-import { extentOf, Layer } from "./layer.js";
+import { blankCanvas } from "../dom.js";
+import { extentOf } from "../state/drawing.js";
+import { Layer } from "./layer.js";
 
 const GAP = 5; // half the widest gap that holds, in the points' measure
 const UNDER = 2; // how far the colour goes on under a line
 const TOLERANCE = 48; // levels of 255
 
 /** The step that fills the area around a point. */
-export function filling({ steps, size, layers }, point, colour) {
+export function filling(steps, size, point, colour) {
   const extent = extentOf(size);
   const scale = Math.min(1, 2048 / Math.max(...extent));
   const [width, height] = extent.map((side) => Math.max(1, Math.round(side * scale)));
@@ -16,7 +17,7 @@ export function filling({ steps, size, layers }, point, colour) {
 
   // A kept picture's shading would make the fill patchy.
   const paint = Layer.of("paint", steps.filter((step) => !step.kept), size).pixels(width, height);
-  const lines = layers.lines.pixels(width, height);
+  const lines = Layer.of("lines", steps, size).pixels(width, height);
   const isInk = (i) => lines[4 * i] < 128;
   let start = y * width + x;
   while (isInk(start) && start < width * height - 1) start++; // a press on a line is for what lies beside it

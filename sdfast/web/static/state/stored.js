@@ -1,0 +1,72 @@
+// The state as the records of database.js, and back. Every release must read what an earlier one wrote here, so a
+// field may be added, and none may change.
+
+import { marks, NO_STEPS } from "./drawing.js";
+import { filtered } from "./recipes.js";
+
+/** A tab's record, and the steps that it `uses`. Findings are large and seldom change, so they are stored as a step is. */
+export function workspaceRecord(state) {
+  const { drawing, settings, model, tools, mask, findings } = state;
+  const { kept, defaults, liveIsChosen, closedBanner, suggestions } = model;
+  const record = {
+    done: drawing.done.length,
+    values: settings,
+    models: { first: state.setup.first, chosen: model.opening?.choice ?? model.chosen, kept, defaults, liveIsChosen, closedBanner, suggestions },
+    renderer: { seed: settings.held_seed, seedIsSpent: state.seedIsSpent, switched: state.switched, frameDue: state.frameDue || state.job?.kind === "frame" },
+    brush: tools.brush,
+    colour: tools.colour,
+    retouch: { mask: mask?.done, used: mask?.used, extending: state.extending, again: state.again },
+    shown: state.shown?.id,
+    awaited: state.awaited === "any" ? "any" : null,
+    findings: findings?.id,
+  };
+  return [record, [...drawing.done, ...drawing.undone, ...(findings ? [findings] : [])]];
+}
+
+export function pictureRecord({ recipe: { steps, ...recipe }, ...picture }) {
+  return [{ ...picture, recipe }, steps];
+}
+
+/** The first release read paint and masks in another way, which its pictures need if they are to be made again. */
+function pictureOf({ uses, url, time, recipe, edit, ...picture }, stepsById) {
+  const steps = uses.map((id) => stepsById.get(id));
+  return {
+    ...picture,
+    recipe: { ...recipe, steps, settings: { legacy_pictures: marks(steps, "paint"), ...recipe.settings } },
+    ...(edit && { edit: { ...edit, settings: { legacy_pictures: true, ...edit.settings } } }),
+  };
+}
+
+/** Those that this version has a setting for, and whose value it offers. */
+function usable({ settings, setup }, values) {
+  const choices = (name) => setup.controls.find((control) => control.name === name)?.choices;
+  return filtered(values, (name, value) => name in settings && value !== undefined && (choices(name)?.includes(value) ?? true));
+}
+
+/** `state` is an initial one. There may be pictures and no `record`. */
+export function resumed(state, record, pictureRecords, stepsById) {
+  const pictures = pictureRecords.map((picture) => pictureOf(picture, stepsById));
+  if (!record) return { ...state, pictures };
+  const { models: { first, chosen, ...model }, renderer, retouch = {} } = record;
+  const steps = record.uses.filter((id) => id !== record.findings).map((id) => stepsById.get(id));
+  const shown = pictures.find(({ id }) => id === record.shown) ?? null;
+  const apart = { held_seed: renderer.seed, part_prompt: retouch.prompt, redo_denoise: retouch.redo, enlarge_denoise: retouch.enlarge };
+  return {
+    ...state,
+    drawing: { ...NO_STEPS, done: steps.slice(0, record.done), undone: steps.slice(record.done) },
+    settings: { ...state.settings, ...usable(state, { ...apart, ...record.values }) },
+    tools: { ...state.tools, brush: Number(record.brush), colour: record.colour ?? state.tools.colour },
+    // A server that was started on another model opens on that. Settings that are new have been at their defaults.
+    model: { ...state.model, ...model, defaults: { ...state.defaults, ...model.defaults }, chosen: first === state.setup.first ? chosen : null },
+    seedIsSpent: renderer.seedIsSpent,
+    switched: Boolean(renderer.switched),
+    frameDue: Boolean(renderer.frameDue),
+    pictures,
+    shown,
+    awaited: record.awaited ?? null,
+    mask: shown && retouch.mask ? { ...NO_STEPS, done: retouch.mask, used: Boolean(retouch.used) } : null,
+    extending: Boolean(shown && retouch.extending),
+    again: retouch.again ?? null,
+    findings: stepsById.get(record.findings) ?? null,
+  };
+}
