@@ -12,7 +12,8 @@ from sdfast.inputs.request import FILE_FIELDS, MAX_EXACT_INTEGER
 
 VERSION = 1
 _OPENING = b'{"version": '
-_STRENGTHS = {"denoise": "image", "reference_strength": "reference"}  # each means nothing without its picture
+# Each means nothing without its picture.
+_STRENGTHS = {"denoise": "image", "keep_colours": "image", "reference_strength": "reference"}
 
 Record = dict[str, Any]
 

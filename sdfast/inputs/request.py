@@ -159,6 +159,9 @@ class Request(BaseModel):
         le=1,
         description="Undoes the overexposure that guidance causes. 0.7 suits v-prediction models.",
     )
+    keep_colours: bool = Field(
+        default=False, description="Take only fine detail from the model, and all else from the image."
+    )
     legacy_pictures: bool = Field(
         default=False,
         description="Treat the image, the mask and the like as earlier releases did, to repeat their work.",
@@ -350,6 +353,8 @@ def _describe(fault: Mapping[str, Any]) -> str:
         return f"{name} {message}"
     if fault["type"] == "string_unicode":
         return f"{name} is not valid Unicode text"
+    if fault["type"].startswith(("int_", "float_")):
+        message = "should be a whole number" if fault["type"].startswith("int_") else "should be a number"
     if fault["type"] in ("greater_than_equal", "less_than_equal") and not inside and (bounds := limits(name)):
         message = f"should be from {bounds[0]} to {bounds[1]}"
     given = " ".join(repr(fault["input"]).split())

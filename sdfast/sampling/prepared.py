@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
+from sdfast.inputs.pictures.detail import with_detail
 from sdfast.inputs.pictures.guides import fit_map, read_map, read_reference
 from sdfast.inputs.pictures.painting import Painting, read_painting
 from sdfast.inputs.pictures.steps import plan_steps
@@ -113,6 +114,9 @@ class PreparedRequest:
 
     def finish(self, work: Image.Image) -> Image.Image:
         """The picture, from what the model made."""
+        # A picture that the safety checker withheld is black, and stays so.
+        if self.painting and self.request.keep_colours and work.getbbox():
+            work = with_detail(self.painting.pixels, work)
         return self.painting.window.paste(work) if self.painting and self.painting.window else work
 
     def unchanged(self) -> Image.Image:

@@ -128,7 +128,8 @@ def run_together(generations: Sequence[Generation], report: Report) -> list[Pict
 
     with about(*(split_weight(lora)[0] for lora in loras)):
         results = first.within_memory(run)
-    labels, backend = engine.model.labels, engine.backend.name if kernels else None
+    backend = engine.backend.name if kernels else None
+    labels = engine.model.labels | {"Backend": backend or "stock"}
     size, ended = sum(generation.count for generation in generations), time.perf_counter()
     for generation in generations:
         waited = began - generation._created - sum(generation.seconds.values())

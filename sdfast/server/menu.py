@@ -33,6 +33,7 @@ class Menu:
     checkpoints: dict[str, Path] = field(default_factory=dict, init=False)
     loras: dict[str, Path] = field(default_factory=dict, init=False)
     controlnets: dict[str, Path] = field(default_factory=dict, init=False)
+    vaes: dict[str, Path] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self.refresh()
@@ -44,6 +45,7 @@ class Menu:
             files = self.folder.files("checkpoint")
             self.checkpoints = {name: path for name, path in files.items() if name.lower() not in taken}
             self.loras, self.controlnets = self.folder.files("LoRA"), self.folder.files("ControlNet")
+            self.vaes = self.folder.files("VAE")
 
     @property
     def models(self) -> list[str]:
@@ -51,21 +53,35 @@ class Menu:
 
     def paths(self) -> list[Path]:
         """Of all the folder's files that a load may read."""
-        vaes = self.folder.files("VAE") if self.folder else {}
         return [
             path
-            for files in (self.checkpoints, self.loras, self.controlnets, vaes)
+            for files in (self.checkpoints, self.loras, self.controlnets, self.vaes)
             for path in files.values()
         ]
 
     def presets_for(self, family: str) -> list[str]:
         return [name for name, only in self.presets.items() if only in (None, family)]
 
-    def check(self, model: str | None, preset: str | None) -> None:
-        if model:
-            _require("model", "model", model, self.models)
-        if preset:
-            _require("preset", "preset", preset, list(self.presets))
+    def check(self, order: Order) -> None:
+        lists: dict[str, Collection[str]] = {
+            "model": self.models,
+            "preset": self.presets,
+            "ControlNet": self.controlnets,
+            "VAE": self.vaes,
+        }
+        for kind, offered in lists.items():
+            if name := getattr(order, kind.lower()):
+                _require(kind.lower(), kind, name, list(offered))
+
+    def parts(self, controlnet: str | None, vae: str | None) -> dict[str, str]:
+        """The files of those that are named, as options of `Engine.load`."""
+        named = {"controlnet": (controlnet, self.controlnets), "vae": (vae, self.vaes)}
+        return {part: str(files[name]) for part, (name, files) in named.items() if name}
+
+    def recognise_parts(self, labels: Mapping[str, str]) -> dict[str, str | None]:
+        """The folder's ControlNet and VAE that a picture's labels name. Others are its model's own."""
+        kinds = {"ControlNet": self.controlnets, "VAE": self.vaes}
+        return {kind.lower(): _by_label(labels.get(kind, ""), files) for kind, files in kinds.items()}
 
     def files(self, order: Order) -> Files:
         controlnets = self.controlnets

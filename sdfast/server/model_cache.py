@@ -15,6 +15,7 @@ from sdfast.backends.streams import WHOLE_DEVICE
 from sdfast.engine import Engine
 from sdfast.errors import OutOfMemory, SdfastError
 from sdfast.server.menu import Menu
+from sdfast.server.orders import Order
 
 BUILT_IN = "mini"
 _ALWAYS_KEPT = 2  # more stay only while memory is plentiful
@@ -25,9 +26,12 @@ Outcome = TypeVar("Outcome")
 class ModelChoice(NamedTuple):
     model: str
     preset: str | None = None
+    controlnet: str | None = None  # these two by their names in the model folder, in place of the model's own
+    vae: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.model} ({self.preset})" if self.preset else self.model
+        rest = ", ".join(filter(None, self[1:]))
+        return f"{self.model} ({rest})" if rest else self.model
 
 
 class Loaded(NamedTuple):
@@ -56,15 +60,14 @@ class ModelCache:
     def count(self) -> int:
         return len(self._loaded)
 
-    def choose(self, model: str | None, preset: str | None) -> ModelChoice | None:
+    def choose(self, order: Order) -> ModelChoice | None:
         """A visitor's choice, if the menu has it. None is the first choice, or what will stand in for it."""
-        self.menu.check(model, preset)
-        if not model and preset is None:
+        self.menu.check(order)
+        if not (order.model or order.controlnet or order.vae) and order.preset is None:
             return None
-        model = model or self.first.model
-        if preset is None and model == self.first.model:
-            return self.first
-        return ModelChoice(model, preset or None)
+        model = order.model or self.first.model
+        preset = self.first.preset if order.preset is None and model == self.first.model else order.preset
+        return ModelChoice(model, preset or None, order.controlnet or None, order.vae or None)
 
     def stand_in(self, error: SdfastError) -> None:
         """Open on the built-in model, since the first choice failed."""
@@ -82,7 +85,7 @@ class ModelCache:
 
     def key(self, choice: ModelChoice) -> Hashable:
         """Choices with the same key share their networks."""
-        return choice.model if self.shares else choice
+        return choice._replace(preset=None) if self.shares else choice
 
     def lender(self, choice: ModelChoice) -> Engine | None:
         """An engine that has the networks of this choice."""

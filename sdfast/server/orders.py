@@ -78,6 +78,8 @@ class Order(BaseModel):
     preset: str | None = Field(
         default=None, description="Unset, the one that the model was started with. Empty, none."
     )
+    controlnet: str | None = Field(default=None, description="For the scribble. Unset, the model's own.")
+    vae: str | None = Field(default=None, description="Unset, the model's own.")
     scribble: Upload | None = None
     image: Upload | None = None
     mask: Upload | None = None

@@ -36,7 +36,7 @@ class Service(Protocol):
     async def state(self) -> State: ...
 
     async def offers(self) -> dict[str, Any]:
-        """What an order may name: `models`, `presets`, `loras` and `controlnets`, and the `first` model."""
+        """What an order may name: `models`, `presets`, `loras`, `controlnets`, `vaes` and the `first`."""
 
     def render(self, order: Order, job: Job) -> AsyncGenerator[Frame, None]:
         """A frame for each of the order's formats. To stop waiting for one is to cancel the job."""
@@ -81,7 +81,12 @@ class LocalService:
     async def offers(self) -> dict[str, Any]:
         menu = self.models.menu
         await asyncio.to_thread(menu.refresh)
-        names = {"presets": menu.presets, "loras": menu.loras, "controlnets": menu.controlnets}
+        names = {
+            "presets": menu.presets,
+            "loras": menu.loras,
+            "controlnets": menu.controlnets,
+            "vaes": menu.vaes,
+        }
         return {"first": self.models.first.model, "models": menu.models} | {
             kind: list(offered) for kind, offered in names.items()
         }
@@ -119,10 +124,10 @@ class LocalService:
     async def _open(self, order: Order, job: Job) -> Generation:
         models = self.models
         try:
-            choice, files = models.choose(order.model, order.preset), models.menu.files(order)
+            choice, files = models.choose(order), models.menu.files(order)
         except SdfastError:  # the file may have come since the folder was last listed
             await asyncio.to_thread(models.menu.refresh)
-            choice, files = models.choose(order.model, order.preset), models.menu.files(order)
+            choice, files = models.choose(order), models.menu.files(order)
         loaded = await self.loader.open(choice, job)
         if order.reference or order.controls:
             await self.loader.load_extras(loaded, order.outline(files.controlnets), job)

@@ -7,8 +7,17 @@ from sdfast.inputs.request import MAX_PROMPT_LENGTH, Request, format_size, limit
 from sdfast.server.orders import SETTINGS
 
 _IN_VIEW = ["denoise", "strength", "steps", "guidance", "count", "size", "seed"]  # the rest is folded away
-_PLACES = dict.fromkeys(_IN_VIEW, "basic") | {"prompt": "prompt", "reference_strength": "reference"}
-_FOLDED_FIRST = ["added_prompt", "negative_prompt", "clip_skip", "sampler", "schedule", "eta"]
+_UNSEEN = ["extend", "keep_colours", "legacy_pictures"]  # the page sets these itself, for one picture
+_PLACES = (
+    dict.fromkeys(_IN_VIEW, "basic")
+    | dict.fromkeys(_UNSEEN)
+    | {"prompt": "prompt", "reference_strength": "reference"}
+)
+_FOLDED_FIRST = [
+    *("added_prompt", "negative_prompt", "clip_skip", "sampler", "schedule", "eta", "guidance_rescale"),
+    *("variation_strength", "variation_seed"),
+]
+_SEEDS = ("seed", "variation_seed")  # text, since they have more digits than a number in the page can hold
 _LABELS = {
     "count": "Images",
     "size": "Resolution",
@@ -25,7 +34,8 @@ def describe_controls() -> list[dict[str, Any]]:
 def values_of(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting as its control holds it: those in `fields` validated, the others at their defaults."""
     request = Request(**{**fields, "scribble": "unused"})
-    return request.model_dump(include=set(SETTINGS)) | {"size": format_size(request.size)}
+    texts = {"size": format_size(request.size)} | {name: str(getattr(request, name)) for name in _SEEDS}
+    return request.model_dump(include=set(SETTINGS)) | texts
 
 
 def _describe(name: str) -> dict[str, Any]:
@@ -37,13 +47,8 @@ def _describe(name: str) -> dict[str, Any]:
         "value": field.default,
         "place": _PLACES.get(name, "advanced"),
     }
-    if name in (
-        "size",
-        "seed",
-        "variation_seed",
-        "extend",
-    ):  # a seed has more digits than a number in the page can hold
-        return control | {"kind": "text"}
+    if name in ("size", "extend", *_SEEDS):
+        return control | {"kind": "text", "value": str(field.default)}
     if bounds := limits(name):
         low, high = bounds
         step = (

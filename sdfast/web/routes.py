@@ -23,13 +23,13 @@ from sdfast.server.forms import read_fields
 from sdfast.server.generation import Generation, use_loras
 from sdfast.server.guard import note, visitor_of
 from sdfast.server.jobs import STATUS_SECONDS, Job
-from sdfast.server.model_cache import BUILT_IN, ModelChoice
-from sdfast.server.orders import Order
+from sdfast.server.model_cache import BUILT_IN
+from sdfast.server.orders import Format, Order
 from sdfast.server.service import LocalService
 from sdfast.server.worker import Worker
 from sdfast.web.comparison import comparison_events, measure
 from sdfast.web.controls import describe_controls, values_of
-from sdfast.web.uploads import read_reference_upload, read_upload
+from sdfast.web.uploads import converted, read_reference_upload, read_upload
 
 Event = dict[str, Any]
 _BUILT_IN_DENOISE = 0.2  # with more, it gives a shape one colour, however many are painted
@@ -53,6 +53,8 @@ def page_routes(service: LocalService, reader: Worker, access: Access) -> fastap
             "models": menu.models,
             "presets": list(menu.presets),
             "loras": list(menu.loras),
+            "controlnets": list(menu.controlnets),
+            "vaes": list(menu.vaes),
             "examples": tomllib.loads(resource("assets", "examples", "prompts.toml").read_text("utf-8")),
             "limits": {
                 "upload_mb": limits.UPLOAD_MB,
@@ -68,11 +70,12 @@ def page_routes(service: LocalService, reader: Worker, access: Access) -> fastap
         order = Order.read(await read_fields(request))
 
         async def work(job: Job) -> Iterable[Event]:
-            choice, engine, live = await service.loader.open(choice_of(order), job)
+            choice, engine, live = await service.loader.open(models.choose(order), job)
             for_paint = {"denoise": _BUILT_IN_DENOISE} if choice.model == BUILT_IN else {}
             facts = {
                 "defaults": values_of(for_paint | engine.model.defaults),
                 "presets": menu.presets_for(engine.model.family.key),
+                "reference": engine.model.extras.take_reference(engine.model),
                 "hint": engine.model.hint,
                 "banner": models.banner if choice.model == models.first.model else None,
                 "live": live,
@@ -84,10 +87,7 @@ def page_routes(service: LocalService, reader: Worker, access: Access) -> fastap
     @router.post("/cancel")
     async def cancel_load(request: fastapi.Request) -> None:
         """A hang-up alone may be a reload of the page, for which a download goes on."""
-        service.loader.give_up(choice_of(Order.read(await read_fields(request))) or models.first)
-
-    def choice_of(order: Order) -> ModelChoice | None:
-        return models.choose(order.model, order.preset)
+        service.loader.give_up(models.choose(Order.read(await read_fields(request))) or models.first)
 
     @router.post("/compare")
     async def compare(request: fastapi.Request) -> StreamingResponse:
@@ -99,7 +99,7 @@ def page_routes(service: LocalService, reader: Worker, access: Access) -> fastap
             with generation.uploads.explained():
                 use_loras(engine, loras, job.report)
                 if engine.model.device.type == "cuda":  # others' weights would count towards peak memory
-                    models.keep_only(choice_of(order) or models.first)
+                    models.keep_only(models.choose(order) or models.first)
                 return comparison_events(measure(engine, wanted, order.runs, job))
 
         return _stream(request, lambda job: service.run_alone(order, job, time_sides))
@@ -113,6 +113,13 @@ def page_routes(service: LocalService, reader: Worker, access: Access) -> fastap
     async def reference(request: fastapi.Request) -> StreamingResponse:
         content = await request.body()
         return _stream(request, lambda job: reader.run(job, lambda job: [read_reference_upload(content)]))
+
+    @router.post("/convert")
+    async def convert(request: fastapi.Request, format: Format, settings: bool) -> StreamingResponse:
+        content = await request.body()
+        return _stream(
+            request, lambda job: reader.run(job, lambda job: [converted(content, format, settings)])
+        )
 
     return router
 

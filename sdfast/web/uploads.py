@@ -1,4 +1,4 @@
-"""A file that was given to the page: a sketch to draw on, an earlier picture, or a reference."""
+"""A file that was given to the page: a sketch to draw on, an earlier picture, a reference, or one to convert."""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from PIL import Image, ImageOps
 from sdfast.errors import SdfastError
 from sdfast.inputs.parameters.png import read_parameters
 from sdfast.inputs.parameters.recall import Recalled, recall
+from sdfast.inputs.parameters.saving import Format, encode_picture
+from sdfast.inputs.parameters.texts import read_texts
 from sdfast.inputs.pictures.guides import read_reference
 from sdfast.inputs.pictures.images import open_image, read_colours
 from sdfast.inputs.request import MAX_EXACT_INTEGER, MAX_SIDE, Request, format_size
@@ -29,16 +31,16 @@ _NOT_IN_THE_FILE = {
 
 
 def read_upload(content: bytes, ink: str, menu: Menu) -> dict[str, Any]:
-    """`sketch`, black on white for the canvas; or `settings`, `model`, `preset` and `notices`; or both.
+    """`sketch`, black on white for the canvas; or `settings`, a `choice` of model and `notices`; or both.
 
-    A picture that cannot be made again from these comes as `paint` too.
+    One of sdfast's own has the facts of its `picture`, and comes as `paint` too if these cannot make it again.
     """
     with _as_file(content) as path:
         recalled = recall(path)
         if recalled and not recalled.foreign:
             scribble = read_parameters(path, with_scribble=True)[0].get("scribble")
             paint = _as_paint(path) if "image" in recalled.pictures else {}
-            return _earlier_picture(recalled, scribble, menu) | paint
+            return _earlier_picture(recalled, scribble, menu) | paint | {"picture": _facts(path, recalled)}
         if recalled and ink != "photo":
             return _earlier_picture(recalled, None, menu)
         return _sketch(path, ink)
@@ -51,6 +53,13 @@ def read_reference_upload(content: bytes) -> dict[str, str]:
     if min(picture.size) > _REFERENCE_SIDE:
         picture = ImageOps.cover(picture, (_REFERENCE_SIDE, _REFERENCE_SIDE))
     return {"reference": data_url(encode(picture, "JPEG", quality=95), "jpeg")}
+
+
+def converted(content: bytes, format: Format, with_settings: bool) -> dict[str, str]:
+    """A picture of the history as the `file` that the user wants."""
+    with _as_file(content) as path:
+        texts = read_texts(path) if with_settings else {}
+        return {"file": data_url(encode_picture(Image.fromarray(read_colours(path)), format, texts), format)}
 
 
 @contextmanager
@@ -81,16 +90,16 @@ def _earlier_picture(recalled: Recalled, scribble: Image.Image | None, menu: Men
     notices += replace(recalled, left=left).notices
     values = values_of(fields)
     settings = {name: values[name] for name in fields.keys() - {"ink"}}
-    if (seed := values["seed"]) > MAX_EXACT_INTEGER:
-        settings["seed"] = seed % 2**32  # all that the noise reads
+    if (seed := int(values["seed"])) > MAX_EXACT_INTEGER:
+        settings["seed"] = str(seed % 2**32)  # all that the noise reads
         notices.append(f"Seed {seed} is too long for a browser: {settings['seed']} gives the same picture.")
     model, loras, missing = menu.recognise(recalled.labels)
     if not recalled.foreign:
         settings |= {"loras": loras} | ({} if "reference" in recalled.pictures else {"reference": None})
     restored = {
         "settings": settings,
-        "model": model,
-        "preset": recalled.labels.get("Preset"),
+        "choice": {"model": model, "preset": recalled.labels.get("Preset")}
+        | menu.recognise_parts(recalled.labels),
         "notices": notices + missing,
     }
     if scribble is None:
@@ -99,6 +108,18 @@ def _earlier_picture(recalled: Recalled, scribble: Image.Image | None, menu: Men
     if output_size(Request(scribble=scribble, **fields).size, *scribble.size) != scribble.size:
         settings["size"] = format_size(scribble.size)
     return restored | _for_canvas(Request(scribble=scribble, size=scribble.size, ink="light"))
+
+
+def _facts(path: Path, recalled: Recalled) -> dict[str, Any]:
+    with open_image(path) as image:
+        facts = {
+            "size": image.size,
+            "format": str(image.format).lower(),
+            "precision": recalled.fields["precision"],
+        }
+    if backend := recalled.labels.get("Backend"):  # which earlier releases did not record
+        return facts | {"backend": None if backend == "stock" else backend}
+    return facts
 
 
 def _as_paint(path: Path) -> dict[str, str]:

@@ -13,7 +13,9 @@ from sdfast import web
 pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="needs node on the PATH")
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).with_name("state").glob("*.test.mjs")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("state").glob("*.test.mjs")), ids=lambda path: path.name
+)
 def test_the_state(path):
     run = subprocess.run(["node", "--test", path], capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stdout + run.stderr
@@ -24,6 +26,11 @@ def test_a_zip_holds_its_files_byte_for_byte():
         import {{ zip }} from "{Path(web.__file__).with_name("static").as_uri()}/zip.js";
         const files = new Map([["a.png", new Blob([new Uint8Array(70000).map((_, i) => i)])], ["b.jpg", new Blob([])]]);
         process.stdout.write(Buffer.from(await (await zip(files, new Date(2030, 1, 3, 4, 5, 6))).arrayBuffer()));"""
-    archive = zipfile.ZipFile(io.BytesIO(subprocess.check_output(["node", "--input-type=module", "-e", script])))
-    assert {name: archive.read(name) for name in archive.namelist()} == {"a.png": bytes(i % 256 for i in range(70000)), "b.jpg": b""}
+    archive = zipfile.ZipFile(
+        io.BytesIO(subprocess.check_output(["node", "--input-type=module", "-e", script]))
+    )
+    assert {name: archive.read(name) for name in archive.namelist()} == {
+        "a.png": bytes(i % 256 for i in range(70000)),
+        "b.jpg": b"",
+    }
     assert archive.getinfo("a.png").date_time == (2030, 2, 3, 4, 5, 6)

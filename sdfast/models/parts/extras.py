@@ -50,6 +50,11 @@ class Extras:
     def places(self, request: Request) -> list[int]:
         return [self._places[key] for key in _keys(request.controls)]
 
+    def take_reference(self, model: Owner) -> bool:
+        """Whether the model has an IP-Adapter of its own, or fits its family's."""
+        fits = family_by_text_width(model.pipe.unet.config.cross_attention_dim) == model.family.name
+        return fits or bool(self.recipe.ip_adapter or self.recipe.image_encoder)
+
     def load(self, model: Owner, request: Request) -> None:
         """All that a request needs. No picture may be under way."""
         standard = self.standard or read_catalog().recipe(model.family.key)
@@ -65,9 +70,7 @@ class Extras:
 
     def _load_adapter(self, model: Owner, standard: Recipe) -> IpAdapter:
         unet, own = model.pipe.unet, self.recipe
-        if not (own.ip_adapter or own.image_encoder) and (
-            family_by_text_width(unet.config.cross_attention_dim) != model.family.name
-        ):
+        if not self.take_reference(model):
             raise SdfastError(
                 f"{model.name} cannot take a reference: IP-Adapters are made for SD 1.5 and SDXL, and it is "
                 "built otherwise. Leave the reference out, or choose another model"

@@ -22,7 +22,7 @@ export async function* call(route, body, { signal, onStatus } = {}) {
   const order = body instanceof Blob ? body : flatten(body);
   let waited = false;
   // To hang up is not enough to end a download, since a reload hangs up too.
-  const giveUp = () => waited && post("cancel", { model: order.model, preset: order.preset }).catch(() => {});
+  const giveUp = () => waited && post("cancel", { model: order.model, preset: order.preset, controlnet: order.controlnet, vae: order.vae }).catch(() => {});
   signal?.addEventListener("abort", giveUp);
   try {
     let answered = false;

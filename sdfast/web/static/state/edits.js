@@ -31,8 +31,11 @@ function editing(state, picture, changes, more) {
   const fresh = { seed: randomSeed(), kernels: state.settings.kernels, variation_strength: 0, legacy_pictures: false };
   const { seed, kernels, variation_seed, variation_strength, legacy_pictures } = state.again?.id === source.id ? { ...fresh, ...state.again.settings } : fresh;
   const settings = { ...changes, seed, kernels, ...(variation_strength && { variation_seed }), variation_strength, legacy_pictures };
-  return { recipe, edit: { source, settings: { ...settings, steps: source.allSteps ?? recipe.settings.steps }, ...more } };
+  return { recipe, edit: { source, settings: { keep_colours: false, ...settings, steps: source.allSteps ?? recipe.settings.steps }, ...more } };
 }
+
+/** Whether this is to repeat an edit of the first release. */
+const isOld = ({ again, shown }) => again?.id === shown.id && again.settings.legacy_pictures;
 
 const ownPrompt = ({ settings }) => (settings.part_prompt.trim() ? { prompt: settings.part_prompt.trim() } : {});
 
@@ -41,7 +44,7 @@ export const PLANS = {
     const { shown, settings, setup } = state;
     const scale = Math.min(2, setup.limits.side / Math.max(...shown.size));
     const size = shown.size.map((side) => 8 * Math.round((side * scale) / 8)).join("x");
-    return editing(state, shown, { size, denoise: settings.enlarge_denoise });
+    return editing(state, shown, { size, denoise: settings.enlarge_denoise, keep_colours: !isOld(state) });
   },
 
   /** With the mask that made the shown picture, this is another try from the same source. */

@@ -27,20 +27,30 @@ export function pictureRecord({ recipe: { steps, ...recipe }, ...picture }) {
   return [{ ...picture, recipe }, steps];
 }
 
-/** The first release read paint and masks in another way, which its pictures need if they are to be made again. */
+// The first release read paint and masks in another way, and `#`, `|` and `:0.5]` in a prompt were plain text. Its
+// records have no `legacy_pictures`.
+const NEW_SYNTAX = /(<[^<>]*>)|[#|]|:(?=\s*[\d.]+\s*\])/g;
+
+function upgraded(settings, legacy_pictures) {
+  if ("legacy_pictures" in settings) return settings;
+  const prompts = Object.entries(filtered(settings, (name) => name.endsWith("prompt")));
+  const escaped = prompts.map(([name, text]) => [name, text.replace(NEW_SYNTAX, (sign, tag) => tag ?? `\\${sign}`)]);
+  return { ...settings, ...Object.fromEntries(escaped), legacy_pictures };
+}
+
 function pictureOf({ uses, url, time, recipe, edit, ...picture }, stepsById) {
   const steps = uses.map((id) => stepsById.get(id));
   return {
     ...picture,
-    recipe: { ...recipe, steps, settings: { legacy_pictures: marks(steps, "paint"), ...recipe.settings } },
-    ...(edit && { edit: { ...edit, settings: { legacy_pictures: true, ...edit.settings } } }),
+    recipe: { ...recipe, steps, settings: upgraded(recipe.settings, marks(steps, "paint")) },
+    ...(edit && { edit: { ...edit, settings: upgraded(edit.settings, true) } }),
   };
 }
 
 /** Those that this version has a setting for, and whose value it offers. */
 function usable({ settings, setup }, values) {
   const choices = (name) => setup.controls.find((control) => control.name === name)?.choices;
-  return filtered(values, (name, value) => name in settings && value !== undefined && (choices(name)?.includes(value) ?? true));
+  return filtered(values, (name, value) => name in settings && (choices(name)?.includes(value) ?? true));
 }
 
 /** `state` is an initial one. There may be pictures and no `record`. */
@@ -54,7 +64,7 @@ export function resumed(state, record, pictureRecords, stepsById) {
   return {
     ...state,
     drawing: { ...NO_STEPS, done: steps.slice(0, record.done), undone: steps.slice(record.done) },
-    settings: { ...state.settings, ...usable(state, { ...apart, ...record.values }) },
+    settings: { ...state.settings, ...usable(state, upgraded({ ...filtered(apart, (_, value) => value !== undefined), ...record.values }, false)) },
     tools: { ...state.tools, brush: Number(record.brush), colour: record.colour ?? state.tools.colour },
     // A server that was started on another model opens on that. Settings that are new have been at their defaults.
     model: { ...state.model, ...model, defaults: { ...state.defaults, ...model.defaults }, chosen: first === state.setup.first ? chosen : null },

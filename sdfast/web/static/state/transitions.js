@@ -266,7 +266,7 @@ export function keep(state, paint) {
 export function dropPicture(state, { steps, size, settings, choice, notices, picture }) {
   if (!picture) return changed(recalled(state, {}, settings, choice, notices));
   const next = recalled(state, { wipes: true, steps, size }, settings, choice, notices);
-  const recipe = { steps, size, settings: { ...filtered(next.settings, (name) => !(name in OWN_SETTINGS)), ...settings }, choice: choiceOf(choice) };
+  const recipe = { steps, size, settings: { ...state.defaults, ...settings }, choice: choiceOf(choice) };
   const present = state.pictures.find(({ seed, png }) => seed === picture.seed && png.size === picture.png.size);
   picture = present ?? { ...picture, id: newId(), recipe };
   return { ...choose(withPictures(next, [picture]), picture.id), mask: null, frameDue: false };

@@ -47,7 +47,7 @@ async function recalled({ settings: now, setup }, file, { sketch, paint, setting
   const size = lines?.size ?? picture.size;
   const steps = [lines, paint && keeping(paint, await measure(paint), size)].filter(Boolean);
   await prepare(steps);
-  if (paint) settings.denoise = Math.min(settings.denoise, KEEPING);
+  if (paint) settings = { ...settings, denoise: Math.min(settings.denoise, KEEPING), keep_colours: false };
   const control = sketch && inverted(await loadImage(sketch));
   const png = new Blob([file], { type: `image/${picture.format}` });
   return { steps, size, settings, choice, notices, picture: { ...picture, seed: settings.seed, steps: settings.steps, notices: [], png, control } };
