@@ -42,6 +42,7 @@ def test_draw_erase_undo_redo_clear_and_reshape(page):
 
     page.click("#clear")
     assert not ink(page).any()
+    expect(page.locator("#pen")).to_have_attribute("aria-pressed", "true")
     page.click("#undo")
     page.locator("#shape").focus()
     page.select_option("#shape", "768x512")
@@ -77,8 +78,14 @@ def test_upload_paste_and_a_file_that_is_no_image(page, tmp_path):
     chalk = Image.new("RGBA", (300, 200))  # white on nothing
     ImageDraw.Draw(chalk).line((60, 60, 240, 60), fill="white", width=4)
     chalk.save(tmp_path / "chalk.png")
+    held = []
+    page.route("**/studio/upload*", lambda route: held.append(route), times=1)
     page.set_input_files("#file", tmp_path / "chalk.png")
+    expect(page.locator("#reading")).to_contain_text("Reading chalk.png")
+    until(page, lambda: held)
+    held[0].continue_()
     expect(page.locator("#shape")).to_have_value("768x512")
+    expect(page.locator("#reading")).to_be_hidden()
     draw(page, DOWN)
     assert marked(ink(page), ON_ACROSS) and marked(ink(page), ON_DOWN) and ink(page).mean() < 0.05
 
@@ -107,7 +114,7 @@ def test_shading_that_reaches_the_edge_reaches_the_model_and_the_png(page, spy, 
     assert all(marked(ink(page), (x, 0.97)) for x in (0.05, 0.5, 0.95)) and not marked(ink(page), ON_ACROSS)
 
 
-def test_an_upload_is_read_again_cropped_and_rotated_under_what_was_drawn_on_it(page, tmp_path):
+def test_an_upload_is_read_again_cropped_and_rotated_with_what_was_drawn_on_it(page, tmp_path):
     page.uncheck("#live")
     photo = Image.new("L", (200, 300), "white")
     ImageDraw.Draw(photo).line((60, 240, 60, 180), fill="black", width=4)
@@ -117,14 +124,16 @@ def test_an_upload_is_read_again_cropped_and_rotated_under_what_was_drawn_on_it(
     expect(page.locator("#crop")).to_be_hidden()
     hand_over(page, "drop", tmp_path / "photo.jpg")
     until(page, lambda: marked(ink(page), (0.3, 0.3)))
-    draw(page, DOWN)
+    draw(page, ((0.1, 0.7), (0.3, 0.7)))
+    page.keyboard.press("e")
+    draw(page, ((0.3, 0.2), (0.3, 0.4)))
     fill(page, prompt="my own words")
     drawn = ink(page)
 
     reload(page).get_by_text("Advanced").click()
     page.select_option("#ink", "photo")
     until(page, lambda: not np.array_equal(ink(page), drawn))
-    assert marked(ink(page), ON_DOWN)
+    assert marked(ink(page), (0.2, 0.7))
     expect(page.locator("#prompt")).to_have_value("my own words")
     page.click("#undo")
     expect(page.locator("#ink")).to_have_value("auto")
@@ -135,23 +144,8 @@ def test_an_upload_is_read_again_cropped_and_rotated_under_what_was_drawn_on_it(
     page.click("#rotate")
     page.get_by_role("button", name="Apply").click()
     expect(page.locator("#shape")).to_have_value("680x512")
-    assert marked(ink(page), (0.7, 0.45)) and marked(ink(page), (0.7, 0.75)) and marked(ink(page), ON_DOWN)
-    assert not marked(ink(page), (0.3, 0.3))
+    cut = ink(page)
+    assert marked(cut, (0.7, 0.45)) and marked(cut, (0.7, 0.75)) and not marked(cut, (0.7, 0.6))  # its gap
+    assert marked(cut, (0.3, 0.4)) and not marked(cut, (0.2, 0.7))  # the stroke
     page.click("#undo")
     assert np.array_equal(ink(page), drawn)
-
-
-def test_an_example_keeps_a_typed_prompt_and_undo_leaves_later_typing(page):
-    page.uncheck("#live")
-    prompt, first = page.locator("#prompt"), page.input_value("#prompt")
-    page.get_by_role("button", name="fish").click()
-    expect(prompt).not_to_have_value(first)
-    page.click("#undo")
-    expect(prompt).to_have_value(first)
-    page.click("#redo")
-    fill(page, prompt="my own words")
-    page.get_by_role("button", name="cat").click()
-    expect(page.get_by_role("alert")).to_contain_text("Your prompt is kept")
-    page.dblclick("#undo")
-    assert not ink(page).any()
-    expect(prompt).to_have_value("my own words")

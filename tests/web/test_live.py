@@ -1,7 +1,6 @@
 """Live frames and Generate, in Chromium."""
 
 import numpy as np
-import pytest
 from PIL import Image
 from visitor import (
     ACROSS,
@@ -22,8 +21,6 @@ from visitor import (
     until,
 )
 
-from sdfast.server.pictures import encode, png_url
-
 
 def test_the_object_appears_where_it_is_drawn_before_the_pen_lifts(page, spy):
     left, right = (0.27, 0.35), (0.73, 0.65)
@@ -37,19 +34,6 @@ def test_the_object_appears_where_it_is_drawn_before_the_pen_lifts(page, spy):
     until(page, lambda: [colour_at(page, point) for point in (left, right)] == ["green", "green"])
     page.click("#undo")
     until(page, lambda: [colour_at(page, point) for point in (left, right)] == ["green", "blue"])
-
-
-def test_drafts_take_fewer_steps_on_a_slow_device(page, spy):
-    fill(page, size=64)
-    # A draft goes by the time of the picture before it.
-    for draft_steps, milliseconds in ((4, 2000), (2, 20), (4, 20)):
-        spy.timings = {"denoise": milliseconds}
-        draw(page, DOWN[:1], lift=False)
-        expect(page.locator("#download")).to_be_disabled()
-        expect(page.locator("#facts")).to_contain_text(f"{draft_steps} steps")
-        page.mouse.up()
-        expect(page.locator("#download")).to_be_enabled()
-        expect(page.locator("#facts")).to_contain_text("4 steps")
 
 
 def test_the_picture_follows_the_pen_and_the_newest_drawing_wins(page, spy, tmp_path):
@@ -77,90 +61,6 @@ def test_the_picture_follows_the_pen_and_the_newest_drawing_wins(page, spy, tmp_
     assert np.array_equal(saved, spy.finished[-1].images[0])
 
 
-@pytest.fixture
-def frames(page):
-    """The requests for pictures, which wait for the test to answer them."""
-    quick(page, live=True)
-    page.evaluate("""() => {
-        window.held = [];
-        WebSocket.prototype.send = function (text) {
-            const request = JSON.parse(text);
-            if (request.id) held.push({ socket: this, request });
-        };
-    }""")
-    yield Held(page)
-    page.uncheck("#live")
-
-
-class Held:
-    def __init__(self, page):
-        self.page = page
-
-    def __len__(self):
-        return self.page.evaluate("held.length")
-
-
-def answer(frames, index, milliseconds=1, statuses=0):
-    """With a picture whose seed is the frame's number."""
-    picture = Image.new("L", (8, 8), index)
-    details = {"seed": index, "size": [8, 8], "steps": 2, "milliseconds": milliseconds}
-    frame = {"type": "frame", "count": 1, "timings": {}, "notices": []} | details
-    draft = not frames.page.evaluate(f"held[{index}].request.preview")
-    messages = [{"type": "status", "doing": "Next in line"}] * statuses
-    messages += [frame | {"format": "jpeg", "last": draft}, list(encode(picture, "JPEG"))]
-    if not draft:
-        last = frame | {"format": "png", "last": True, "control_map": png_url(picture)}
-        messages += [last, list(encode(picture, "PNG"))]
-    frames.page.evaluate(
-        """([index, all]) => {
-            const { socket, request: { id } } = held[index];
-            const wire = (each) => each.type ? JSON.stringify({ ...each, id }) : new Uint8Array(each).buffer;
-            for (const data of all.map(wire)) socket.dispatchEvent(new MessageEvent("message", { data }));
-        }""",
-        [index, messages],
-    )
-
-
-def move_until_sent(page, frames, count):
-    """Moves the pen, and gives the page a chance to send a frame too many."""
-    page.mouse.move(*at(page, (0.1 * len(frames), 0.5)))
-    until(page, lambda: len(frames) >= count)
-    page.wait_for_timeout(100)
-    assert len(frames) == count
-
-
-def test_a_quick_device_gets_two_frames_at_once_and_they_are_shown_in_order(page, frames):
-    page.evaluate("""() => {
-        const seed = document.getElementById("reuse-seed");
-        window.seeds = [];
-        new MutationObserver(() => seeds.push(seed.textContent)).observe(seed, { childList: true });
-    }""")
-    draw(page, DOWN[:1], lift=False)
-    move_until_sent(page, frames, 1)  # nothing is known of the device yet
-    answer(frames, 0)
-    until(page, lambda: len(frames) == 2)
-    move_until_sent(page, frames, 3)
-    move_until_sent(page, frames, 3)
-    page.mouse.up()
-    answer(frames, 1)
-    until(page, lambda: len(frames) == 4)
-    answer(frames, 3)  # the lifted pen's, which overtakes a draft
-    page.wait_for_timeout(100)
-    answer(frames, 2)
-    expect(page.locator("#download")).to_be_enabled()
-    assert page.evaluate("seeds") == [f"Seed {seed}" for seed in (0, 1, 2, 3, 3)]  # a preview, then its PNG
-
-
-@pytest.mark.parametrize("reply", [{"milliseconds": 51}, {"statuses": 1}])
-def test_a_slow_device_or_a_busy_server_gets_one_frame_at_a_time(page, frames, reply):
-    draw(page, DOWN[:1], lift=False)
-    move_until_sent(page, frames, 1)
-    answer(frames, 0, **reply)
-    until(page, lambda: len(frames) == 2)
-    move_until_sent(page, frames, 2)
-    page.mouse.up()
-
-
 def test_the_control_map_follows_the_pen_and_is_what_download_saves(page, spy, tmp_path):
     quick(page, live=True)
     page.click("#show-control")
@@ -169,19 +69,9 @@ def test_the_control_map_follows_the_pen_and_is_what_download_saves(page, spy, t
     until(page, lambda: marked(decode(page.get_attribute("#control", "src")), ON_DOWN))
     expect(page.locator("#gallery button")).to_have_count(0)
     page.mouse.up()
-    assert np.array_equal(Image.open(download(page, tmp_path / "map.png")), spy.finished[-1].control)
-
-
-def test_clear_paints_nothing_and_leaves_the_picture_in_the_history(page, spy):
-    quick(page, live=True)
-    draw(page, ACROSS)
-    expect(page.locator("#download")).to_be_enabled()
-    page.click("#clear")
-    fill(page, prompt="a red shape")
-    expect(page.locator("#awaited")).to_be_visible()
-    draw(page, DOWN)
-    expect(page.locator("#gallery button")).to_have_count(2)
-    assert all(result.control.getbbox() for result in spy.finished)
+    assert np.array_equal(
+        Image.open(download(page, tmp_path / "map.png", format=None)), spy.finished[-1].control
+    )
 
 
 def test_a_slow_live_frame_can_be_cancelled(page, spy):
@@ -235,15 +125,6 @@ def test_generate_finishes_the_live_picture_and_the_switch_acts_on_the_next(page
     expect(page.locator("#seed")).to_have_value(str(live.seed + 1))
 
 
-def test_generate_does_not_repeat_a_live_picture_that_had_all_its_steps(page, spy):
-    quick(page, live=True)
-    page.get_by_role("button", name="cat").click()
-    expect(page.locator("#download")).to_be_enabled()
-    live = spy.finished[-1].request
-    generate(page)
-    assert spy.finished[-1].request.seed != live.seed
-
-
 def test_cancel_stops_the_engine_and_errors_keep_the_drawing(page, spy):
     page.uncheck("#live")
     draw(page, ACROSS)
@@ -262,7 +143,11 @@ def test_cancel_stops_the_engine_and_errors_keep_the_drawing(page, spy):
     for words in ("Images should be from 1 to 12", "Resolution should be the short side", "not 'count'"):
         expect(page.get_by_role("alert")).to_contain_text(words)
     page.get_by_text("Advanced").click()
-    fill(page, size=64, count=1, control_start=1)
+    fill(page, size=64, count=1.2, control_start=1, seed="lucky")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    generate(page)
+    expect(page.locator("#message")).to_have_text("Seed should be a whole number, not 'lucky'.")
+    fill(page, seed="")
     page.get_by_text("Advanced").click()
     generate(page)
     expect(page.get_by_role("alert")).to_contain_text("Control start (1) should be below Control end (1)")

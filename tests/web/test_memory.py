@@ -12,7 +12,6 @@ from visitor import (
     expect,
     fill,
     generate,
-    hand_over,
     ink,
     marked,
     quick,
@@ -75,8 +74,9 @@ def test_everything_survives_a_reload_and_back_and_a_picture_restores_what_made_
     assert np.array_equal(ink(page), later)
 
     page.dblclick("#remove")
+    expect(page.locator("#gallery button")).to_have_count(2)
     page.click("#offer")
-    expect(reload(page).locator("#gallery button")).to_have_count(2)
+    expect(reload(page).locator("#gallery button")).to_have_count(3)
 
 
 def test_each_tab_keeps_its_own_drawing(page, url):
@@ -114,33 +114,28 @@ def test_a_server_that_stops_says_so_and_the_page_goes_on_when_it_is_back(tab, m
         expect(page.locator("#gallery button")).to_have_count(2)
 
 
-def test_full_storage_says_so_and_keeps_the_drawing(context, url, spy, tmp_path):
+def test_storage_that_fills_says_so_and_deletes_nothing(context, url, spy):
     # A profile of its own, since Chromium remembers for a while how much room an address has.
     with context.browser.new_page() as page:
         page.goto(f"{url}studio/static/logo.svg")
         quota = {"origin": url.rstrip("/"), "quotaSize": 220_000}
-        devtools = page.context.new_cdp_session(page)
-        devtools.send("Storage.overrideQuotaForOrigin", quota)
+        page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
         quick(visit(page, url))
         draw(page, ACROSS)
-        fill(page, size=256, steps=1, count=2)
-        made = 0
-        while not saved(page).is_visible("#unsaved") and made < 20:
+        fill(page, size=128, steps=1)
+        warnings = []
+        while "is full" not in "".join(warnings):
             generate(page)
-            made += 2
-        expect(page.get_by_role("alert")).to_contain_text("is full: the drawing is kept")
-        expect(page.locator("#gallery button")).to_have_count(made)
+            warnings.append(saved(page).text_content("#unsaved"))
+            assert len(warnings) < 40
+        assert "nearly full" in warnings[-2]
+        expect(page.get_by_role("alert")).to_contain_text("is full")
+        expect(page.locator("#gallery button")).to_have_count(len(warnings))
 
-        sketch = Image.new("L", (64, 64), "white")
-        sketch.paste(0, (8, 18, 56, 21))
-        sketch.save(path := tmp_path / "sketch.png")
-        path.write_bytes(path.read_bytes() + np.random.default_rng(0).bytes(70_000))
-        hand_over(page, "drop", path)
-        expect(page.locator("#crop")).to_be_visible()
-        draw(page, DOWN)
-        drawing = ink(page)
-        assert np.array_equal(ink(reload(page)), drawing)
-        assert page.locator("#gallery button").count() < made
+        oldest = page.locator("#gallery img").last.get_attribute("alt")
+        page.on("dialog", lambda dialog: (warnings.append(dialog.type), dialog.accept()))
+        assert marked(ink(reload(page)), ON_ACROSS) and warnings[-1] == "beforeunload"
+        assert page.locator("#gallery img").last.get_attribute("alt") == oldest
 
 
 def test_a_store_of_a_later_version_is_left_alone(tab, url):

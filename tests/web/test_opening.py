@@ -8,6 +8,7 @@ import threading
 import httpx
 from mock_hub import Stall
 from PIL import Image
+from serving import TEAPOT
 from visitor import (
     ACROSS,
     ON_ACROSS,
@@ -37,6 +38,8 @@ def test_mini_opens_live_with_its_words_and_a_prompt_that_follows_the_model(page
     assert "rough" in presets and "lightning" not in presets  # which is for SDXL
     assert {*COLOURS, *MATERIALS} <= set(page.locator("#hint li").all_inner_texts())
     expect(page.locator("#prompt")).to_have_value("a glossy blue shape on a yellow background")
+
+    expect(page.locator("#reference")).to_be_hidden()
 
     page.uncheck("#live")
     page.click("#close-banner")
@@ -69,16 +72,19 @@ def test_every_setting_is_there_and_the_page_fits_a_laptop_and_a_phone(tab, url,
     expect(page.locator("#eta")).to_be_hidden()
     page.get_by_text("Advanced").click()
     for name in SETTINGS:
+        if name in ("extend", "keep_colours", "legacy_pictures"):  # Extend, Enlarge and Restore set these
+            continue
         control = page.locator("#" + name.replace("_", "-"))
         assert control.is_visible() != (name in ("denoise", "reference_strength")), name  # until they count
-        if name != "seed" and (bounds := limits(name)):
+        if not name.endswith("seed") and (bounds := limits(name)):
             assert (float(control.get_attribute("min")), float(control.get_attribute("max"))) == bounds
 
     quick(page)
     generate(page)
     spy.gate.clear()
     page.click("#generate")
-    for width, height, tool in ((320, 568, "#pen"), (320, 568, "#paint"), (390, 664, "#paint")):
+    phones = (320, 568, "#pen"), (320, 568, "#paint"), (390, 664, "#paint"), (667, 375, "#pen")
+    for width, height, tool in phones:
         page.set_viewport_size({"width": width, "height": height})
         page.click(tool)
         page.evaluate("scrollTo(0, 0)")
@@ -95,13 +101,19 @@ def test_nothing_is_cut_off_on_the_narrowest_phone(page):
     page.set_viewport_size({"width": 320, "height": 568})
     paper, words = (page.locator(part).bounding_box() for part in ("#paper", "#invitation"))
     assert paper["x"] < words["x"] < words["x"] + words["width"] < paper["x"] + paper["width"]
+    page.click("#close-banner")
+    expect(page.locator("#examples button").last).to_be_in_viewport(ratio=0.97)
+    fits = "(part) => part.scrollWidth <= part.clientWidth && part.scrollHeight <= part.clientHeight + 2"
+    fill(page, size="2048x1024")
+    assert page.locator("#size").evaluate(fits)
     quick(page)
+    generate(page)
     page.click("#paint")
     draw(page, ACROSS)
-    fits = "(part) => part.scrollWidth <= part.clientWidth && part.scrollHeight <= part.clientHeight + 2"
     assert page.get_by_role("button", name="Take them out").evaluate(fits)
+    toast, picture = (page.locator(part).bounding_box() for part in ("#toast", "#picture"))
+    assert toast["y"] + toast["height"] < picture["y"]
     page.click("#dismiss")
-    generate(page)
     assert page.locator("#facts").evaluate(fits)
     page.evaluate("scrollTo(0, 0); document.querySelector('#start-mask').click()")
     for part in ("#mask", "#redo-part"):
@@ -156,7 +168,8 @@ def test_behind_a_login_the_pen_works_while_a_slow_model_loads_and_warms_up(tab,
         draw(page, ACROSS)
         fill(page, steps=3)
         page.get_by_role("button", name="Cancel").click()
-        ready(page).select_option("#model", "other")
+        expect(ready(page).locator("#model")).to_have_value("other")
+        page.select_option("#model", "other")
         fill(page, size=72)
 
         spy.patient = True
@@ -173,5 +186,8 @@ def test_behind_a_login_the_pen_works_while_a_slow_model_loads_and_warms_up(tab,
         expect(page.locator("#download")).to_be_enabled()
         assert marked(spy.finished[-1].control, ON_ACROSS)
 
+        page.context.clear_cookies()
+        page.set_input_files("#file", TEAPOT)
+        expect(page.get_by_role("alert").get_by_role("link", name="Log in")).to_be_visible()
         page.get_by_role("link", name="Log out").click()
         expect(page.get_by_role("button", name="Login")).to_be_visible()

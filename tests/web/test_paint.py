@@ -1,6 +1,7 @@
 """Paint, masks, enlarging and the reference, in Chromium."""
 
 import numpy as np
+import pytest
 from PIL import Image
 from visitor import (
     colour_at,
@@ -13,6 +14,7 @@ from visitor import (
     hand_over,
     ink,
     marked,
+    press,
     quick,
     reload,
     square_around,
@@ -34,14 +36,6 @@ def paint(page, *points):
 
 def dip(page, colour):
     page.locator("#swatches").get_by_label(colour).click()
-
-
-def press(page, button):
-    """Waits for the picture that a button makes."""
-    pictures = page.locator("#gallery button")
-    count = pictures.count()
-    page.click(button)
-    expect(pictures).to_have_count(count + 1)
 
 
 def test_colour_is_live_under_the_lines_and_is_remembered(page, spy):
@@ -148,6 +142,12 @@ def test_a_picture_is_redone_in_part_enlarged_and_painted_on(page, spy, tmp_path
     page.click("#start-mask")
     expect(page.locator("#redo-part")).to_be_disabled()
     fill(page, mask_brush=160, part_prompt="a green shape on a blue background")
+    draw(page, [(0.1, 0.9)], on="#mask")
+    page.keyboard.down("Alt")
+    draw(page, [(0.1, 0.9)], on="#mask")
+    page.keyboard.up("Alt")
+    expect(page.locator("#redo-part")).to_be_disabled()  # all of it is erased
+    page.dblclick("#undo-mask")
     draw(page, ((0.4, 0.4), (0.6, 0.4)), on="#mask")
     draw(page, [(0.9, 0.9)], on="#mask")
     page.keyboard.press("Control+z")
@@ -160,8 +160,11 @@ def test_a_picture_is_redone_in_part_enlarged_and_painted_on(page, spy, tmp_path
     assert [colour_at(page, point) for point in ((0.5, 0.4), (0.5, 0.7))] == ["green", "red"]
 
     saved = download(page, tmp_path / "redone.png")
-    page.keyboard.press("Escape")
+    page.press("#part-prompt", "Escape")
     press(page, "#enlarge")
+    assert (
+        np.abs(np.asarray(spy.finished[-1].images[0].resize((128, 128)), int) - redone.images[0]).mean() < 4
+    )
     large = spy.finished[-1]
     assert large.images[0].size == (256, 256) and large.request.prompt == first.request.prompt
     assert np.array_equal(large.request.image, redone.images[0]) and marked(large.control, (0.5, 0.2))
@@ -194,14 +197,44 @@ def test_a_picture_is_redone_in_part_enlarged_and_painted_on(page, spy, tmp_path
     assert np.argmax(paint(page, (0.5, 0.4))[0][:3]) == 1 and marked(ink(page), (0.5, 0.2))
 
     Image.new("RGB", (900, 600), "yellow").save(tmp_path / "style.jpg")
-    hand_over(page, "drop", tmp_path / "style.jpg", to="reference")
-    fill(page, size=64, reference_strength=1.5)
-    generate(page)
-    expect(page.get_by_role("alert")).to_contain_text("Mini cannot take a reference")
     page.select_option("#model", "other")
+    hand_over(page, "drop", tmp_path / "style.jpg", to="reference")
+    fill(page, reference_strength=1.5)
     generate(reload(page))
     request = spy.finished[-1].request
     assert request.reference_strength == 1.5 and np.allclose(request.reference, (255, 255, 0), atol=3)
     page.click("#remove-reference")
     generate(page)
     assert spy.finished[-1].request.reference is None and spy.finished[-1].images != spy.finished[-2].images
+
+
+def test_a_soft_mask_a_variation_and_an_extension_under_its_lines(page, spy):
+    quick(page)
+    draw(page, square_around((0.5, 0.5), 0.3))
+    generate(page)
+    first = spy.finished[-1]
+    page.click("#start-mask")
+    fill(page, mask_brush=160, mask_level=0.4, mask_feather=0.03)
+    draw(page, ((0.01, 0.5), (0.99, 0.5)), on="#mask")
+    press(page, "#redo-part")
+    levels = np.asarray(spy.finished[-1].request.mask.convert("RGBA"), int)[..., [0, 3]].prod(axis=2) / 255**2
+    assert (
+        levels[32] == pytest.approx(0.4, abs=0.02) and 0.05 < levels[22, 32] < 0.35 and not levels[:12].any()
+    )
+
+    page.keyboard.press("Escape")
+    page.locator("#gallery button").last.click()
+    press(page, "#vary")
+    varied = spy.finished[-1]
+    assert varied.request.seed == first.request.seed and varied.images != first.images
+
+    page.click("#start-extend")
+    page.click("#extend-right")
+    page.select_option("#extend-share", "0.5")
+    press(page, "#extend")
+    grown = spy.finished[-1]
+    assert grown.images[0].size == (96, 64) and marked(grown.control, (0.467, 0.5))
+    assert np.array_equal(np.asarray(grown.images[0])[:, -24:], np.asarray(varied.images[0])[:, -24:])
+    page.click("#keep")
+    expect(page.locator("#shape")).to_have_value("768x512")
+    assert marked(ink(reload(page)), (0.467, 0.5)) and not marked(ink(page), (0.3, 0.5))

@@ -19,6 +19,7 @@ from visitor import (
     hand_over,
     ink,
     marked,
+    press,
     quick,
     reload,
     until,
@@ -41,6 +42,10 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     fill(page, seed=2**40, clip_skip=2)
     page.check("#guess-mode")
     assert page.locator("#model option").all_inner_texts()[-1] == "mine/dream"
+    for menu, key in (("#sampler", "l"), ("#loras", "p"), ("#loras", "ArrowDown")):
+        page.press(menu, key)
+    page.keyboard.press("Escape")
+    assert page.input_value("#sampler") == "euler" and not page.inner_text("#picked-loras")
     page.select_option("#loras", "styles/ink, <b>wet")
     strength = page.get_by_label("Strength of styles/ink, <b>wet")
     strength.fill("0.35")
@@ -50,7 +55,9 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     first = download(page, tmp_path / "first.png")
     fields, recorded = read_parameters(first)
     assert (fields["prompt"], recorded["Model"]) == (typed["#prompt"], "other")
-    assert recorded["LoRAs"] == "ink, <b>wet:0.35"
+    assert (recorded["LoRAs"], recorded["Backend"]) == ("ink, <b>wet:0.35", "torch")
+    expect(page.locator("#facts")).to_contain_text("other · rough · styles/ink, <b>wet 0.35")
+    page.click("#remove")
     page.get_by_label("Remove styles/ink").click()
 
     page.select_option("#model", "mini")
@@ -59,6 +66,7 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     fill(page, prompt="my own words", seed=7, size=128, clip_skip="")
     page.click("#clear")
     draw(page, DOWN)
+    press(page, "#live")
     hand_over(page, "drop", first)
     until(page, lambda: marked(ink(page), ON_ACROSS))
     expect(page.locator("#canvas-height")).to_have_value("512")
@@ -72,7 +80,10 @@ def test_a_download_dropped_back_restores_everything(page, tmp_path):
     }
     for control, value in (typed | chosen).items():
         expect(page.locator(control)).to_have_value(value)
-    generate(reload(page))
+    assert download(reload(page), tmp_path / "shown.png").read_bytes() == first.read_bytes()
+    expect(page.locator("#gallery button")).to_have_count(2)
+    page.uncheck("#live")
+    generate(page)
     expect(strength).to_have_value("0.35")
     assert download(page, tmp_path / "again.png").read_bytes() == first.read_bytes()
 
@@ -116,7 +127,7 @@ def test_compare_shows_what_it_exports(page, spy, tmp_path):
     assert len({result.request.seed for result in spy.finished}) == 1
     assert all(marked(result.control, ON_ACROSS) for result in spy.finished)
 
-    exported = download(page, tmp_path / "report.json", "#export")
+    exported = download(page, tmp_path / "report.json", "#export", format=None)
     report = Report.read(exported)
     comparison = report.comparisons[0]
     assert [len(side.rounds_ms) for side in comparison.measurements] == [2, 2]

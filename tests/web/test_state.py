@@ -24,8 +24,10 @@ def test_the_state(path):
 def test_a_zip_holds_its_files_byte_for_byte():
     script = f"""
         import {{ zip }} from "{Path(web.__file__).with_name("static").as_uri()}/zip.js";
-        const files = new Map([["a.png", new Blob([new Uint8Array(70000).map((_, i) => i)])], ["b.jpg", new Blob([])]]);
-        process.stdout.write(Buffer.from(await (await zip(files, new Date(2030, 1, 3, 4, 5, 6))).arrayBuffer()));"""
+        const bytes = new Uint8Array(70000).map((_, i) => i);
+        const files = new Map([["a.png", new Blob([bytes])], ["b.jpg", new Blob([])]]);
+        const archive = await zip(files, new Date(2030, 1, 3, 4, 5, 6));
+        process.stdout.write(Buffer.from(await archive.arrayBuffer()));"""
     archive = zipfile.ZipFile(
         io.BytesIO(subprocess.check_output(["node", "--input-type=module", "-e", script]))
     )

@@ -103,9 +103,12 @@ def colour_at(page, point):
     return pixel and ("red", "green", "blue")[np.argmax(pixel[:3])]
 
 
-def download(page, path, button="#download"):
+def download(page, path, button="#download", format="png"):
+    """With no `format`, the button asks for none."""
     with page.expect_download() as event:
         page.click(button)
+        if format:
+            page.click(f"#saving [value={format}]")
     event.value.save_as(path)
     return path
 
@@ -113,6 +116,14 @@ def download(page, path, button="#download"):
 def generate(page):
     page.click("#generate")
     expect(page.locator("#generate")).to_be_enabled()
+
+
+def press(page, button):
+    """Waits for the picture that a button makes."""
+    pictures = page.locator("#gallery button")
+    count = pictures.count()
+    page.click(button)
+    expect(pictures).to_have_count(count + 1)
 
 
 def hand_over(page, how, path, to="sketch"):

@@ -94,7 +94,7 @@ async function whyClosed(code) {
 
 function failure({ code, message, fields }) {
   if (code === "stopping") return lost(message);
-  if (code === "unauthorized") message = "you are not logged in: log in from another tab, and this drawing stays";
+  if (code === "unauthorized") message = "you are not logged in: this drawing stays while you log in again";
   return Object.assign(new Error(message), { code, fields: fields.length ? fields : undefined });
 }
 

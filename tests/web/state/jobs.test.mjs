@@ -132,3 +132,13 @@ test("a model brings the defaults in which it differs, but spares what is set wh
   const { size, steps, reference } = studio.sent;
   assert.deepEqual([size, steps, studio.state.settings.count, reference], ["512", 5, 3, "data:"]);
 });
+
+test("with no model open, Generate tries the wanted one again, and makes no picture with another", async () => {
+  const studio = await Studio.open({ fault: new Error("no room") });
+  await studio.do("chooseModel", { model: "mine/dream" });
+  await studio.do("generate");
+  assert.deepEqual([studio.orders, studio.state.message.text], [[], "Cannot open mine/dream: no room"]);
+  studio.fault = null;
+  await studio.do("generate");
+  assert.deepEqual([studio.orders.at(-1).choice.model, studio.sent.steps], ["mine/dream", 20]);
+});

@@ -29,8 +29,8 @@ export class Studio {
   fault = null;
   instead = null; // what the user picks for missing files
 
-  static async open({ setup = SETUP, state = initialState(setup) } = {}) {
-    const studio = new Studio(setup, state);
+  static async open({ setup = SETUP, state = initialState(setup), fault } = {}) {
+    const studio = Object.assign(new Studio(setup, state), { fault });
     studio.workspace.reopenModel();
     await settle();
     return studio;
@@ -41,7 +41,7 @@ export class Studio {
     this.workspace = new Workspace(state);
     const server = {
       fetchSetup: async () => this.setup,
-      ask: async (route, choice) => (route === "open" ? opened(choice) : { report: "{}" }),
+      ask: async (route, choice) => (route !== "open" ? { report: "{}" } : this.fault ? Promise.reject(this.fault) : opened(choice)),
       call: (route, order, options) => this.#render(order, options),
     };
     this.renderer = new Renderer(this.workspace, server, {

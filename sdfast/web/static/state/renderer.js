@@ -29,9 +29,9 @@ export class Renderer {
   }
 
   generate() {
-    return this.jobs.run("generate", (options) => {
+    return this.jobs.run("generate", async (options) => {
       const { state } = this.workspace;
-      return this.#render({ recipe: recipeOf(state) }, { ...options, spent: state.settings.held_seed });
+      if (state.model.current.model) await this.#render({ recipe: recipeOf(state) }, { ...options, spent: state.settings.held_seed });
     });
   }
 
@@ -54,6 +54,7 @@ export class Renderer {
   compare(runs) {
     return this.jobs.run("compare", async (options) => {
       const recipe = recipeOf(this.workspace.state);
+      if (!recipe.choice.model) return;
       try {
         const findings = await this.server.ask("compare", { ...(await this.browser.orderFor({ recipe })), runs }, options);
         this.workspace.compared({ ...findings, essence: essence(recipe, ...COMPARED_APART) });

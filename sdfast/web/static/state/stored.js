@@ -11,7 +11,7 @@ export function workspaceRecord(state) {
   const record = {
     done: drawing.done.length,
     values: settings,
-    models: { first: state.setup.first, chosen: model.opening?.choice ?? model.chosen, kept, defaults, liveIsChosen, closedBanner, suggestions },
+    models: { first: state.setup.models[0], chosen: model.opening?.choice ?? model.chosen, kept, defaults, liveIsChosen, closedBanner, suggestions },
     renderer: { seed: settings.held_seed, seedIsSpent: state.seedIsSpent, switched: state.switched, frameDue: state.frameDue || state.job?.kind === "frame" },
     brush: tools.brush,
     colour: tools.colour,
@@ -29,7 +29,7 @@ export function pictureRecord({ recipe: { steps, ...recipe }, ...picture }) {
 
 // The first release read paint and masks in another way, and `#`, `|` and `:0.5]` in a prompt were plain text. Its
 // records have no `legacy_pictures`.
-const NEW_SYNTAX = /(<[^<>]*>)|[#|]|:(?=\s*[\d.]+\s*\])/g;
+const NEW_SYNTAX = /(<[^<>]*>)|\||(?<!\w)#(?!\d)|:(?=\s*[\d.]+\s*\])/g;
 
 function upgraded(settings, legacy_pictures) {
   if ("legacy_pictures" in settings) return settings;
@@ -67,7 +67,7 @@ export function resumed(state, record, pictureRecords, stepsById) {
     settings: { ...state.settings, ...usable(state, upgraded({ ...filtered(apart, (_, value) => value !== undefined), ...record.values }, false)) },
     tools: { ...state.tools, brush: Number(record.brush), colour: record.colour ?? state.tools.colour },
     // A server that was started on another model opens on that. Settings that are new have been at their defaults.
-    model: { ...state.model, ...model, defaults: { ...state.defaults, ...model.defaults }, chosen: first === state.setup.first ? chosen : null },
+    model: { ...state.model, ...model, defaults: { ...state.defaults, ...model.defaults }, chosen: !first || first === state.setup.models[0] ? chosen : null },
     seedIsSpent: renderer.seedIsSpent,
     switched: Boolean(renderer.switched),
     frameDue: Boolean(renderer.frameDue),

@@ -46,6 +46,9 @@ function amended(state, ids, changes) {
   return { ...state, pictures, shown: pictures.find(({ id }) => id === state.shown?.id) ?? state.shown };
 }
 
+/** After a first load that was cancelled or failed, whatever needs a model tries it again. */
+const needingModel = (state) => (state.model.current.model || state.model.opening ? state : reopenModel(state));
+
 const valuesOf = (state) => ({ ...state.settings, choice: wantedChoice(state) });
 
 /** `values` are settings, and may hold a `choice` of model, whose defaults then spare the `kept` ones. */
@@ -100,7 +103,8 @@ function recalled(state, step, settings, wanted, notices) {
 
 export function beginStroke(state, brush, point) {
   state = changed({ ...state, drawing: begun(state.drawing, brush, point) });
-  return state.mask && state.settings.live ? tell(state, "Live pictures go only to the history until you put the mask away") : state;
+  if (!state.settings.live) return state;
+  return state.mask ? tell(state, "Live pictures go only to the history until you put the mask away") : needingModel(state);
 }
 
 export const continueStroke = (state, points) => changed({ ...state, drawing: continued(state.drawing, points) });
@@ -158,9 +162,10 @@ export const sizeBrush = (state, brush) => takeTool(state, state.tools.tool, { b
 // The settings and the model
 
 export function set(state, values) {
-  const next = applied(state, values);
+  let next = applied(state, values);
   const touches = (name) => name in values && !same(values[name], state.settings[name]);
   if ("live" in values) next.model = { ...next.model, liveIsChosen: true };
+  if (values.live) next = needingModel(next);
   if (touches("kernels")) Object.assign(next, { switched: true, passing: null });
   const shapesFrames = (name) => !(name in OWN_SETTINGS) || name === "live" || name === "live_steps";
   return Object.keys(values).filter(shapesFrames).some(touches) ? changed(next) : acted(next);
@@ -184,7 +189,8 @@ export function reopenModel(state) {
 export function modelOpened(state, opening, opened) {
   if (state.model.opening !== opening) return state; // a later choice is on its way
   if (opened) return resolve(adopted(state, opened), "model");
-  return { ...state, model: { ...state.model, opening: null, kept: state.model.current.model ? [] : state.model.kept } };
+  const rest = state.model.current.model ? { kept: [] } : { chosen: opening.choice };
+  return { ...state, model: { ...state.model, ...rest, opening: null } };
 }
 
 export const closeBanner = (state) => ({ ...state, model: { ...state.model, closedBanner: state.model.about.banner } });
@@ -306,6 +312,7 @@ const makesPictures = (kind) => !["frame", "open", "compare"].includes(kind);
 /** The user has asked for a job of this kind. */
 export function ask(state, kind) {
   state = { ...state, waiting: [...state.waiting, kind] };
+  if (kind === "generate" || kind === "compare") state = needingModel(state);
   if (!makesPictures(kind)) return state;
   return { ...acted(state), awaited: "asked", passing: null, again: null };
 }
@@ -330,7 +337,8 @@ export const framePostponed = (state) => ({ ...state, frameDue: true });
 
 /** Nothing starts by itself afterwards. */
 export function cancel(state) {
-  return tell({ ...state, frameDue: false }, state.job?.kind === "frame" ? "Cancelled. Switch Live off to draw without pictures" : "Cancelled");
+  const advice = !state.model.current.model ? "Generate opens the model again" : state.job?.kind === "frame" && "Switch Live off to draw without pictures";
+  return tell({ ...state, frameDue: false }, advice ? `Cancelled. ${advice}` : "Cancelled");
 }
 
 const mayShow = ({ awaited }, { live }) => awaited === "any" || (awaited === "asked" && !live);
@@ -360,10 +368,7 @@ export function picturesArrived(state, pngs, about, spent) {
 
 export const compared = (state, findings) => ({ ...resolve(state, "comparison"), findings: { ...findings, id: newId() } });
 
-export const serverIsBack = (state) => {
-  state = { ...resolve(state, "server"), offline: false };
-  return state.model.current.model || state.model.opening ? state : reopenModel(state);
-};
+export const serverIsBack = (state) => needingModel({ ...resolve(state, "server"), offline: false });
 
 // The messages
 

@@ -7,14 +7,17 @@ const WITHOUT = { presets: "none", loras: "none", controlnets: "the model's own"
 
 const optionsOf = (list, names = []) => [...(WITHOUT[list] ? [new Option(WITHOUT[list], "")] : []), ...names.map((name) => new Option(name, name))];
 
+/** While there is no model, the one that will be opened. */
+const named = (state) => (wantedChoice(state).model ? wantedChoice(state) : (state.model.chosen ?? { model: state.setup.models[0] }));
+
 export function connectModels(workspace) {
   const menus = { model: "models", preset: "presets", controlnet: "controlnets", vae: "vaes" };
   for (const [part, list] of Object.entries(menus)) {
     const menu = $(part);
     // The parts of one model may not fit another.
-    menu.onchange = () => workspace.chooseModel({ ...(part !== "model" && workspace.state.model.current), [part]: menu.value });
+    menu.onchange = () => workspace.chooseModel({ ...(part !== "model" && named(workspace.state)), [part]: menu.value });
     workspace.watch(
-      (state) => [(part === "preset" && state.model.about.presets) || state.setup[list], wantedChoice(state)[part], Boolean(state.model.opening)],
+      (state) => [(part === "preset" && state.model.about.presets) || state.setup[list], named(state)[part], Boolean(state.model.opening)],
       (names, wanted, opening) => {
         menu.replaceChildren(...optionsOf(list, names));
         Object.assign(menu, { value: wanted ?? "", disabled: opening });
