@@ -81,6 +81,7 @@ def test_colour_is_live_under_the_lines_and_is_remembered(page, spy):
     page.click("#restore")
     until(page, lambda: paint(page, LEFT, RIGHT) == [GREEN, BLUE])
     shown = spy.finished[-1].images[0]
+    fill(page, steps=4)  # as a live frame has
     generate(page)
     assert spy.finished[-1].images[0] == shown
 
@@ -139,6 +140,7 @@ def test_a_picture_is_redone_in_part_enlarged_and_painted_on(page, spy, tmp_path
     page.click("#clear")
     fill(page, prompt="words for the next drawing")
 
+    page.click("#gallery button")
     page.click("#start-mask")
     expect(page.locator("#redo-part")).to_be_disabled()
     fill(page, mask_brush=160, part_prompt="a green shape on a blue background")

@@ -48,7 +48,7 @@ export function alone(settings, index) {
 export function recipeOf({ drawing, settings, model }) {
   const own = {
     seed: settings.seed === "-1" ? settings.held_seed : settings.seed,
-    variation_seed: settings.variation_seed === "-1" ? later(settings.held_seed, 1) : settings.variation_seed,
+    variation_seed: settings.variation_strength > 0 && settings.variation_seed === "-1" ? later(settings.held_seed, 1) : settings.variation_seed,
     reference: model.about.reference === false ? null : settings.reference, // it is kept for a model that takes one
   };
   return {
