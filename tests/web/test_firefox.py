@@ -1,4 +1,4 @@
-"""Drawing, reloading and downloading in Firefox. Playwright drives only its own build, so this uses Marionette."""
+"""Drawing, reloading and downloading in Firefox, through Marionette: Playwright needs a build of its own."""
 
 import shutil
 

@@ -69,9 +69,8 @@ def test_the_control_map_follows_the_pen_and_is_what_download_saves(page, spy, t
     until(page, lambda: marked(decode(page.get_attribute("#control", "src")), ON_DOWN))
     expect(page.locator("#gallery button")).to_have_count(0)
     page.mouse.up()
-    assert np.array_equal(
-        Image.open(download(page, tmp_path / "map.png", format=None)), spy.finished[-1].control
-    )
+    saved = download(page, tmp_path / "map.png", format=None)
+    assert np.array_equal(Image.open(saved), spy.finished[-1].control)
 
 
 def test_a_slow_live_frame_can_be_cancelled(page, spy):

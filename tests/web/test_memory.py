@@ -42,6 +42,7 @@ def test_everything_survives_a_reload_and_back_and_a_picture_restores_what_made_
     page.uncheck("#kernels")
     fill(page, prompt="later words", steps=5, brush=12)
     page.click("#clear")
+    page.locator("#gallery button").first.click()
     draw(page, DOWN)
     later = ink(page)
     draw(page, ACROSS)
@@ -114,28 +115,32 @@ def test_a_server_that_stops_says_so_and_the_page_goes_on_when_it_is_back(tab, m
         expect(page.locator("#gallery button")).to_have_count(2)
 
 
-def test_storage_that_fills_says_so_and_deletes_nothing(context, url, spy):
+def test_storage_that_fills_says_so_and_deletes_nothing(context, url, spy, tmp_path):
     # A profile of its own, since Chromium remembers for a while how much room an address has.
     with context.browser.new_page() as page:
         page.goto(f"{url}studio/static/logo.svg")
-        quota = {"origin": url.rstrip("/"), "quotaSize": 220_000}
+        quota = {"origin": url.rstrip("/"), "quotaSize": 8 * 2**20 + 100_000}
         page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
         quick(visit(page, url))
         draw(page, ACROSS)
         fill(page, size=128, steps=1)
-        warnings = []
-        while "is full" not in "".join(warnings):
+        made = 0
+        while not saved(page).is_visible("#unsaved") and made < 20:
             generate(page)
-            warnings.append(saved(page).text_content("#unsaved"))
-            assert len(warnings) < 40
-        assert "nearly full" in warnings[-2]
-        expect(page.get_by_role("alert")).to_contain_text("is full")
-        expect(page.locator("#gallery button")).to_have_count(len(warnings))
+            made += 1
+        expect(page.get_by_role("alert")).to_contain_text("nearly full")
+        expect(reload(page).locator("#gallery button")).to_have_count(made)
+        assert made > 1
 
-        oldest = page.locator("#gallery img").last.get_attribute("alt")
-        page.on("dialog", lambda dialog: (warnings.append(dialog.type), dialog.accept()))
-        assert marked(ink(reload(page)), ON_ACROSS) and warnings[-1] == "beforeunload"
-        assert page.locator("#gallery img").last.get_attribute("alt") == oldest
+        # An upload is stored whole, and this one is larger than all the room that is left.
+        Image.new("L", (64, 64), "white").save(path := tmp_path / "sketch.png")
+        path.write_bytes(path.read_bytes() + np.random.default_rng(0).bytes(9 * 2**20))
+        page.set_input_files("#file", path)
+        expect(page.locator("#unsaved")).to_contain_text("is full")
+        asked = []
+        page.on("dialog", lambda dialog: (asked.append(dialog.type), dialog.accept()))
+        assert marked(ink(reload(page)), ON_ACROSS) and asked == ["beforeunload"]
+        expect(page.locator("#gallery button")).to_have_count(made)
 
 
 def test_a_store_of_a_later_version_is_left_alone(tab, url):

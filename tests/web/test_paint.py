@@ -164,10 +164,8 @@ def test_a_picture_is_redone_in_part_enlarged_and_painted_on(page, spy, tmp_path
     saved = download(page, tmp_path / "redone.png")
     page.press("#part-prompt", "Escape")
     press(page, "#enlarge")
-    assert (
-        np.abs(np.asarray(spy.finished[-1].images[0].resize((128, 128)), int) - redone.images[0]).mean() < 4
-    )
     large = spy.finished[-1]
+    assert np.abs(np.asarray(large.images[0].resize((128, 128)), int) - redone.images[0]).mean() < 4
     assert large.images[0].size == (256, 256) and large.request.prompt == first.request.prompt
     assert np.array_equal(large.request.image, redone.images[0]) and marked(large.control, (0.5, 0.2))
 
@@ -219,10 +217,10 @@ def test_a_soft_mask_a_variation_and_an_extension_under_its_lines(page, spy):
     fill(page, mask_brush=160, mask_level=0.4, mask_feather=0.03)
     draw(page, ((0.01, 0.5), (0.99, 0.5)), on="#mask")
     press(page, "#redo-part")
-    levels = np.asarray(spy.finished[-1].request.mask.convert("RGBA"), int)[..., [0, 3]].prod(axis=2) / 255**2
-    assert (
-        levels[32] == pytest.approx(0.4, abs=0.02) and 0.05 < levels[22, 32] < 0.35 and not levels[:12].any()
-    )
+    mask = np.asarray(spy.finished[-1].request.mask.convert("RGBA")) / 255
+    levels = mask[..., 0] * mask[..., 3]
+    assert levels[32] == pytest.approx(0.4, abs=0.02)
+    assert 0.05 < levels[22, 32] < 0.35 and not levels[:12].any()
 
     page.keyboard.press("Escape")
     page.locator("#gallery button").last.click()

@@ -3,6 +3,7 @@
 //   steps     the steps of drawings, with their images and files, each stored once
 //   desks     each tab's workspace: drawing, undo steps and settings
 //   pictures  the history
+//   reserve   a blank that holds room for later. Browsers do not say how much is left, so giving it up is the warning
 //
 // Workspaces and pictures list the ids of their steps in `uses`. state/stored.js has the rest of their fields.
 
@@ -11,7 +12,9 @@ const MIGRATIONS = [
   (database) => {
     for (const store of ["steps", "desks", "pictures"]) database.createObjectStore(store, { keyPath: "id" });
   },
+  (database) => database.createObjectStore("reserve"),
 ];
+const RESERVE_BYTES = 8 * 2 ** 20;
 const MOST_WORKSPACES = 10;
 
 const answer = (request) =>
@@ -53,6 +56,14 @@ export class Database {
 
   deletePictures(ids) {
     return this.#transact("readwrite", ({ pictures }) => ids.forEach((id) => pictures.delete(id)));
+  }
+
+  holdReserve() {
+    return this.#transact("readwrite", async ({ reserve }) => (await answer(reserve.count())) || reserve.put(new Blob([new Uint8Array(RESERVE_BYTES)]), 0));
+  }
+
+  releaseReserve() {
+    return this.#transact("readwrite", ({ reserve }) => reserve.clear());
   }
 
   /** Deletes the workspaces of tabs long gone, and the steps that nothing uses. */

@@ -7,8 +7,10 @@ import { newId } from "./state/drawing.js";
 import { pictureRecord, resumed, workspaceRecord } from "./state/stored.js";
 import { Workspace } from "./state/workspace.js";
 
-const NEARLY_FULL = 0.8;
 const ADVICE = "Download the pictures that you need from History, and delete others.";
+
+const faultOf = (saving) => saving.then(() => null, (error) => error);
+const isFull = (fault) => fault?.name === "QuotaExceededError";
 
 /** The workspace as this tab left it. A new tab starts from the one that was used last. */
 export async function openWorkspace(initial) {
@@ -38,6 +40,8 @@ class Memory {
   #due = false;
   #busy = false;
   #failed = false;
+  #nearlyFull = false;
+  #lastChecked; // the pictures that there were when the reserve was last looked for
 
   constructor(workspace, database, tab) {
     Object.assign(this, { workspace, database, tab });
@@ -69,18 +73,25 @@ class Memory {
   /** The drawing comes first. Resolves to a warning, if something is not stored or there is little room left. */
   async #saveAll() {
     const { state } = this.workspace;
-    const faultOf = (saving) => saving.then(() => null, (error) => error);
     const [record, steps] = workspaceRecord(state);
-    const drawingFault = await faultOf(this.#deleteGone(state).then(() => this.database.put("desks", { ...record, id: this.tab }, steps)));
-    const fault = drawingFault ?? (await faultOf(this.#savePictures(state)));
+    const drawingFault = await this.#withRoom(() => this.#deleteGone(state).then(() => this.database.put("desks", { ...record, id: this.tab }, steps)));
+    const fault = drawingFault ?? (await this.#withRoom(() => this.#savePictures(state)));
     this.#failed = Boolean(fault);
     if (fault) {
-      const cause = fault.name === "QuotaExceededError" ? "is full" : `failed (${fault.name})`;
-      const loss = drawingFault ? "a reload loses the latest of the drawing" : "the drawing is kept, but a reload loses the newest pictures";
-      return `This browser's storage ${cause}: ${loss}. ${ADVICE}`;
+      const loss = drawingFault ? "a reload loses your latest work" : "the drawing is kept, but a reload loses the newest pictures";
+      return `This browser's storage ${isFull(fault) ? "is full" : `failed (${fault.name})`}: ${loss}. ${ADVICE}`;
     }
-    const { usage, quota } = (await navigator.storage?.estimate().catch(() => null)) ?? {}; // only on HTTPS and localhost
-    return usage > NEARLY_FULL * quota ? `This browser's storage is nearly full. ${ADVICE}` : null;
+    if (state.pictures !== this.#lastChecked) this.#nearlyFull = state.pictures.length > 0 && isFull(await faultOf(this.database.holdReserve()));
+    this.#lastChecked = state.pictures;
+    return this.#nearlyFull ? `This browser's storage is nearly full. ${ADVICE}` : null;
+  }
+
+  /** Resolves to the fault, if there is one even with the reserve's room. */
+  async #withRoom(save) {
+    const fault = await faultOf(save());
+    if (!isFull(fault)) return fault;
+    this.#lastChecked = null;
+    return faultOf(this.database.releaseReserve().then(save));
   }
 
   async #deleteGone({ pictures }) {

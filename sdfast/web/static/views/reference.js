@@ -8,7 +8,8 @@ export function connectReference(workspace) {
     ({ settings, model }) => [settings.reference, model.about.reference],
     (reference, offered) => {
       if (reference) $("reference-picture").src = reference;
-      $("reference-place").hidden = !offered;
+      $("reference-place").hidden = !offered && !reference;
+      $("reference-unused").hidden = offered !== false;
       $("reference-picture").hidden = $("remove-reference").hidden = !reference;
       $("studio").classList.toggle("referenced", Boolean(reference));
     },
