@@ -53,7 +53,7 @@ class _CompiledStages(StockStages):
         graphs = recorder.recorder_for(Streams(device))
 
         def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
-            return _Replayed(function, graphs, device) if graphs else function
+            return Replayed(function, graphs, device) if graphs else function
 
         self._encode_text = replayed(super().encode_text)
         for network in (pipe.controlnet, pipe.unet):
@@ -81,7 +81,7 @@ class _Recording(NamedTuple):
     outputs: Any
 
 
-class _Replayed:
+class Replayed:
     """A function as one graph for each kind of call. Unlike `reduce-overhead`, a replay checks no guards."""
 
     def __init__(self, function: Callable[..., Any], graphs: recorder.Recorder, device: torch.device) -> None:

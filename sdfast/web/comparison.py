@@ -1,44 +1,32 @@
-"""The latency panel: `sdfast bench`'s measurement, on the visitor's drawing."""
+"""The latency panel: `sdfast bench breakdown`, on the visitor's drawing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from PIL import ImageChops
+from PIL import Image, ImageChops
 
-from sdfast.bench.compare import compare_engine
-from sdfast.bench.report import FAST, KERNELS, STOCK, Report
-from sdfast.engine import Engine
-from sdfast.errors import SdfastError
+from sdfast.bench.breakdown import Breakdown
+from sdfast.bench.report import FAST, Measurement
+from sdfast.inputs.parameters.png import picture_texts
+from sdfast.inputs.parameters.saving import encode_picture
 from sdfast.inputs.request import Request
-from sdfast.server.jobs import Job
-from sdfast.server.pictures import png_url
+from sdfast.server.pictures import data_url, png_url
 
 _GAIN = 16  # rounding differences would look like none at all
-_SIDES = {STOCK: "stock", KERNELS: "accelerated", FAST: "fast precision"}
 
 
-def measure(engine: Engine, request: Request, runs: int, job: Job) -> Report:
-    sides = 2 + (request.precision == "fast")
+def comparison_events(
+    found: Breakdown, request: Request, control: Image.Image, labels: Mapping[str, str]
+) -> Iterator[dict[str, Any]]:
+    def png(side: Measurement) -> str:
+        """With its settings, and what ran."""
+        own = request.replace(precision="fast" if side.side == FAST else "exact")
+        texts = picture_texts(own, control, {**labels, "Backend": side.backend or "stock"})
+        return data_url(encode_picture(side.images[0], "png", texts))
 
-    def progress(side: str, done: int, total: int) -> None:
-        job.report(f"Timing {_SIDES[side]}", list(_SIDES).index(side) * total + done, sides * total)
-
-    report = compare_engine(engine, request, runs, progress)
-    for measurement in report.comparisons[0].measurements:
-        if measurement.error:
-            raise SdfastError(f"the {measurement.side} side failed: {measurement.error}")
-    return report
-
-
-def comparison_events(report: Report) -> Iterator[dict[str, Any]]:
-    comparison = report.comparisons[0]
-    stock, *others = (measurement.images[0] for measurement in comparison.measurements)
-    pictures = [stock]
-    for picture in others:
-        pictures += [picture, ImageChops.difference(stock, picture).point(lambda value: _GAIN * value)]
-    yield {
-        "report": report.to_json(),
-        "pictures": [png_url(image) for image in pictures],
-        "gain": _GAIN,
-        "speed_up": comparison.speed_up(KERNELS),
-    }
+    stock, *others = found.comparisons[0].measurements
+    pictures = [png(stock)]
+    for side in others:
+        difference = ImageChops.difference(stock.images[0], side.images[0])
+        pictures += [png(side), png_url(difference.point(lambda value: _GAIN * value))]
+    yield {"report": found.to_json(), "pictures": pictures, "gain": _GAIN}

@@ -14,6 +14,7 @@ from fastapi.concurrency import iterate_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
+from sdfast.bench.breakdown import break_down
 from sdfast.inputs.request import MAX_SIDE
 from sdfast.resources import resource
 from sdfast.server import limits
@@ -27,7 +28,7 @@ from sdfast.server.model_cache import BUILT_IN
 from sdfast.server.orders import Format, Order
 from sdfast.server.service import LocalService
 from sdfast.server.worker import Worker
-from sdfast.web.comparison import comparison_events, measure
+from sdfast.web.comparison import comparison_events
 from sdfast.web.controls import describe_controls, values_of
 from sdfast.web.uploads import converted, read_reference_upload, read_upload
 
@@ -100,7 +101,8 @@ def page_routes(service: LocalService, reader: Worker, access: Access) -> fastap
                 use_loras(engine, loras, job.report)
                 if engine.model.device.type == "cuda":  # others' weights would count towards peak memory
                     models.keep_only(models.choose(order) or models.first)
-                return comparison_events(measure(engine, wanted, order.runs, job))
+                found = break_down(engine, wanted, order.runs, job.report)
+                return comparison_events(found, wanted, engine.prepare(wanted).control, engine.model.labels)
 
         return _stream(request, lambda job: service.run_alone(order, job, time_sides))
 

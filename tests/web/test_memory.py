@@ -119,11 +119,11 @@ def test_storage_that_fills_says_so_and_deletes_nothing(context, url, spy, tmp_p
     # A profile of its own, since Chromium remembers for a while how much room an address has.
     with context.browser.new_page() as page:
         page.goto(f"{url}studio/static/logo.svg")
-        quota = {"origin": url.rstrip("/"), "quotaSize": 8 * 2**20 + 100_000}
+        quota = {"origin": url.rstrip("/"), "quotaSize": 8 * 2**20 + 250_000}
         page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
         quick(visit(page, url))
         draw(page, ACROSS)
-        fill(page, size=128, steps=1)
+        fill(page, size=256, steps=1)
         made = 0
         while not saved(page).is_visible("#unsaved") and made < 20:
             generate(page)

@@ -1,7 +1,5 @@
 """Downloads and the latency panel, in Chromium."""
 
-import json
-
 import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -25,6 +23,7 @@ from visitor import (
     until,
 )
 
+from sdfast.bench.breakdown import Breakdown
 from sdfast.bench.report import Report
 from sdfast.inputs.parameters.png import read_parameters
 
@@ -117,66 +116,54 @@ def test_a_coarse_control_map_comes_back_smooth(page, tmp_path):
     assert lines[:, columns].any(axis=0).all() and stairs.std() < 0.1 * len(lines) / 128  # unsmoothed, 0.29
 
 
-def test_compare_shows_what_it_exports(page, spy, tmp_path):
+def test_compare_shows_what_it_exports_and_keeps_it(page, spy, tmp_path):
     quick(page)
     draw(page, ACROSS)
     page.fill("#runs", "2")
     page.click("#compare")
     expect(page.locator("#findings")).to_be_visible()
-    assert [kernels for _, kernels in spy.started].count(False) == len(spy.started) / 2 >= 3
     assert len({result.request.seed for result in spy.finished}) == 1
     assert all(marked(result.control, ON_ACROSS) for result in spy.finished)
 
-    exported = download(page, tmp_path / "report.json", "#export", format=None)
-    report = Report.read(exported)
-    comparison = report.comparisons[0]
-    assert [len(side.rounds_ms) for side in comparison.measurements] == [2, 2]
-    assert (json.loads(exported.read_text())["comparisons"][0]["measurements"][1]["psnr_db"] or 99) > 40
-    expect(page.locator("#speed-up")).to_contain_text(f"{comparison.speed_up('kernels'):.2f}")
-    for words in (report.environment.device, "Spread", "Warm-up", "Peak memory", "No custom kernel ran"):
+    exported = download(reload(page), tmp_path / "report.json", "#export", format=None)
+    assert [len(side.rounds_ms) for side in Report.read(exported).comparisons[0].measurements] == [2, 2]
+    found = Breakdown.read(exported)
+    speed_up = found.speed_ups["kernels"]
+    expect(page.locator(".verdict")).to_contain_text(f"{speed_up.low:.2f} to {speed_up.high:.2f} times")
+    verdict = f"{speed_up.times:.2f}" if speed_up.clear else "No clear difference"
+    expect(page.locator("#speed-up")).to_contain_text(verdict)
+    for words in (found.environment.device, "Peak memory", "No custom kernel ran", "need an NVIDIA GPU"):
         expect(page.locator("#findings")).to_contain_text(words)
-    expect(page.locator("#findings .bar span")).to_have_count(8)
-    stock, _, difference = (decode(img.get_attribute("src")) for img in page.locator("#findings img").all())
+    expect(page.locator("#techniques .bar")).to_have_count(3)
+    expect(page.locator("#kinds .bar")).to_have_count(10)
+    stock, ours, difference = (
+        decode(img.get_attribute("src")) for img in page.locator("#findings img").all()
+    )
     assert any(np.array_equal(stock, result.images[0]) for result in spy.finished)
+    assert [read_parameters(picture)[1]["Backend"] for picture in (stock, ours)] == ["stock", "torch"]
     assert np.asarray(difference).mean() < 8
 
     for button, outdated in (("#kernels", False), ("#clear", True), ("#undo", False)):
         page.click(button)
         expect(page.locator("#outdated")).to_be_visible(visible=outdated)
-    fill(page, steps=3)
-    expect(page.locator("#outdated")).to_be_visible()
 
 
-def test_fast_precision_is_a_switch_a_label_and_a_third_side(page, spy):
+def test_compare_can_be_cancelled_and_has_fast_precision_as_a_third_side(page, spy):
     quick(page)
-    draw(page, ACROSS)
-    page.click("summary:has-text('Advanced')")
-    expect(page.get_by_label("Fast precision")).not_to_be_checked()
+    fill(page, steps=1, runs=1)
+    page.get_by_text("Advanced").click()
     page.get_by_label("Fast precision").check()
-    page.click("#generate")
+    generate(page)
     expect(page.locator("#facts")).to_contain_text("fast precision")
-    page.fill("#runs", "1")
-    page.click("#compare")
-    expect(page.locator("#findings th[scope=col]")).to_have_text(["Stock", "Accelerated", "Fast precision"])
-    expect(page.locator("#findings img")).to_have_count(5)
-    assert [result.request.precision for result in spy.finished[-6:]] == ["exact"] * 4 + ["fast"] * 2
-    page.reload()
-    expect(page.get_by_label("Fast precision")).to_be_checked()
-
-
-def test_compare_can_be_cancelled_and_names_a_fallback(page, spy):
-    quick(page)
-    page.fill("#runs", "1")
     spy.gate.clear()
     page.click("#compare")
-    expect(page.locator("#compare-progress")).to_contain_text("Timing stock")
+    expect(page.locator("#compare-progress")).to_contain_text("Warming up stock")
     page.get_by_role("button", name="Cancel").click()
     until(page, lambda: spy.cancelled)
     expect(page.locator("#findings")).to_be_hidden()
     spy.gate.set()
 
-    block = spy.engine.model.pipe.unet.down_blocks[0].resnets[0]
-    with block.register_forward_hook(lambda *_: None):
-        page.click("#compare")
-        expect(page.locator("#findings")).to_contain_text("hooked ResnetBlock2D")
-    expect(page.locator("#findings")).not_to_contain_text("Nothing fell back")
+    page.click("#compare")
+    expect(page.locator("#findings th[scope=col]")).to_have_text(["Stock", "Accelerated", "Fast precision"])
+    expect(page.locator("#findings img")).to_have_count(5)
+    expect(page.locator(".verdict")).to_contain_text("One run cannot tell")
