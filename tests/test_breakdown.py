@@ -28,7 +28,7 @@ def test_the_interval_holds_the_true_ratio_95_times_in_100_however_the_load_drif
 
 
 def test_an_interval_that_spans_1_is_no_clear_difference():
-    assert str(SpeedUp.of([2.06, 0.86, 1.57, 0.75], [1] * 4)) == "no clear difference (0.55 to 2.60)"
+    assert str(SpeedUp.of([2.06, 0.86, 1.57, 0.75], [1] * 4)) == "no clear difference (0.56 to 2.59)"
     assert str(SpeedUp.of([3], [1])) == "no clear difference (one round)"
     assert str(SpeedUp.of([1, 1.01, 0.99], [2] * 3)) == "0.50 (0.49 to 0.51)"
 

@@ -1,4 +1,4 @@
-"""Whether to believe a speed-up, and where it comes from. The page's Compare and `bench breakdown` show it."""
+"""Whether to believe a speed-up, and where it comes from: for Compare, and `bench breakdown`."""
 
 import statistics
 import time
@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from sdfast.bench.compare import compare_engine, distance, one_line
 from sdfast.bench.intervals import SpeedUp
@@ -50,8 +50,8 @@ _KINDS = {
     "linear": "A matrix multiplication, which mixes the channels of each place.",
     "norm": "Rescales the numbers: little arithmetic, but a whole pass over memory. Ours count a layer norm "
     "with the linear layer after it.",
-    "other": "Additions, activations and copies. Stock makes a pass over memory for each, and ours count most "
-    "with the operation before.",
+    "other": "Additions, activations and copies. Stock makes a pass over memory for each, and ours count "
+    "most with the operation before.",
 }
 
 
@@ -78,10 +78,10 @@ class KindTime(BaseModel):
 class Breakdown(Report):
     """A report of one comparison, whose rounds the sides took in turn."""
 
-    speed_ups: dict[str, SpeedUp] = {}  # by side, for the whole picture
-    techniques: list[TechniqueTime] = []
-    kinds: list[KindTime] = []
-    remarks: list[str] = []
+    speed_ups: dict[str, SpeedUp] = Field(default={})  # by side, for the whole picture
+    techniques: list[TechniqueTime] = Field(default=[])
+    kinds: list[KindTime] = Field(default=[])
+    remarks: list[str] = Field(default=[])
 
 
 class _Round(NamedTuple):
@@ -93,7 +93,7 @@ def break_down(engine: Engine, request: Request, rounds: int = 5, status: Status
     """On an engine that is in service, and that nothing else uses meanwhile."""
     report = status or (lambda doing, done, total: None)
     request = request.with_defaults(engine.model.defaults)
-    # Each side's warm-up, memory and picture. Its one round would be biased by coming before or after the other's.
+    # For each side's warm-up, memory and picture. Its times are replaced by those of the turns.
     first = compare_engine(engine, request, 1, lambda side, *extent: report(f"Warming up {side}", *extent))
     comparison, breakdown = first.comparisons[0], Breakdown(**dict(first))
     for side in comparison.measurements:
@@ -127,7 +127,7 @@ def break_down(engine: Engine, request: Request, rounds: int = 5, status: Status
 
 
 def _has_room(engine: Engine) -> bool:
-    """After both sides have run: whether stock's weights are still there, with memory to spare for more graphs."""
+    """After both sides have run: whether stock's weights are still there, with room for more graphs."""
     device, unet = engine.model.device, engine.model.pipe.unet
     if device.type != "cuda":
         return True

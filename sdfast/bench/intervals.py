@@ -9,7 +9,7 @@ from pydantic import BaseModel, computed_field
 
 
 class SpeedUp(BaseModel):
-    """The geometric mean of the rounds' ratios, and its 95% confidence interval unless there was one round."""
+    """The geometric mean of the rounds' ratios, and from two rounds on its 95% confidence interval."""
 
     times: float
     low: float | None = None

@@ -51,7 +51,7 @@ class WithGraphs(Technique):
 
 
 class WithKernels(Technique):
-    """The engine's packed networks, called as `accelerate` calls its own. Packing again would double the memory."""
+    """The engine's packed networks, called as `accelerate` calls its own, so that none is packed twice."""
 
     def _forward(self, network: Any) -> Callable[..., Any]:
         def packed(*_: object) -> Any:

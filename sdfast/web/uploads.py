@@ -1,4 +1,4 @@
-"""A file that was given to the page: a sketch to draw on, an earlier picture, a reference, or one to convert."""
+"""A file from the page: a sketch to draw on, an earlier picture, a reference, or one to convert."""
 
 import tempfile
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ _NOT_IN_THE_FILE = {
 def read_upload(content: bytes, ink: str, menu: Menu) -> dict[str, Any]:
     """`sketch`, black on white for the canvas; or `settings`, a `choice` of model and `notices`; or both.
 
-    One of sdfast's own has the facts of its `picture`, and comes as `paint` too if these cannot make it again.
+    One of sdfast's own has the facts of its `picture`, and is the `paint` too if these cannot remake it.
     """
     with _as_file(content) as path:
         recalled = recall(path)
