@@ -8,6 +8,7 @@ from packing import packed
 from PIL import Image, ImageDraw
 
 from sdfast import Engine, Request, SdfastError
+from sdfast.inputs.parameters.png import format_parameters, parse_parameters
 from sdfast.inputs.request import SAMPLERS
 from sdfast.models.random.weights import random_taesd
 
@@ -197,3 +198,18 @@ def test_mini_keeps_painted_colours_and_fills_in_the_rest(mini):
 
     enlarged = picture(scribble=None, image=painted.resize((64, 64)), denoise=0.3, prompt="a matte shape")
     assert np.abs(np.array(enlarged, int) - np.array(painted, int)).mean() < 10
+
+
+def test_keep_colours_enlarges_a_picture_that_its_prompt_does_not_describe(scribble, tmp_path):
+    engine, image = Engine.load("mini", device="cpu"), Image.new("RGB", (64, 64), "blue")
+    image.paste("yellow", (32, 32, 64, 64))
+    request = Request(scribble=scribble, image=image, prompt="a red shape", size=128, steps=4, seed=1)
+    free, kept = (engine.generate(request.replace(keep_colours=keep)) for keep in (False, True))
+
+    def distance(result):
+        return np.abs(np.asarray(result.images[0].resize((16, 16)), int) - image.resize((16, 16))).mean()
+
+    assert distance(kept) < 4 < 20 < distance(free)
+    assert np.asarray(kept.images[0])[:56, :56, 2].std() > 1  # the model's detail, where the image is flat
+    text = format_parameters(kept.request, (128, 128), {})
+    assert Request(**parse_parameters(text)[0]).keep_colours

@@ -8,7 +8,6 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from functools import partial
-from statistics import median
 from typing import Any
 from unittest.mock import patch
 
@@ -59,7 +58,7 @@ def time_kinds(engine: Engine, job: PreparedRequest, kernels: bool) -> dict[str,
                 for call in calls:
                     call()
 
-            return median(microseconds(run, device, rounds=3)) / 1e3 if calls else 0.0
+            return min(microseconds(run, device)) / 1e3 if calls else 0.0  # other work only ever adds
 
         return {kind: milliseconds([call for its, call in notes.calls if its == kind]) for kind in KINDS}
 

@@ -119,28 +119,26 @@ def test_storage_that_fills_says_so_and_deletes_nothing(context, url, spy, tmp_p
     # A profile of its own, since Chromium remembers for a while how much room an address has.
     with context.browser.new_page() as page:
         page.goto(f"{url}studio/static/logo.svg")
-        quota = {"origin": url.rstrip("/"), "quotaSize": 8 * 2**20 + 250_000}
+        quota = {"origin": url.rstrip("/"), "quotaSize": 24 * 2**20}
         page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
         quick(visit(page, url))
         draw(page, ACROSS)
-        fill(page, size=256, steps=1)
-        made = 0
-        while not saved(page).is_visible("#unsaved") and made < 20:
-            generate(page)
-            made += 1
-        expect(page.get_by_role("alert")).to_contain_text("nearly full")
-        expect(reload(page).locator("#gallery button")).to_have_count(made)
-        assert made > 1
+        generate(page)
+        warnings = [""]
+        while "is full" not in warnings[-1]:  # an upload is stored whole, for as long as Undo reaches it
+            Image.new("L", (64, 64), "white").save(path := tmp_path / f"{len(warnings)}.png")
+            path.write_bytes(path.read_bytes() + np.random.default_rng(len(warnings)).bytes(3 * 2**20))
+            page.set_input_files("#file", path)
+            expect(page.locator("#reading")).to_be_hidden()
+            warnings.append(saved(page).text_content("#unsaved"))
+            assert len(warnings) < 15
+        assert not warnings[1] and "nearly full" in warnings[-2]
 
-        # An upload is stored whole, and this one is larger than all the room that is left.
-        Image.new("L", (64, 64), "white").save(path := tmp_path / "sketch.png")
-        path.write_bytes(path.read_bytes() + np.random.default_rng(0).bytes(9 * 2**20))
-        page.set_input_files("#file", path)
-        expect(page.locator("#unsaved")).to_contain_text("is full")
         asked = []
         page.on("dialog", lambda dialog: (asked.append(dialog.type), dialog.accept()))
-        assert marked(ink(reload(page)), ON_ACROSS) and asked == ["beforeunload"]
-        expect(page.locator("#gallery button")).to_have_count(made)
+        expect(reload(page).locator("#gallery button")).to_have_count(1)
+        page.click("#undo", click_count=len(warnings) - 2)
+        assert marked(ink(page), ON_ACROSS) and asked == ["beforeunload"]
 
 
 def test_a_store_of_a_later_version_is_left_alone(tab, url):

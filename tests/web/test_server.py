@@ -66,7 +66,7 @@ def test_a_picture_from_automatic1111_gives_its_settings_and_leaves_the_drawing(
     text = "a fox\nNegative prompt: blur\nSteps: 12, Sampler: Euler a, CFG scale: 7, Seed: 5, Size: 640x512"
     info.add_text("parameters", text)
     found = post(url, "upload", content=encode(Image.new("RGB", (64, 64)), "PNG", pnginfo=info))
-    expected = {"prompt": "a fox", "steps": 12, "sampler": "euler-a", "seed": 5}
+    expected = {"prompt": "a fox", "steps": 12, "sampler": "euler-a", "seed": "5"}
     assert expected.items() <= found["settings"].items()
     assert "sketch" not in found and "size" not in found["settings"]
     assert found["notices"] == ["Not taken from the picture: size: 640x512."]
@@ -101,7 +101,9 @@ def test_a_model_that_is_named_has_no_preset_unless_that_is_named_too(make_model
 
 def test_the_api_redoes_a_part_of_an_upload(client, tmp_path):
     Image.new("RGB", (70, 50), "red").save(image := tmp_path / "image.png")
-    Image.linear_gradient("L").resize((70, 50)).save(mask := tmp_path / "mask.png")
+    Image.linear_gradient("L").resize((70, 50)).point(lambda level: 255 * (level > 127)).save(
+        mask := tmp_path / "mask.png"
+    )
     files = {"image": handle_file(image), "mask": handle_file(mask)}
     paths, _ = client.predict(**files, denoise=1, model="other", api_name="/generate")
     red = (np.array(Image.open(paths[0])) == (255, 0, 0)).all(axis=-1)

@@ -36,7 +36,7 @@ export const withSettings = (recipe, settings) => ({ ...recipe, settings: { ...r
 
 export const choiceOf = ({ model, preset, controlnet, vae }) => ({ model, preset: preset || null, ...(controlnet && { controlnet }), ...(vae && { vae }) });
 
-const later = (seed, by) => String(BigInt(seed) + BigInt(by));
+const later = (seed, by) => String(BigInt(seed.replace(/_|\.0*$/g, "")) + BigInt(by)); // the server takes 1_000.0 too
 
 /** The settings that make one image of a batch. Variations share a seed, and other images each take the next. */
 export function alone(settings, index) {

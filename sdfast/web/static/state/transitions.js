@@ -352,7 +352,7 @@ export const controlArrived = (state, control) => (state.shown && !state.shown.p
 export function picturesArrived(state, pngs, about, spent) {
   const [id, key] = [newId(), about.edit ? "edit" : "recipe"];
   const pictures = pngs.map((png, index) => {
-    const settings = alone(about[key].settings, index);
+    const settings = alone({ ...about[key].settings, seed: about.seed }, index);
     return { ...about, [key]: { ...about[key], settings }, id: `${id}-${99 - index}`, seed: settings.seed, png };
   });
   const [first] = pictures;
