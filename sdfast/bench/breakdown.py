@@ -111,7 +111,7 @@ def break_down(engine: Engine, request: Request, rounds: int = 5, status: Status
         return breakdown
 
     breakdown.techniques = [turns.technique(name) for name in _TECHNIQUES]
-    job, times = engine.prepare(request.replace(precision="exact")), []
+    job, times = engine.prepare(request.replace(precision="exact")), list[dict[str, float]]()
     try:
         for kernels in (False, True):
             report("Timing each kind of block", len(times), 2)

@@ -37,7 +37,7 @@ def offer_models(name: str | None = None, *, fall_back: bool = False, **options:
     def load(choice: ModelChoice) -> Engine:
         own = choice.model == first
         model = source if own else str(menu.checkpoints.get(choice.model, choice.model))
-        given = (options if own else common) | menu.parts(choice.controlnet, choice.vae)
+        given: dict[str, Any] = (options if own else common) | menu.parts(choice.controlnet, choice.vae)
         with about(*_sources(catalog, model, given), *menu.paths()):
             engine = Engine.load(model, preset=choice.preset, beside=cache.lender(choice), **given)
         loaded = engine.model  # the LoRAs of the options stay, whatever a visitor picks

@@ -34,8 +34,7 @@ def describe_controls() -> list[dict[str, Any]]:
 def values_of(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting as its control holds it: those in `fields` validated, the others at their defaults."""
     request = Request(**{**fields, "scribble": "unused"})
-    texts = {"size": format_size(request.size)} | {name: str(getattr(request, name)) for name in _SEEDS}
-    return request.model_dump(include=set(SETTINGS)) | texts
+    return request.model_dump(include=set(SETTINGS)) | {"size": format_size(request.size)}
 
 
 def _describe(name: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ _NOT_IN_THE_FILE = {
 
 
 def read_upload(content: bytes, ink: str, menu: Menu) -> dict[str, Any]:
-    """`sketch`, black on white for the canvas; or `settings`, a `choice` of model and `notices`; or both.
+    """`sketch`, black on white for the canvas; or `settings`, its model's names and `notices`; or both.
 
     One of sdfast's own has the facts of its `picture`, and is the `paint` too if these cannot remake it.
     """
@@ -90,16 +90,17 @@ def _earlier_picture(recalled: Recalled, scribble: Image.Image | None, menu: Men
     notices += replace(recalled, left=left).notices
     values = values_of(fields)
     settings = {name: values[name] for name in fields.keys() - {"ink"}}
-    if (seed := int(values["seed"])) > MAX_EXACT_INTEGER:
-        settings["seed"] = str(seed % 2**32)  # all that the noise reads
+    if (seed := values["seed"]) > MAX_EXACT_INTEGER:
+        settings["seed"] = seed % 2**32  # all that the noise reads
         notices.append(f"Seed {seed} is too long for a browser: {settings['seed']} gives the same picture.")
     model, loras, missing = menu.recognise(recalled.labels)
     if not recalled.foreign:
         settings |= {"loras": loras} | ({} if "reference" in recalled.pictures else {"reference": None})
     restored = {
         "settings": settings,
-        "choice": {"model": model, "preset": recalled.labels.get("Preset")}
-        | menu.recognise_parts(recalled.labels),
+        "model": model,
+        "preset": recalled.labels.get("Preset"),
+        **menu.recognise_parts(recalled.labels),
         "notices": notices + missing,
     }
     if scribble is None:

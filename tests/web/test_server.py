@@ -66,7 +66,7 @@ def test_a_picture_from_automatic1111_gives_its_settings_and_leaves_the_drawing(
     text = "a fox\nNegative prompt: blur\nSteps: 12, Sampler: Euler a, CFG scale: 7, Seed: 5, Size: 640x512"
     info.add_text("parameters", text)
     found = post(url, "upload", content=encode(Image.new("RGB", (64, 64)), "PNG", pnginfo=info))
-    expected = {"prompt": "a fox", "steps": 12, "sampler": "euler-a", "seed": "5"}
+    expected = {"prompt": "a fox", "steps": 12, "sampler": "euler-a", "seed": 5}
     assert expected.items() <= found["settings"].items()
     assert "sketch" not in found and "size" not in found["settings"]
     assert found["notices"] == ["Not taken from the picture: size: 640x512."]

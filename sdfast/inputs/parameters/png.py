@@ -192,6 +192,7 @@ def parse_parameters(text: str) -> tuple[dict[str, Any], dict[str, str]]:
         "added_prompt": "",
         "eta": 0.0,
         "guidance_rescale": 0.0,
+        "keep_colours": False,
         "variation_seed": -1,
         "variation_strength": 0.0,
         "schedule": "default",

@@ -13,7 +13,7 @@ const TOO_LARGE = 1009; // the code with which a WebSocket closes
 const GATEWAY_FAULTS = [502, 503, 504]; // a proxy's words for a server that is away
 
 /** Seeds are read as text: they have 64 bits, and JavaScript's numbers 53. */
-const parse = (json) => JSON.parse(json.replace(/"seed": ?(-?\d+)/g, '"seed":"$1"'));
+const parse = (json) => JSON.parse(json.replace(/"(\w*seed)": ?(-?\d+)/g, '"$1":"$2"'));
 
 export const fetchSetup = async () => parse(await (await fetch(address("setup"))).text());
 

@@ -5,7 +5,7 @@ import { enlargeLines, inverted } from "../canvas/pixels.js";
 import { $, blankCanvas, loadImage, make, shapeOf } from "../dom.js";
 import { address, ask } from "../server.js";
 import { keeping, recutting, stepsOf, UNIT } from "../state/drawing.js";
-import { KEEPING } from "../state/recipes.js";
+import { choiceOf, KEEPING } from "../state/recipes.js";
 import { asPaint, chooseCut, cutOut, UNCUT } from "./cropper.js";
 import { prepared } from "./paper.js";
 
@@ -41,7 +41,8 @@ async function restoring(map, resolution, longestSide) {
 }
 
 /** What `dropPicture` takes, from the server's reading of a file that has settings. */
-async function recalled({ settings: now, setup }, file, { sketch, paint, settings, choice, notices, picture }) {
+async function recalled({ settings: now, setup }, file, { sketch, paint, settings, notices, picture, ...names }) {
+  const choice = choiceOf(names);
   if (!picture) return { settings, choice, notices };
   const lines = sketch && (await prepared(await restoring(sketch, settings.size ?? now.size, setup.limits.side)));
   const size = lines?.size ?? picture.size;
