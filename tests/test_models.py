@@ -94,7 +94,24 @@ def test_a_request_wins_over_the_preset_and_that_over_the_model(config, scribble
 def test_a_faulty_config_is_named_with_the_cause(tmp_path, text, message):
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(SdfastError, match=f"mine.toml: .*({message})"):
-        read_catalog(tmp_path / "mine.toml")
+        read_catalog(tmp_path / "mine.toml").recipe(*(["mini", "a"] if "presets" in text else ["a"]))
+
+
+def test_a_faulty_entry_costs_only_itself_and_its_heirs(tmp_path):
+    (tmp_path / "mine.toml").write_text("""
+        models.SD15 = { bass = "x" }
+        models.heir = { extends = "sd15" }
+        models.plain = 3
+        models.sound = { extends = "mini", defaults = { steps = 3 } }
+        presets.live = { defaults = { steps = 0 } }
+    """)
+    catalog = read_catalog(tmp_path / "mine.toml")
+    assert list(catalog.faults) == ["presets.live", "models.sd15", "models.heir", "models.plain"]
+    assert catalog.recipe("sound").defaults["steps"] == 3
+    with pytest.raises(SdfastError, match="bass: unknown key"):  # and not the built-in one, in silence
+        catalog.recipe("sd15")
+    with pytest.raises(SdfastError, match="steps should be from 1"):
+        catalog.preset("live")
 
 
 def test_quality_is_the_original_apps_settings():
@@ -170,7 +187,7 @@ def test_pickles_are_never_opened(folder, tmp_path):
             "is an SDXL refiner model; .* SD 1.5 or SDXL family",
         ),
         ("unet/config.json", {"cross_attention_dim": 1024}, "is an SD 2 model"),
-        ("unet/config.json", {"in_channels": 9}, "inpainting"),
+        ("unet/config.json", {"in_channels": 8}, "reads 8 channels"),
         ("model_index.json", {"_class_name": "IFPipeline", "text_encoder": ["", "T5"]}, "for IFPipeline"),
         ("controlnet/config.json", {"cross_attention_dim": 1024}, "is an SD 2 ControlNet"),
         ("controlnet/config.json", {"block_out_channels": [32, 64]}, "another size"),
@@ -196,7 +213,7 @@ def unet_file(channels, text_width):
     ("option", "shapes", "message"),
     [
         ("name", unet_file(4, 1024), "is an SD 2 checkpoint"),
-        ("name", unet_file(9, 768), "inpainting"),
+        ("name", unet_file(5, 768), "reads 5 channels"),
         ("name", {"double_blocks.0.img_attn.qkv.weight": (8, 8)}, "not a checkpoint of the SD 1.5 or SDXL"),
         ("name", {"lora_unet_conv_in.alpha": ()}, "is a LoRA, not a checkpoint"),
         ("controlnet", unet_file(4, 768), "is a checkpoint, not a ControlNet"),

@@ -8,6 +8,7 @@ from packing import packed
 from PIL import Image, ImageDraw
 
 from sdfast import Engine, Request, SdfastError
+from sdfast.inputs.parameters.png import format_parameters, parse_parameters
 from sdfast.inputs.request import SAMPLERS
 from sdfast.models.random.weights import random_taesd
 
@@ -131,6 +132,7 @@ def test_denoise_runs_from_keeping_the_image_to_ignoring_it(engines):
 def test_a_small_part_of_a_large_picture_is_worked_alone_and_the_rest_stays(engines, channels):
     image, mask = noise(2501, 303, channels), Image.new("L", (2501, 303))
     ImageDraw.Draw(mask).ellipse((2400, 100, 2440, 150), 255)
+    image.paste(image.convert("RGB"), mask=mask)  # what is see-through there would be filled
     request = BASE.replace(image=image, mask=mask, steps=2)
     job = engines["sd15"].prepare(request)
     (result,) = engines["sd15"].run([job])
@@ -155,7 +157,10 @@ def test_the_size_only_caps_the_work_on_a_region(mini):
     ("settings", "message"),
     [
         ({"image": None, "mask": MASK}, "a mask needs the image"),
-        ({"mask": Image.new("L", SIZE, 100)}, "the mask has no white"),
+        ({"mask": Image.new("L", SIZE, 10)}, "the mask marks nothing"),
+        ({"image": None, "extend": 8}, "extend needs the image"),
+        ({"extend": "left=8,up=8"}, "extend should be pixels for every side"),
+        ({"image": noise(16000, 8), "extend": 2000}, "more than 64 million pixels"),
         ({"mask": Image.new("L", (64, 16), 255)}, "the mask is 64x16 and the image 64x64"),
         ({"image": noise(64, 32), "size": 2048}, "64x32 image at size 2048 gives 4096x2048"),
         ({"image": "lost.png"}, "cannot read lost.png"),
@@ -193,3 +198,18 @@ def test_mini_keeps_painted_colours_and_fills_in_the_rest(mini):
 
     enlarged = picture(scribble=None, image=painted.resize((64, 64)), denoise=0.3, prompt="a matte shape")
     assert np.abs(np.array(enlarged, int) - np.array(painted, int)).mean() < 10
+
+
+def test_keep_colours_enlarges_a_picture_that_its_prompt_does_not_describe(scribble, tmp_path):
+    engine, image = Engine.load("mini", device="cpu"), Image.new("RGB", (64, 64), "blue")
+    image.paste("yellow", (32, 32, 64, 64))
+    request = Request(scribble=scribble, image=image, prompt="a red shape", size=128, steps=4, seed=1)
+    free, kept = (engine.generate(request.replace(keep_colours=keep)) for keep in (False, True))
+
+    def distance(result):
+        return np.abs(np.asarray(result.images[0].resize((16, 16)), int) - image.resize((16, 16))).mean()
+
+    assert distance(kept) < 4 < 20 < distance(free)
+    assert np.asarray(kept.images[0])[:56, :56, 2].std() > 1  # the model's detail, where the image is flat
+    text = format_parameters(kept.request, (128, 128), {})
+    assert Request(**parse_parameters(text)[0]).keep_colours

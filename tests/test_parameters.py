@@ -10,8 +10,8 @@ from sdfast.inputs.parameters.png import (
     parse_parameters,
     png_info,
     read_parameters,
-    save_png,
 )
+from sdfast.inputs.parameters.saving import save_picture
 from sdfast.inputs.request import FILE_FIELDS, SAMPLERS, SCHEDULES
 
 # As version 1 was first written. Later releases must read it unchanged.
@@ -44,9 +44,18 @@ SAMPLE_REQUEST = Request(
 
 def test_the_format_is_stable_and_describes_one_image_of_a_batch():
     labels = {"Model": "sd15", "LoRAs": "ink:0.5", "ControlNet": "scribble"}
-    assert format_parameters(SAMPLE_REQUEST.replace(seed=41, count=3), (768, 512), labels, 2) == SAMPLE
+    assert (
+        format_parameters(SAMPLE_REQUEST.replace(seed=41, count=3), (768, 512), labels, 2)
+        == SAMPLE[:-1] + "2"
+    )
     fields, recorded = parse_parameters(SAMPLE)
-    assert fields.keys() == Request.model_fields.keys() - {*FILE_FIELDS, "denoise", "reference_strength"}
+    assert fields.keys() == Request.model_fields.keys() - {
+        *FILE_FIELDS,
+        "denoise",
+        "extend",
+        "reference_strength",
+        "legacy_pictures",
+    }
     assert dict(Request(scribble="a.png", **fields)) == dict(SAMPLE_REQUEST)
     assert labels.items() <= recorded.items()
 
@@ -56,6 +65,8 @@ def test_any_request_comes_back_exactly_from_a_png(tmp_path):
     pieces = [
         *'a, :"\\\n\r\t\0\u00e9\u732b\u2028\U0001f422',
         ", ",
+        " # ",
+        "{a|b}",
         "\nNegative prompt: ",
         "\nSteps: 3, Seed: 1",
     ]
@@ -64,11 +75,17 @@ def test_any_request_comes_back_exactly_from_a_png(tmp_path):
         request = Request(
             scribble="a.png",
             **dict(zip(("prompt", "added_prompt", "negative_prompt"), texts, strict=True)),
-            **{name: generator.random() for name in ("guidance", "strength", "eta", "control_start")},
+            **{
+                name: generator.random()
+                for name in ("guidance", "guidance_rescale", "strength", "eta", "control_start")
+            },
             seed=generator.randrange(2**64),
             size=generator.choice([9, (8, 8), (9, 10)]),
             sampler=(sampler := generator.choice(SAMPLERS)),
             schedule=generator.choice(SCHEDULES[sampler]),
+            **generator.choice(
+                [{}, {"variation_seed": generator.randrange(2**64), "variation_strength": 0.3}]
+            ),
             clip_skip=generator.choice([None, 1, 2]),
             guess_mode=generator.random() < 0.5,
         )
@@ -87,7 +104,7 @@ def test_automatic1111s_own_text_is_understood():
     assert recorded["Model"] == "dream"
 
 
-@pytest.mark.parametrize(("text", "cause"), [("a cat", "do not end in"), ("Steps: 1, sdfast: 2", "newer")])
+@pytest.mark.parametrize(("text", "cause"), [("a cat", "do not end in"), ("Steps: 1, sdfast: 3", "newer")])
 def test_other_text_is_refused(text, cause):
     with pytest.raises(SdfastError, match=cause):
         parse_parameters(text)
@@ -113,5 +130,5 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(tmp_path, monkeyp
     (tmp_path / "p.png").write_text("old")
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(SdfastError, match=r"cannot write .*p.png: No space left"):
-        save_png(Image.new("L", (8, 8)), tmp_path / "p.png")
+        save_picture(Image.new("L", (8, 8)), tmp_path / "p.png", {})
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -12,7 +12,8 @@ from sdfast.inputs.request import FILE_FIELDS, MAX_EXACT_INTEGER
 
 VERSION = 1
 _OPENING = b'{"version": '
-_STRENGTHS = {"denoise": "image", "reference_strength": "reference"}  # each means nothing without its picture
+# Each means nothing without its picture.
+_STRENGTHS = {"denoise": "image", "keep_colours": "image", "reference_strength": "reference"}
 
 Record = dict[str, Any]
 
@@ -26,8 +27,9 @@ def describe(picture: Picture, model: Mapping[str, str], **outcome: Any) -> Reco
     settings = row.describe_files(request, "typed")
     idle = [name for name, picture in _STRENGTHS.items() if picture not in settings]
     settings |= request.model_dump(exclude={*FILE_FIELDS, *idle, "count"})
-    if request.seed > MAX_EXACT_INTEGER:  # JavaScript and jq would round it to another seed
-        settings["seed"] = str(request.seed)
+    for name, seed in request.seeds(0).items():
+        if seed > MAX_EXACT_INTEGER:  # JavaScript and jq would round it to another seed
+            settings[name] = str(seed)
     return record | {"id": picture.id, "seed": settings["seed"], "settings": settings, "model": dict(model)}
 
 

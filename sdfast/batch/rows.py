@@ -15,7 +15,7 @@ from sdfast.errors import SdfastError
 from sdfast.inputs.files.text import read_text
 from sdfast.inputs.parameters.origins import file_digest
 from sdfast.inputs.pictures.images import IMAGE_SUFFIXES, open_image
-from sdfast.inputs.prompts.weights import parse_weights
+from sdfast.inputs.prompts.syntax import check_prompts
 from sdfast.inputs.request import PICTURES, Request, overlay
 from sdfast.inputs.sketches.scribble import output_size
 
@@ -110,8 +110,7 @@ def _check(row: Row, flags: Mapping[str, Any], home: Path) -> Row:
     """A row's paths start from the jobs' folder, and a flag's from the current one."""
     fields = {**flags, **row.fields}
     request = Request(**fields)
-    parse_weights(request.full_prompt)
-    parse_weights(request.negative_prompt)
+    check_prompts(request)
     files, sizes = {}, {}
     for name, typed in request.pictures.items():
         own = (name if name in PICTURES else "controls") in row.fields
@@ -119,7 +118,7 @@ def _check(row: Row, flags: Mapping[str, Any], home: Path) -> Row:
         with open_image(path) as image:
             sizes[name], files[name] = image.size, File(path, file_digest(path), Path(str(typed)).as_posix())
     name = next(name for name in ("image", "scribble", "map 1") if name in sizes)
-    if "size" in fields and request.mask is None:
+    if "size" in fields and not request.edits_a_part:
         output_size(request.size, *sizes[name], name)
     return replace(row, fields=fields, files=files, pixels=sizes[name])
 

@@ -3,13 +3,21 @@
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from sdfast.inputs.request import FILE_FIELDS, MAX_PROMPT_LENGTH, Request, format_size, limits
-
-SETTINGS = [name for name in Request.model_fields if name not in FILE_FIELDS]
+from sdfast.inputs.request import MAX_PROMPT_LENGTH, Request, format_size, limits
+from sdfast.server.orders import SETTINGS
 
 _IN_VIEW = ["denoise", "strength", "steps", "guidance", "count", "size", "seed"]  # the rest is folded away
-_PLACES = dict.fromkeys(_IN_VIEW, "basic") | {"prompt": "prompt", "reference_strength": "reference"}
-_FOLDED_FIRST = ["added_prompt", "negative_prompt", "clip_skip", "sampler", "schedule", "eta"]
+_UNSEEN = ["extend", "keep_colours", "legacy_pictures"]  # the page sets these itself, for one picture
+_PLACES = (
+    dict.fromkeys(_IN_VIEW, "basic")
+    | dict.fromkeys(_UNSEEN)
+    | {"prompt": "prompt", "reference_strength": "reference"}
+)
+_FOLDED_FIRST = [
+    *("added_prompt", "negative_prompt", "clip_skip", "sampler", "schedule", "eta", "guidance_rescale"),
+    *("variation_strength", "variation_seed"),
+]
+_SEEDS = ("seed", "variation_seed")  # text, since they have more digits than a number in the page can hold
 _LABELS = {
     "count": "Images",
     "size": "Resolution",
@@ -38,8 +46,8 @@ def _describe(name: str) -> dict[str, Any]:
         "value": field.default,
         "place": _PLACES.get(name, "advanced"),
     }
-    if name in ("size", "seed"):  # a seed has more digits than a number in the page can hold
-        return control | {"kind": "text"}
+    if name in ("size", "extend", *_SEEDS):
+        return control | {"kind": "text", "value": str(field.default)}
     if bounds := limits(name):
         low, high = bounds
         step = (

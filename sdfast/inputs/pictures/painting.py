@@ -2,17 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from sdfast.errors import SdfastError
-from sdfast.inputs.pictures.images import read_colours, read_pixels
-from sdfast.inputs.request import MAX_SIDE, Request, format_size
+from sdfast.inputs.pictures.extending import extend
+from sdfast.inputs.pictures.images import read_colours
+from sdfast.inputs.pictures.masks import fade_greys, read_mask
+from sdfast.inputs.pictures.profiles import in_mode
+from sdfast.inputs.request import MAX_SIDE, Request
 from sdfast.inputs.sketches.scribble import centre, fit, output_size
-from sdfast.inputs.sketches.strokes import brightest_channel
 
 Size = tuple[int, int]
 
@@ -28,7 +28,14 @@ class Window:
 
     picture: Image.Image
     box: tuple[int, int, int, int]
-    mask: np.ndarray  # of the box: 255 where it is redone, and otherwise 0
+    mask: np.ndarray  # of the box: 0 where it stays, and up to 255 where it is redone
+    mode: str  # of the user's image, which lacks the margins that are transparent here
+    fades_opacity: bool = False  # at the mask's edge, as `Request.legacy_pictures` asks
+
+    @property
+    def marked(self) -> np.ndarray:
+        """255 where it is redone at all."""
+        return cv2.compare(self.mask, 0, cv2.CMP_GT)
 
     def crop(self, image: Image.Image, size: Size) -> Image.Image:
         """The same part of an image as large as the picture."""
@@ -37,23 +44,24 @@ class Window:
     def paste(self, work: Image.Image) -> Image.Image:
         """The picture with the work blended in, inside the mask alone."""
         height, width = self.mask.shape
-        depth = cv2.distanceTransform(self.mask, cv2.DIST_L2, 3)
+        depth = cv2.distanceTransform(self.marked, cv2.DIST_L2, 3)
         feather = max(1, min(_FEATHER * width / work.width, depth.max() / 2))  # a thin mask too has a middle
         share = cv2.convertScaleAbs(cv2.min(depth, float(feather)), alpha=255 / feather)
-        picture = self.picture.copy()
-        picture.paste(
-            work.resize((width, height), Image.Resampling.LANCZOS), self.box, Image.fromarray(share)
-        )
-        return picture
+        share = cv2.min(share, fade_greys(self.mask))
+        picture, work = self.picture.copy(), work.resize((width, height), Image.Resampling.LANCZOS)
+        if picture.mode == "RGBA" and not self.fades_opacity:  # the edge must not fade into a hole
+            filled = Image.alpha_composite(work.convert("RGBA"), picture.crop(self.box))
+            picture.paste(filled, self.box, Image.fromarray(self.marked))
+        picture.paste(work, self.box, Image.fromarray(share))
+        return in_mode(picture, self.mode)
 
 
 @dataclass(frozen=True, eq=False)
 class Painting:
-    """An area has a flag for each latent, and is None where there is no such thing."""
-
     pixels: np.ndarray  # uint8 [height, width, 3], at the size that the model works at
-    painted: np.ndarray | None  # unless all that the model may change is
-    kept: np.ndarray | None = None  # outside the mask
+    painted: np.ndarray | None  # a flag for each latent, unless all that the model may change is painted
+    levels: np.ndarray | None = None  # the mask at each latent, as a share of `lightest`
+    lightest: float = 1.0  # of the mask's greys, where white is 1
     window: Window | None = None
 
     @property
@@ -64,46 +72,41 @@ class Painting:
     def picture_size(self) -> Size:
         return self.window.picture.size if self.window else self.size
 
+    @property
+    def hole(self) -> np.ndarray | None:
+        """A flag for each pixel that is redone, if there is a mask."""
+        return None if self.window is None else cv2.resize(self.window.marked, self.size) > 127
+
 
 def read_painting(request: Request, own_side: int, cell: int) -> Painting:
     """For a model that was trained at `own_side` pixels, and whose latents are `cell` pixels wide."""
     assert request.image is not None
-    pixels = read_colours(request.image)
+    pixels = read_colours(request.image, legacy=request.legacy_pictures)
     shape = pixels.shape[1], pixels.shape[0]
-    if request.mask is None:
+    if not request.edits_a_part:
         size = output_size(request.size, *shape, "image")
         inner = size if isinstance(request.size, int) else fit(shape, size)
         if inner != size:  # the margins are left to the model
             pixels = centre(_resize(_with_opacity(pixels), inner), size)
         return Painting(*_split(_resize(pixels, size), cell))
 
-    mask = _read_mask(request.mask, shape)
+    mask = None if request.mask is None else read_mask(request.mask, pixels, request.legacy_pictures)
+    mode = "RGBA" if pixels.shape[2] == 4 else "RGB"
+    if request.extend or mask is None:
+        pixels, mask = extend(_with_opacity(pixels), mask, request.margins)
     most = request.size if isinstance(request.size, int) else min(request.size)
     least = min(own_side, most)
     left, top, right, bottom = box = _box_around(mask, least)
     width, height = right - left, bottom - top
     side = min(max(min(width, height), least), most, MAX_SIDE * min(width, height) // max(width, height))
     size = output_size(side, width, height)
-    window = Window(Image.fromarray(pixels), box, mask[top:bottom, left:right].copy())
+    mask = mask[top:bottom, left:right].copy()
+    window = Window(Image.fromarray(pixels), box, mask, mode, request.legacy_pictures and not request.extend)
     colours, painted = _split(_resize(pixels[top:bottom, left:right], size), cell)
-    kept = _cell_means(window.mask.astype(np.float32), size, cell) == 0
-    return Painting(colours, None if painted is None or (painted | kept).all() else painted, kept, window)
-
-
-def _read_mask(source: Path | Image.Image, size: Size) -> np.ndarray:
-    levels, opacity = read_pixels(source)
-    height, width = levels.shape[:2]
-    if fit((width, height), size) != size:
-        raise SdfastError(
-            f"the mask is {width}x{height} and the image {format_size(size)}: give them one shape"
-        )
-    levels = brightest_channel(levels) if opacity is None else cv2.min(brightest_channel(levels), opacity)
-    if (width, height) != size:
-        levels = cv2.resize(levels, size, interpolation=cv2.INTER_NEAREST_EXACT)
-    mask = cv2.compare(levels, 127, cv2.CMP_GT)
-    if not cv2.countNonZero(mask):
-        raise SdfastError("the mask has no white in it: white marks what is redone")
-    return mask
+    levels, lightest = _cell_levels(mask, size, cell), int(mask.max())
+    if painted is not None and painted[levels > 0].all():
+        painted = None
+    return Painting(colours, painted, levels / lightest, lightest / 255, window)
 
 
 def _box_around(mask: np.ndarray, least: int) -> tuple[int, int, int, int]:
@@ -141,6 +144,13 @@ def _cell_means(values: np.ndarray, size: Size, cell: int) -> np.ndarray:
     while values.shape[0] % (2 * cells[1]) == values.shape[1] % (2 * cells[0]) == 0:  # halving is far quicker
         values = cv2.resize(values, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     return cv2.resize(values, cells, interpolation=cv2.INTER_AREA)
+
+
+def _cell_levels(mask: np.ndarray, size: Size, cell: int) -> np.ndarray:
+    """The typical level of each latent's marked pixels, so that one on a hard edge is redone in full."""
+    weights = np.square(mask, dtype=np.float32)  # the few greys that smooth such an edge count for little
+    sums, totals = (_cell_means(each, size, cell) for each in (weights * mask, weights))
+    return np.rint(np.divide(sums, totals, out=np.zeros(sums.shape), where=totals > 0))
 
 
 def _split(pixels: np.ndarray, cell: int) -> tuple[np.ndarray, np.ndarray | None]:

@@ -13,6 +13,7 @@ from sdfast.inputs.prompts.weights import parse_weights
 
 _COMMA_REACH = 20  # a chunk ends at a comma if there is one among its last so many tokens
 MAX_CUTS = 100  # BREAKs and embeddings in one prompt, each of which can cost a chunk
+_NOTHING = "(?!)"  # a pattern that never matches
 _BREAK = re.compile(r"\bBREAK\b")
 
 
@@ -34,10 +35,15 @@ class Embeddings:
         return self._usable.split(text.lower()) if self.ids else [text]
 
     def notices(self, texts: Iterable[str]) -> list[str]:
-        phrases = (phrase for text in texts if self.faults for phrase, _ in parse_weights(text))
+        """Of those that are named and cannot be used."""
+        suspect = (text for text in texts if self.faults or "embedding:" in text.lower())
+        phrases = (phrase for text in suspect for phrase, _ in parse_weights(text))
         plain = (part.lower() for phrase in phrases for part in self.split(phrase)[::2])
-        named = dict.fromkeys(name for part in plain for name in self._unusable.findall(part))
-        return [f"The embedding {name} {self.faults[name]}, so its name was read as words." for name in named]
+        named = (known or other for part in plain for known, other in self._unusable.findall(part))
+        faults = {name: self.faults.get(name, "is not in the model folder") for name in named}
+        return [
+            f"The embedding {name} {fault}, so its name was read as words." for name, fault in faults.items()
+        ]
 
     @cached_property
     def _usable(self) -> re.Pattern[str]:
@@ -45,13 +51,14 @@ class Embeddings:
 
     @cached_property
     def _unusable(self) -> re.Pattern[str]:
-        return _any_of(self.faults)
+        """Only ComfyUI's spelling tells that an unknown word is meant as an embedding."""
+        return re.compile(rf"{_any_of(self.faults).pattern}|(?<!\w)embedding:([\w./-]{{1,80}})")
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
     """A name as a whole word, or in ComfyUI's spelling: `embedding:name.pt`."""
-    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    return re.compile(rf"(?<!\w)(?:embedding:)?({longest_first})(?:\.pt|\.safetensors)?(?!\w)")
+    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or _NOTHING
+    return re.compile(rf"(?<!\w)(?:embedding:)?({longest_first})(?:\.pt|\.bin|\.safetensors)?(?!\w)")
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,9 @@ class Tokens:
 
     ids: torch.Tensor  # [texts, chunks, 77], on the CPU
     weights: torch.Tensor | None  # the same shape, or None when all are 1
+
+    def part(self, texts: slice) -> "Tokens":
+        return Tokens(self.ids[texts], None if self.weights is None else self.weights[texts])
 
     def embed(self, encode: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """Embeddings [texts, chunks * 77, width], given `encode`: CPU ids [rows, 77] -> hidden states."""
@@ -73,7 +83,7 @@ class Tokens:
         return hidden.reshape(len(self.ids), -1, hidden.shape[-1])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompts:
     """What a request's prompts ask of a model."""
 
@@ -82,6 +92,10 @@ class Prompts:
     notices: tuple[str, ...] = ()
     tokens_2: Tokens | None = None  # for a second text encoder, in as many chunks
     zero_negative: bool = False  # the negative prompt is absent, and the model takes zeros for that
+    by_step: tuple["Prompts", ...] = ()  # if the words switch: each step's, all in as many chunks
+
+    def at(self, step: int) -> "Prompts":
+        return self.by_step[step] if self.by_step else self
 
     @property
     def shape(self) -> Hashable:

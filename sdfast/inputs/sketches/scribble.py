@@ -8,7 +8,9 @@ import numpy as np
 from PIL import Image
 
 from sdfast.errors import SdfastError
+from sdfast.inputs.margins import Margins
 from sdfast.inputs.parameters.png import read_parameters
+from sdfast.inputs.pictures.extending import pad
 from sdfast.inputs.pictures.images import open_image, read_pixels
 from sdfast.inputs.pictures.raster import brightest_channel, mask, quantile, resize
 from sdfast.inputs.request import MAX_SIDE, MIN_SIDE, Ink, Request, format_size
@@ -30,7 +32,8 @@ def control_map(request: Request, canvas: tuple[int, int] | None = None) -> Imag
     height, width = pixels.shape[:2]
     free = canvas is None and isinstance(request.size, int)
     canvas = canvas or output_size(request.size, width, height)
-    size = canvas if free else fit((width, height), canvas)
+    margins = margins_of((width, height), canvas, request.margins)
+    size = canvas if free else fit((width, height), margins.within(canvas))
 
     if ink == "photo":
         strokes = trace(resize(pixels, size))
@@ -38,7 +41,7 @@ def control_map(request: Request, canvas: tuple[int, int] | None = None) -> Imag
         if ink == "light" or (ink == "auto" and has_light_ink(pixels)):
             pixels = cv2.bitwise_not(pixels)
         strokes = find_dark_strokes(pixels, size, as_drawn=request.ink == "dark")
-    return Image.fromarray(centre(strokes, canvas))
+    return Image.fromarray(pad(centre(strokes, margins.within(canvas)), margins))
 
 
 def scribble_notices(request: Request, control: Image.Image) -> list[str]:
@@ -46,7 +49,7 @@ def scribble_notices(request: Request, control: Image.Image) -> list[str]:
     notices = []
     if request.scribble is not None and request.image is None and control.getbbox() is None:
         notices.append("The scribble is blank, so only the prompt shapes the picture.")
-    if request.mask is None and request.size not in (control.size, min(control.size)):
+    if not request.edits_a_part and request.size not in (control.size, min(control.size)):
         notices.append(
             f"Sides are multiples of 8: size {format_size(request.size)} gives {format_size(control.size)}."
         )
@@ -59,7 +62,9 @@ def picture_size(request: Request) -> tuple[int, int]:
     if name is None:
         return output_size(request.size, 1, 1)
     height, width = read_pixels(request.pictures[name])[0].shape[:2]
-    return (width, height) if request.mask is not None else output_size(request.size, width, height, name)
+    if request.edits_a_part:
+        return request.margins.around((width, height))
+    return output_size(request.size, width, height, name)
 
 
 def output_size(
@@ -84,6 +89,12 @@ def fit(size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
     return canvas if max(canvas[0] - width, canvas[1] - height) <= 8 else (width, height)
 
 
+def margins_of(size: tuple[int, int], canvas: tuple[int, int], margins: Margins) -> Margins:
+    """Those around a scribble or a map on an extended picture: none, unless it was made for the old one."""
+    old = margins.within(canvas)
+    return margins if size != canvas and fit(size, old) == old else Margins()
+
+
 def centre(pixels: np.ndarray, canvas: tuple[int, int]) -> np.ndarray:
     """With margins of zeros, up to the canvas's size."""
     spare_x, spare_y = canvas[0] - pixels.shape[1], canvas[1] - pixels.shape[0]
@@ -98,8 +109,10 @@ def _stored_scribble(source: Path | Image.Image) -> Image.Image | None:
     with suppress(SdfastError), open_image(source) as image:
         if image.format == "PNG" and "parameters" in image.info:
             read_pixels(source)  # under its lock, since reading a PNG's text decodes it
-            stored = read_parameters(source, with_scribble=True)[0].get("scribble")  # type: ignore[arg-type]
-            return stored if stored and stored.size == image.size else None
+        elif image.format not in ("JPEG", "WEBP"):
+            return None
+        stored = read_parameters(source, with_scribble=True)[0].get("scribble")  # type: ignore[arg-type]
+        return stored if stored and stored.size == image.size else None
     return None
 
 
