@@ -1,10 +1,13 @@
 """Downloads from a hub that is slow, busy or changing, and sources that name a part of a repository."""
 
+import _thread
 import json
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from mock_hub import COMMIT, Stall, write_json
 from sdfast import Cancelled, SdfastError
 from sdfast.models.sources import downloads
 from sdfast.models.sources.locations import locate
-from sdfast.models.sources.waits import watched_by
+from sdfast.models.sources.waits import result_of, watched_by
 
 NAME = "someone/parts"
 NETWORKS = ("unet", "vae")
@@ -151,6 +154,36 @@ def test_a_watcher_sees_progress_and_cancelling_leaves_no_partial_file(hub, fold
     with watched_by(watcher := Watcher()):
         assert len(load()[0]) == 24 * 10**6
     assert ("Reading parts/unet (MB)", 24, 24) in watcher.seen
+
+
+def test_cancelling_leaves_no_partial_file_where_an_open_one_cannot_be_deleted(hub, folder, monkeypatch):
+    (folder / "unet/model.safetensors").write_bytes(bytes(24 * 10**6))
+    monkeypatch.setattr(downloads, "_CLOSING_SECONDS", 30)
+    unlink = Path.unlink
+
+    def as_on_windows(path, **options):
+        if path.suffix == ".incomplete" and threading.current_thread().name != "hub-request":
+            stall.over.set()
+            raise PermissionError
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", as_on_windows)
+    with Stall(hub, "unet/model") as stall, watched_by(Watcher(cancels=lambda doing, done: done)):
+        with pytest.raises(Cancelled):
+            load()
+        assert not cached("*.incomplete")
+
+
+def test_ctrl_c_ends_a_wait_even_if_it_wakes_no_lock():
+    """That is how Windows delivers it, and how `interrupt_main` does everywhere."""
+    download = Future()
+    end = threading.Timer(20, download.set_result, [None])
+    with pytest.raises(KeyboardInterrupt):
+        end.start()
+        threading.Timer(0.2, _thread.interrupt_main).start()
+        result_of(download)
+    end.cancel()
+    assert not download.done()
 
 
 def test_ctrl_c_ends_the_process_while_a_download_hangs(hub, folder):

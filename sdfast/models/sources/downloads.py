@@ -21,6 +21,7 @@ from sdfast.models.sources.waits import in_background, report, waiting
 _TIMEOUT = 10  # seconds
 _PATIENCE = 300  # seconds for which a busy hub is asked again: its rate limit's window
 _PATIENCE_WITH_A_COPY = 5
+_CLOSING_SECONDS = 1.5
 _EARLY_SHARD = re.compile(r"-(\d+)-of-(?!\1\.)")
 
 
@@ -136,7 +137,7 @@ class _Transfer:
         self._doing, self._files = doing, files
         self._done = 0  # bytes
         self._writing: RepoSibling | None = None
-        self._abandoned = threading.Event()
+        self._abandoned, self._ended = threading.Event(), threading.Event()
 
     def run(self, download: Callable[..., Any], blobs: Path) -> None:
         total = sum(file.size or 0 for file in self._files)
@@ -157,12 +158,15 @@ class _Transfer:
             bar.close()
 
     def _download(self, download: Callable[..., Any]) -> None:
-        for file in self._files:
-            if self._abandoned.is_set():
-                return
-            before = self._done
-            download(file.rfilename, tqdm_class=self._counter(file))
-            self._done, self._writing = before + (file.size or 0), None
+        try:
+            for file in self._files:
+                if self._abandoned.is_set():
+                    return
+                before = self._done
+                download(file.rfilename, tqdm_class=self._counter(file))
+                self._done, self._writing = before + (file.size or 0), None
+        finally:
+            self._ended.set()
 
     def _counter(self, file: RepoSibling) -> type[tqdm]:
         """A hidden progress bar, which is the hub library's only hook into a download."""
@@ -195,8 +199,10 @@ class _Transfer:
         # The library never resumes a partial file, and would delete it only if the process lived to see it.
         if file := self._writing:
             for partial_file in blobs.glob(f"{file.lfs.sha256 if file.lfs else file.blob_id}*.incomplete"):
-                with suppress(OSError):
-                    partial_file.unlink()
+                try:
+                    partial_file.unlink(missing_ok=True)
+                except OSError:  # Windows deletes no open file: give the library time to close and delete it
+                    self._ended.wait(_CLOSING_SECONDS)
 
 
 def first_line(error: BaseException) -> str:

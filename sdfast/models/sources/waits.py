@@ -64,6 +64,11 @@ def in_background(work: Callable[[], Outcome], meanwhile: Callable[[], None]) ->
 
     meanwhile()
     threading.Thread(target=run, name="hub-request", daemon=True).start()
+    return result_of(outcome, meanwhile)
+
+
+def result_of(outcome: Future[Outcome], meanwhile: Callable[[], None] = lambda: None) -> Outcome:
+    """`outcome.result()` in short waits, since on Windows Ctrl+C does not interrupt a wait for a lock."""
     while not wait([outcome], _POLL_SECONDS).done:
         meanwhile()
     return outcome.result()
