@@ -1,7 +1,8 @@
 # Each target does its own set-up, in .venv. Examples: make run ARGS="--model mini", make test ARGS="-k lora".
 PYTHON ?= python3
 # The release that the tests run on. Any from 2.11 on should do: make run TORCH=torch
-TORCH ?= torch==2.13.0
+# It has no wheel for Python 3.15, where pip skips this requirement and takes the newest.
+TORCH ?= torch==2.13.0; python_version < '3.15'
 # Processes that share out the test files. Small models gain more from these than from threads.
 WORKERS ?= 2
 BIN := .venv/bin

@@ -1,6 +1,7 @@
 """An NVIDIA card that PyTorch cannot use, as a stand-in nvidia-smi and a patched PyTorch describe it."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,13 +10,19 @@ from typer.testing import CliRunner
 from sdfast import Engine, Request, SdfastError
 from sdfast.cli.main import app
 from sdfast.models.devices import choice as devices
-from sdfast.models.devices.choice import choose_device, device_notices
+from sdfast.models.devices import nvidia
+from sdfast.models.devices.choice import choose_device, choose_dtype, device_notices
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
 
-CU126, CU130 = (
-    f"run: pip install torch==2.13.0+{tag} --extra-index-url https://download.pytorch.org/whl/{tag}"
-    for tag in ("cu126", "cu130")
+CU126, CU130, CU132 = (
+    f'run: pip install torch=={release}+{tag} "cuda-bindings{bindings}" '
+    f"--extra-index-url https://download.pytorch.org/whl/{tag}"
+    for release, tag, bindings in [
+        ("2.13.0", "cu126", ">=12.9.8,<13"),
+        ("2.13.0", "cu130", ">=13.5,<14"),
+        ("2.15.0", "cu132", ">=13.5,<14"),
+    ]
 )
 CUDA_13_TARGETS = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
 
@@ -24,7 +31,8 @@ CUDA_13_TARGETS = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "com
 def machine(tmp_path, monkeypatch):
     """Sets what nvidia-smi does, and PyTorch's CUDA version. PyTorch sees no GPU."""
 
-    def set_up(script=None, cuda=None):
+    def set_up(script=None, cuda=None, python=(3, 11)):
+        monkeypatch.setattr(nvidia, "sys", SimpleNamespace(version_info=python))
         monkeypatch.setattr(torch.version, "cuda", cuda)
         if script:
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
@@ -92,6 +100,35 @@ def assert_explained(capsys, cause, cure):
 def test_a_card_that_pytorch_does_not_see(machine, capsys, script, cuda, cause, cure):
     machine(script, cuda)
     assert_explained(capsys, cause, cure)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause", "cure"),
+    [
+        (card("RTX 4070", "581.29", 8.9), "has no CUDA", CU132),
+        (card("RTX 4070", "560.94", 8.9), "driver is 580 or later. Then", CU132),
+        (card("GTX 1080", "581.29", 6.1), "end at Python 3.14", "under that version."),
+    ],
+)
+def test_the_cure_has_a_wheel_for_python_3_15(machine, capsys, script, cause, cure):
+    machine(script, python=(3, 15))
+    assert_explained(capsys, cause, cure)
+
+
+@pytest.mark.parametrize(
+    ("names", "dtype"),
+    [
+        ("GeForce GTX 1650 with Max-Q Design, GeForce GTX 1660 SUPER, GeForce GTX 1630", torch.float32),
+        ("T600 Laptop GPU, T1000 8GB, Quadro T2000, GeForce MX450, CMP 30HX", torch.float32),
+        ("Tesla T4, T4G, GeForce GTX 1060 6GB, GeForce RTX 2060, RTX A2000, H100 PCIe", torch.float16),
+    ],
+)
+def test_cards_whose_fp16_gives_black_pictures_default_to_fp32(machine, monkeypatch, names, dtype):
+    machine(cuda="13.0")
+    for name in names.split(", "):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device, name=name: f"NVIDIA {name}")
+        assert choose_dtype(None, torch.device("cuda")) == dtype, name
+        assert choose_dtype("fp16", torch.device("cuda")) == torch.float16
 
 
 @pytest.mark.parametrize(

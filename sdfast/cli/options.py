@@ -53,7 +53,7 @@ class ModelFlags:
         str | None, _flag("--device", "cuda, cuda:1, mps or cpu. Default: the fastest.", "DEVICE")
     ] = None
     dtype: Annotated[
-        str | None, _flag("--dtype", "fp16, bf16 or fp32. Default: fp16, or fp32 on a CPU.", "DTYPE")
+        str | None, _flag("--dtype", "fp16, bf16 or fp32. Default: fp16; fp32 on a CPU or GTX 16.", "DTYPE")
     ] = None
     low_memory: Annotated[bool, _flag("--low-memory", "Fit a 4 GB card, or SDXL an 8 GB one.")] = False
     safety_checker: Annotated[bool, _flag("--safety-checker", "Withhold explicit pictures.")] = False

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from sdfast.errors import SdfastError
-from sdfast.models.devices.nvidia import why_unusable
+from sdfast.models.devices.nvidia import has_broken_fp16, why_unusable
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
@@ -35,9 +35,9 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """The precision asked for; by default fp16, or fp32 on a CPU."""
+    """The precision asked for; by default fp16, or fp32 on a CPU and on cards whose fp16 is broken."""
     if name is None:
-        return torch.float32 if device.type == "cpu" else torch.float16
+        return torch.float32 if device.type == "cpu" or has_broken_fp16(device) else torch.float16
     if dtype := _DTYPES.get(str(name).lower().removeprefix("torch.")):
         return dtype
     raise SdfastError(f"dtype should be fp16, bf16 or fp32, not {str(name)!r}")

@@ -3,32 +3,48 @@
 import os
 import re
 import subprocess
+import sys
 from typing import NamedTuple
 
 import torch
 
-_TORCH = "2.13.0"  # the tested release. From 2.15 on there is no CUDA 12.6 build
 _OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
+_BINDINGS = {12: ">=12.9.8,<13", 13: ">=13.5,<14"}  # cuda-bindings must be of the same major version
+# Turing without tensor cores: the GTX 16 series, and the workstation, laptop and mining cards on its chips.
+_BROKEN_FP16 = re.compile(r"\b(GTX 16\d\d|T\d{3,4}|MX ?[45]50|CMP 30HX)\b")
 _NO_DEVICES = 6  # nvidia-smi's exit status
 
 
 class _Build(NamedTuple):
     """One of PyTorch's wheels."""
 
+    release: str
     tag: str
-    driver: int
+    cuda: int  # the major version
     capabilities: range  # as in sm_86
+    pythons: range  # minor versions
+
+    @property
+    def driver(self) -> int:
+        return _OLDEST_DRIVER[self.cuda]
 
     @property
     def command(self) -> str:
-        index = f"https://download.pytorch.org/whl/{self.tag}"
-        return f"pip install torch=={_TORCH}+{self.tag} --extra-index-url {index}"
+        packages = f'torch=={self.release}+{self.tag} "cuda-bindings{_BINDINGS[self.cuda]}"'
+        return f"pip install {packages} --extra-index-url https://download.pytorch.org/whl/{self.tag}"
 
 
 _BUILDS = (
-    _Build("cu130", _OLDEST_DRIVER[13], range(75, 130)),
-    _Build("cu126", _OLDEST_DRIVER[12], range(50, 100)),
+    _Build("2.13.0", "cu130", 13, range(75, 130), range(11, 15)),
+    _Build("2.13.0", "cu126", 12, range(50, 100), range(11, 15)),
+    _Build("2.15.0", "cu132", 13, range(75, 130), range(15, 100)),  # from 2.15 on there is no cu126
 )
+
+
+def has_broken_fp16(device: torch.device) -> bool:
+    """On these cards, convolutions in fp16 give NaN, and so a black picture."""
+    nvidia = device.type == "cuda" and torch.version.cuda
+    return bool(nvidia and _BROKEN_FP16.search(torch.cuda.get_device_name(device)))
 
 
 def why_unusable(index: int = 0) -> str | None:
@@ -81,9 +97,13 @@ def _driver_needed() -> int:
 
 def _cure(driver: int, capability: int | None = None) -> str:
     capability = capability or _ask_capability()
-    builds = [build for build in _BUILDS if not capability or capability in build.capabilities]
-    if not builds:
+    for_card = [build for build in _BUILDS if not capability or capability in build.capabilities]
+    if not for_card:
         return "No build of PyTorch that sdfast knows supports that card."
+    builds = [build for build in for_card if sys.version_info[1] in build.pythons]
+    if not builds:
+        newest = max(build.pythons[-1] for build in for_card)
+        return f"The builds that support it end at Python 3.{newest}: install sdfast under that version."
     if ready := [build for build in builds if build.driver <= driver]:
         return f"In sdfast's environment, run: {ready[0].command}"
     return (
