@@ -193,7 +193,7 @@ import signal, sys, types
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in ("sdfast", "sdfast.models"):
     sys.modules[name] = package = types.ModuleType(name)
-    package.__path__ = [{json.dumps(str(Path(downloads.__file__).parents[2]))} + "/" + name.replace(".", "/")]
+    package.__path__ = [{json.dumps(str(Path(downloads.__file__).parents[3]))} + "/" + name.replace(".", "/")]
 from sdfast.models.sources.locations import locate
 locate("{NAME}/unet").fetch_weights("", False)
 """
