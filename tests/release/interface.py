@@ -13,12 +13,12 @@ from typer.testing import CliRunner
 
 from sdfast.cli.main import app
 
+# Those that the released docs show. Any other may change.
 NAMES = """
-    sdfast.accelerate  sdfast.restore  sdfast.Request  sdfast.Request.replace  sdfast.Request.with_defaults
-    sdfast.Result  sdfast.SdfastError  sdfast.Cancelled
+    sdfast.accelerate  sdfast.restore  sdfast.Request  sdfast.SdfastError  sdfast.Cancelled
     sdfast.Engine  sdfast.Engine.load  sdfast.Engine.generate  sdfast.Engine.set_loras
-    sdfast.inputs.parameters.png_info  sdfast.models.load_model  sdfast.models.read_catalog
-    sdfast.bench.check.step_errors  sdfast.bench.compare.compare_engine
+    sdfast.inputs.parameters.png_info  sdfast.bench.check.step_errors  sdfast.models.read_catalog
+    sdfast.models.ModelFolder  sdfast.models.ModelFolder.names  sdfast.models.ModelFolder.find
 """.split()  # noqa: SIM905
 
 

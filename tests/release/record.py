@@ -1,15 +1,13 @@
-"""Writes stored/ with the release that is on the path. A later release gets a folder of its own.
+"""Writes stored/ with the release d52c4f8. Each later release has a script and a folder of its own.
 
 git worktree add ../released d52c4f8
 PYTHONPATH=../released python tests/release/record.py
 """
 
-import dataclasses
 import json
 from contextlib import chdir
 from pathlib import Path
 
-import interface
 import torch
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
@@ -37,15 +35,15 @@ def run(line):
     return result
 
 
-def config_entries():
+def config_entries(model="dream", preset="loose"):
     """The entries of config.toml that use every key, with their paths written from the current folder."""
     catalog = read_catalog("config.toml")
-    entries = {"dream": catalog.models["dream"], "loose": catalog.presets["loose"]}
+    entries = {model: catalog.models[model], preset: catalog.presets[preset]}
     text = json.dumps({name: entry.model_dump(mode="json") for name, entry in entries.items()})
     return json.loads(text.replace(str(Path.cwd()), "$HERE"))
 
 
-def _draw():
+def draw_house():
     sketch = Image.new("L", (128, 96), "white")
     draw = ImageDraw.Draw(sketch)
     draw.polygon([(20, 80), (20, 40), (55, 12), (90, 40), (90, 80)], outline="black", width=3)
@@ -53,29 +51,26 @@ def _draw():
     sketch.save("sketches/house.png")
 
 
-def _make_lora():
+def make_lora(path):
     weights = load_file(resource("assets", "mini", "unet", "diffusion_pytorch_model.safetensors"))
     generator, lora = torch.Generator().manual_seed(0), {}
     for name in sorted(name for name in weights if name.endswith("attn2.to_v.weight")):
         (outputs, inputs), layer = weights[name].shape, name.removesuffix(".weight")
         lora[f"unet.{layer}.lora_A.weight"] = (0.2 * torch.randn(1, inputs, generator=generator)).half()
         lora[f"unet.{layer}.lora_B.weight"] = (0.2 * torch.randn(outputs, 1, generator=generator)).half()
-    save_file(lora, "ink.safetensors")
+    save_file(lora, path)
 
 
-def _write(name, value):
+def write_json(name, value):
     Path(name).write_text(json.dumps(value, indent=1) + "\n")
 
 
 if __name__ == "__main__":
     with chdir(STORED):
-        _draw()
-        _make_lora()
+        draw_house()
+        make_lora("ink.safetensors")
         for name, flags in PICTURES.items():
             run(f"generate sketches/house.png -o {name} --device cpu {flags}")
         for line in BATCHES:
             run(f"batch {line} -o pictures --device cpu")
-        _write("config.json", config_entries())
-        _write("library.json", dataclasses.asdict(interface.library()))
-        _write("commands.json", dataclasses.asdict(interface.commands()))
-        _write("routes.json", dataclasses.asdict(interface.with_server(interface.routes)))
+        write_json("config.json", config_entries())

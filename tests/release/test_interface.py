@@ -1,4 +1,4 @@
-"""Programs written against the release d52c4f8 keep working. Additions pass."""
+"""Programs written against the release 4f3c95e keep working. Additions pass."""
 
 import json
 import os
@@ -9,11 +9,13 @@ import interface
 import pytest
 from gradio_client import handle_file
 from PIL import Image
-from record import STORED, run
+from record import run
+from record_4f3c95e import STORED
 
 import sdfast
 from sdfast.bench.check import step_errors
 from sdfast.inputs.parameters import png_info
+from sdfast.models import ModelFolder, read_catalog
 
 SKETCH = STORED / "sketches" / "house.png"
 
@@ -44,23 +46,28 @@ def test_commands_and_flags():
     assert interface.commands().breaks(released("commands")) == []
 
 
-def test_a_program_that_uses_all_that_the_docs_show(tmp_path):
+def test_a_program_that_uses_all_that_the_docs_show(tmp_path, make_pipe):
     options = {
         "preset": "live",
         "config": STORED / "config.toml",
+        "models": STORED / "models",
         "controlnet": None,
         "vae": None,
         "loras": [],
     }
     options |= {"device": "cpu", "dtype": "fp32", "low_memory": False, "safety_checker": False}
-    engine = sdfast.Engine.load("mini", backend="torch", force=False, **options)
-    assert engine.backend.name == "torch"
-    engine.set_loras([f"{STORED / 'ink.safetensors'}:0.7"])
+    engine = sdfast.Engine.load("mini", backend="torch", force=False, precision="exact", **options)
+    sdfast.Engine.load("mini", backend="torch", beside=engine, **options | {"preset": "quality"})
+    catalog, folder = read_catalog(options["config"]), ModelFolder(options["models"])
+    assert "inked" in catalog.models and "soft" in catalog.presets
+    assert folder.names("LoRA") == ["ink", "mixed"] and folder.find("LoRA", "absent") is None
+    engine.set_loras([f"{folder.find('LoRA', 'ink')}:0.7"])
     assert {("Model", "mini"), ("Preset", "live"), ("LoRAs", "ink:0.7")} <= engine.model.labels.items()
     engine.set_loras([])
 
     request, steps = sdfast.Request(scribble=str(SKETCH), prompt="red", seed=1, size=32, steps=2), []
     result = engine.generate(request, progress=lambda done, total: steps.append((done, total)))
+    assert isinstance(result, sdfast.Result)
     assert steps[-1] == (2, 2) and result.request.seed == 1 and result.notices == []
     assert {"inputs", "prompt", "denoise", "decode"} <= result.timings.keys()
     info = png_info(result.request, result.control, engine.model.labels, 0)
@@ -75,7 +82,7 @@ def test_a_program_that_uses_all_that_the_docs_show(tmp_path):
 
     with pytest.raises(sdfast.Cancelled):
         engine.generate(request, progress=cancel)
-    pipe = engine.pipe
+    pipe = make_pipe()
     assert sdfast.restore(sdfast.accelerate(pipe)) is pipe
     assert sdfast.Engine(pipe).generate(request, kernels=False).images[0].size == result.images[0].size
 

@@ -1,26 +1,39 @@
-"""What users stored with the release d52c4f8 still opens whole. record.py says how it was made."""
+"""What users stored with each release still opens whole. The record scripts say how it was made."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import record as first
+import record_4f3c95e as second
 from PIL import Image
-from record import BATCHES, PICTURES, STORED, config_entries, run
+from record import config_entries, run
+
+# Each with its release's folder.
+PICTURES = [pytest.param(first.STORED, name, "", id=name) for name in first.PICTURES] + [
+    pytest.param(second.STORED, name, second.NOT_IN_THE_PNG.get(name, ""), id=name)
+    for name in second.PICTURES
+]
+BATCHES = [pytest.param(first.STORED, "pictures", first.BATCHES, id="pictures")] + [
+    pytest.param(second.STORED, f"batches/{name}", [line], id=name) for name, line in second.BATCHES.items()
+]
 
 
 @pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+def _in_a_copy(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "stored"))
 
 
 def assert_same_picture(path, stored):
-    """To within rounding, which differs between CPUs."""
+    """To within rounding, which differs between CPUs, and which fast precision magnifies."""
     with Image.open(path) as new, Image.open(stored) as old:
         assert new.size == old.size
         errors = abs(np.array(new, int) - np.array(old, int))
-    assert errors.max() <= 2 and errors.mean() < 0.1, stored.name
+        is_fast = "Precision: fast" in old.text["parameters"]
+    assert errors.mean() < 12 if is_fast else errors.max() <= 2 and errors.mean() < 0.1, stored.name
 
 
 def assert_holds(new, old):
@@ -44,28 +57,33 @@ def pngs(folder):
 
 
 @pytest.mark.parametrize("kernels", ["on", "off"])
-@pytest.mark.parametrize("name", PICTURES)
-def test_a_png_remakes_its_picture(name, kernels):
-    result = run(f"generate --from {name} -o again.png --config config.toml --device cpu --kernels {kernels}")
-    assert "The earlier picture had" not in result.stderr
-    assert_same_picture("again.png", STORED / name)
+@pytest.mark.parametrize(("stored", "name", "flags"), PICTURES)
+def test_a_png_remakes_its_picture(stored, name, flags, kernels):
+    flags += f" --config config.toml --device cpu --kernels {kernels}"
+    assert "The earlier picture had" not in run(f"generate --from {name} -o again.png {flags}").stderr
+    assert_same_picture("again.png", stored / name)
 
 
-def test_a_config_loads_whole():
-    assert_holds(config_entries(), json.loads((STORED / "config.json").read_text()))
+@pytest.mark.parametrize(
+    ("stored", "names"), [(first.STORED, ("dream", "loose")), (second.STORED, ("pony", "soft"))]
+)
+def test_a_config_loads_whole(stored, names):
+    assert_holds(config_entries(*names), json.loads((stored / "config.json").read_text()))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_batch_resumes_with_nothing_to_make(device):
-    for line in BATCHES:
-        assert "0 to make" in run(f"batch {line} -o pictures --device {device}").stderr
-    assert pngs(Path("pictures")) == pngs(STORED / "pictures")
-    assert_holds(records(Path("pictures")), records(STORED / "pictures"))
+@pytest.mark.parametrize(("stored", "folder", "lines"), BATCHES)
+def test_a_batch_resumes_with_nothing_to_make(stored, folder, lines, device):
+    for line in lines:
+        assert re.search(r"\b0 to make", run(f"batch {line} -o {folder} --device {device}").stderr)
+    assert pngs(Path(folder)) == pngs(stored / folder)
+    assert_holds(records(Path(folder)), records(stored / folder))
 
 
-def test_the_same_jobs_give_the_same_names_and_pictures():
-    for line in BATCHES:
+@pytest.mark.parametrize(("stored", "folder", "lines"), BATCHES)
+def test_the_same_jobs_give_the_same_names_and_pictures(stored, folder, lines):
+    for line in lines:
         run(f"batch {line} -o anew --device cpu")
-    assert pngs(Path("anew")).keys() == pngs(STORED / "pictures").keys()
+    assert pngs(Path("anew")).keys() == pngs(stored / folder).keys()
     for path in Path("anew").glob("*.png"):
-        assert_same_picture(path, STORED / "pictures" / path.name)
+        assert_same_picture(path, stored / folder / path.name)
