@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -33,6 +34,7 @@ LAYOUTS = {
 }
 LAYER = "lora_unet_mid_block_attentions_0_proj_out"
 PHRASE = "red fox"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.fp16.safetensors"
 
 
 def touch(root, *names):
@@ -59,7 +61,7 @@ def test_a_folder_works_as_it_is(tmp_path, layout, inside):
 def test_links_neighbours_and_later_changes(tmp_path):
     touch(tmp_path, "elsewhere/ink.safetensors", "ui/models/Lora/a/twin.safetensors")
     touch(tmp_path / "ui/models/Stable-diffusion", "a.ckpt", "a.safetensors", "a.vae.safetensors")
-    touch(tmp_path / "ui/extensions/sd-webui-controlnet/models", "depth/config.json", "depth/x.safetensors")
+    touch(tmp_path / "ui/extensions/sd-webui-controlnet/models/depth", "config.json", DIFFUSERS_WEIGHTS)
     loras = tmp_path / "ui/models/Lora"
     (loras / "linked").symlink_to(tmp_path / "elsewhere")
     (loras / "a/loop").symlink_to(loras)
@@ -75,6 +77,95 @@ def test_links_neighbours_and_later_changes(tmp_path):
     for root, message in (("absent", "there is no model folder"), ("elsewhere", "is not a model folder")):
         with pytest.raises(SdfastError, match=message):
             ModelFolder(tmp_path / root)
+
+
+def test_a_stray_config_hides_nothing(tmp_path):
+    touch(
+        tmp_path / "loras/styles", "config.json", "model_index.json", "ink.safetensors", "a/wet.safetensors"
+    )
+    touch(tmp_path / "controlnet/xl", "config.json", DIFFUSERS_WEIGHTS, "pose.safetensors")
+    folder = ModelFolder(tmp_path)
+    assert folder.names("LoRA") == ["styles/a/wet", "styles/ink"]
+    assert folder.names("ControlNet") == ["xl", "xl/pose"]
+
+
+def test_folders_that_link_to_each_other_are_read_once_and_named_by_any_way(tmp_path):
+    loras, letters = tmp_path / "loras", "abcdefghijklmn"
+    touch(loras, *(f"{letter}/{letter}{letter}.safetensors" for letter in letters))
+    for here in letters:
+        for there in letters:
+            (loras / here / f"to-{there}").symlink_to(loras / there)
+    (loras / "b/aa.safetensors").symlink_to(loras / "a/aa.safetensors")
+    (loras / "c/aa.safetensors").hardlink_to(loras / "a/aa.safetensors")
+    folder = ModelFolder(tmp_path)
+    assert folder.names("LoRA") == sorted(["b/aa", "c/aa", *(f"{each}/{each}{each}" for each in letters)])
+    assert folder.find("LoRA", "aa") == loras / "a/aa.safetensors"
+    assert folder.find("LoRA", "a/to-c/To-N/nn") == loras / "n/nn.safetensors"
+    assert folder.find("LoRA", "a/to-c/nn") is None
+
+
+def test_a_missing_name_costs_no_walk_until_the_folder_changes(tmp_path, monkeypatch):
+    loras, read, scandir = tmp_path / "loras", [], os.scandir
+    touch(loras, "styles/ink.safetensors")
+    for each in (loras, loras / "styles"):
+        os.utime(each, (0, 0))
+    folder = ModelFolder(tmp_path)
+    monkeypatch.setattr(os, "scandir", lambda path: read.append(path) or scandir(path))
+    assert [folder.find("LoRA", name) for name in ("new", "new", "other")] == [None] * 3
+    assert read.count(loras / "styles") == 1
+    touch(loras, "styles/new.safetensors")
+    assert folder.find("LoRA", "new") == loras / "styles/new.safetensors"
+
+
+def test_a_lora_is_found_by_its_name_in_training_too(tmp_path):
+    touch(tmp_path, "loras/damaged.safetensors")
+    for name, alias in {"ink_v2": "Inky", "paper": "ink_v2", "first": "last", "second": "last"}.items():
+        save_file({}, tmp_path / f"loras/{name}.safetensors", {"ss_output_name": alias})
+    folder = ModelFolder(tmp_path)
+    assert (
+        folder.find("LoRA", "inky") == folder.find("LoRA", "ink_v2") == tmp_path / "loras/ink_v2.safetensors"
+    )
+    with pytest.raises(SdfastError, match="could be first or second"):
+        folder.find("LoRA", "last")
+
+
+@pytest.mark.parametrize("inside", ["", "models"])
+def test_the_folders_of_extra_model_paths(tmp_path, monkeypatch, inside):
+    touch(tmp_path / "webui/models", "Stable-diffusion/dream.safetensors", "Lora/ink.safetensors")
+    touch(tmp_path, "webui/models/LyCORIS/wet.safetensors", "disk/ink.safetensors", "comfy/models/.keep")
+    monkeypatch.setenv("DISK", str(tmp_path / "disk"))
+    (tmp_path / "comfy/extra_model_paths.yaml").write_text(
+        """
+        a111:
+            base_path: ../webui/
+            checkpoints: models\\Stable-diffusion
+            vae: absent
+            controlnet:
+            loras: |
+                 models/Lora
+                 models/LyCORIS
+        commented_out:
+        other:
+            is_default: true
+            loras: $DISK
+        """,
+        "utf-8-sig",
+        newline="\r\n",
+    )
+    folder = ModelFolder(tmp_path / "comfy" / inside)
+    assert list(map(folder.names, KINDS)) == [["dream"], ["ink", "wet"], [], [], []]
+    assert folder.find("LoRA", "ink") == tmp_path / "disk/ink.safetensors"
+    assert folder.without_paths(SdfastError(folder.find("LoRA", "wet"))) == "wet.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("a:\n\tloras: x", "line 2: found character"), ("loras: x", "indent"), ("words", "key: value")],
+)
+def test_faulty_extra_model_paths_are_refused_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "extra_model_paths.yaml").write_text(text)
+    with pytest.raises(SdfastError, match=f"extra_model_paths.yaml: .*{cause}"):
+        ModelFolder(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -3,11 +3,12 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from sdfast.errors import SdfastError
+from sdfast.models.sources.listing import Listing, is_pickle, is_same, subfolders
+from sdfast.models.sources.yaml_files import extra_model_paths
 
 Kind = Literal["checkpoint", "LoRA", "VAE", "ControlNet", "embedding"]
 
@@ -19,9 +20,6 @@ _FOLDERS: dict[Kind, tuple[str, ...]] = {
     "ControlNet": ("controlnet",),
     "embedding": ("embeddings",),
 }
-_SAFE = ".safetensors"
-_PICKLES = (".ckpt", ".pt", ".pth", ".bin")  # never listed, but found, so that loading can say why it refuses
-_DIFFUSERS = ("model_index.json", "config.json", "adapter_config.json")  # each makes its folder one model
 
 
 class ModelFolder:
@@ -31,7 +29,10 @@ class ModelFolder:
         self.root = Path(os.path.abspath(Path(root).expanduser()))
         if not os.path.isdir(self.root):
             raise SdfastError(f"there is no model folder {root}")
-        self._seen: dict[tuple[Kind, str], Path] = {}
+        self._top = self.root.parent if self.root.name.lower() == "models" else self.root
+        extras = self._top / "extra_model_paths.yaml"
+        self._extras = list(extra_model_paths(extras)) if os.path.isfile(extras) else []
+        self._listings: dict[Kind, Listing] = {}
         if not any(map(self._folders, _FOLDERS)):
             raise SdfastError(
                 f"{root} is not a model folder: it has none of checkpoints, loras, vae, controlnet and "
@@ -44,31 +45,28 @@ class ModelFolder:
 
     def files(self, kind: Kind) -> dict[str, Path]:
         readable = (".pt", ".bin") if kind == "embedding" else ()
+        listing = self._listings[kind] = Listing(self._folders(kind))
         return {
             name: path
-            for name, path in self._scan(kind).items()
-            if path.suffix.lower() in readable or not _is_pickle(path)
+            for name, path in listing.models.items()
+            if path.suffix.lower() in readable or not is_pickle(path)
+            if not (kind == "checkpoint" and name.lower().endswith(".vae"))  # a VAE beside its model
         }
 
     def find(self, kind: Kind, name: str) -> Path | None:
-        """By a name in any letter case, with or without its suffix and, if that is clear, its subfolders."""
+        """By a name in any letter case, with or without its suffix and, if that is clear, its subfolders.
+
+        Pickles are found too, so that loading can say why it refuses them.
+        """
         # A prompt may name a LoRA in every live frame, which should not cost a walk through the folder.
-        known = self._seen.get((kind, name))
-        if known and known.exists():
-            return known
-        wanted = _without_suffix(name.strip().replace("\\", "/"))
-        entries = self._scan(kind)
-        close = [other for other in entries if f"/{other}".lower().endswith(f"/{wanted}".lower())]
-        whole = [other for other in close if len(other) == len(wanted)]
-        matches = [other for other in whole if other == wanted] or whole or close
-        if len(matches) > 1:
+        listing, folders, name = self._listings.get(kind), self._folders(kind), name.strip()
+        if not (listing and listing.is_current(folders)):
+            listing = self._listings[kind] = Listing(folders)
+        matches = listing.named(name) or (listing.trained_as(name) if kind == "LoRA" else [])
+        paths = [listing.models[match] for match in matches]
+        if not all(is_same(paths[0], other) for other in paths[1:]):
             raise SdfastError(f"the {kind} {name} could be {' or '.join(matches)}: name one in full")
-        if not matches:
-            return None
-        path = entries[matches[0]]
-        if not _is_pickle(path):  # which the user may yet convert
-            self._seen[kind, name] = path
-        return path
+        return paths[0] if paths else None
 
     def resolve(self, kind: Kind, source: str) -> str:
         """The path that a flag's value names here. What exists on disk wins, and hub ids come last."""
@@ -85,59 +83,16 @@ class ModelFolder:
 
     def without_paths(self, error: Exception) -> str:
         """An error's message as visitors may see it."""
-        return str(error).replace(os.path.join(self.root, ""), "")
-
-    def _scan(self, kind: Kind) -> dict[str, Path]:
-        found = [
-            (_without_suffix(path.relative_to(folder).as_posix()), path)
-            for folder in self._folders(kind)
-            for path in _walk(folder, ())
-            if not (kind == "checkpoint" and path.stem.lower().endswith(".vae"))  # a VAE beside its model
-        ]
-        entries: dict[str, Path] = {}
-        for name, path in sorted(found, key=lambda entry: (entry[0].lower(), _is_pickle(entry[1]))):
-            entries.setdefault(name, path)
-        return entries
+        text = str(error)
+        folders = {self.root, self._top, *(path for _, path in self._extras)}
+        for folder in sorted(folders, key=lambda folder: -len(folder.parts)):
+            text = text.replace(os.path.join(folder, ""), "") if folder.name else text
+        return text
 
     def _folders(self, kind: Kind) -> list[Path]:
         # AUTOMATIC1111 keeps its embeddings beside models/, and its ControlNet extension has a folder too.
-        top = self.root.parent if self.root.name.lower() == "models" else self.root
-        parents = [self.root, *_subfolders(self.root, "models")] + [top] * (kind == "embedding")
-        folders = [folder for parent in parents for folder in _subfolders(parent, *_FOLDERS[kind])]
-        extension = top / "extensions" / "sd-webui-controlnet" / "models"
-        return folders + [extension] * (kind == "ControlNet" and os.path.isdir(extension))
-
-
-def _is_pickle(path: Path) -> bool:
-    return path.suffix.lower() in _PICKLES
-
-
-def _without_suffix(name: str) -> str:
-    stem, suffix = os.path.splitext(name)
-    return stem if suffix.lower() in (_SAFE, *_PICKLES) else name
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        return sorted((entry for entry in os.scandir(folder) if entry.name[0] != "."), key=lambda e: e.name)
-    except OSError:  # an unreadable folder should not hide the others
-        return []
-
-
-def _subfolders(folder: Path, *names: str) -> list[Path]:
-    return [Path(entry) for entry in _entries(folder) if entry.name.lower() in names and os.path.isdir(entry)]
-
-
-def _walk(folder: Path, above: tuple[str, ...]) -> Iterator[Path]:
-    """Weight files, and models in diffusers' layout. Links are followed, as folders are often shared so."""
-    real, entries = os.path.realpath(folder), _entries(folder)
-    if real in above:
-        return
-    if above and any(entry.name in _DIFFUSERS for entry in entries):
-        yield folder
-        return
-    for entry in entries:
-        if os.path.isdir(entry):
-            yield from _walk(Path(entry), (*above, real))
-        elif entry.name != _without_suffix(entry.name) and os.path.isfile(entry):
-            yield Path(entry)
+        parents = [self.root, *subfolders(self.root, "models")] + [self._top] * (kind == "embedding")
+        folders = [folder for parent in parents for folder in subfolders(parent, *_FOLDERS[kind])]
+        folders += [self._top / "extensions" / "sd-webui-controlnet" / "models"] * (kind == "ControlNet")
+        folders += [path for key, path in self._extras if key in _FOLDERS[kind]]
+        return list(filter(os.path.isdir, dict.fromkeys(folders)))
