@@ -78,6 +78,17 @@ def test_many_steps_reach_the_data_from_pure_noise(sampler, schedule):
     assert 0.75 < latents.std() / SPREAD < 1.1  # first-order samplers that add noise fall short
 
 
+@pytest.mark.parametrize(
+    ("sampler", "schedule"),
+    [("dpmpp-2m-karras", "default"), *(p for p in PAIRS if p[1] in ("karras", "exponential"))],
+)
+def test_with_zero_terminal_snr_only_the_first_step_sees_pure_noise(sampler, schedule):
+    scheduler = make_scheduler(ZERO_SNR, Sampling(sampler, 20, schedule=schedule))
+    scheduler.set_timesteps(20)
+    assert scheduler.timesteps[0] == 999 and scheduler.sigmas[0] > 4000
+    assert 10 < scheduler.sigmas[1] < 20 and scheduler.timesteps[1] < 950
+
+
 @pytest.mark.parametrize("sampler", SCHEDULES)
 def test_each_schedule_has_timesteps_of_its_own(sampler):
     found = [

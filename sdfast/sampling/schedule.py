@@ -47,6 +47,9 @@ _SPACINGS: dict[str, dict[str, Any]] = {
     "beta": _BY_TIMESTEPS,
 }
 _COMMON = {"clip_sample": False, "thresholding": False, "use_karras_sigmas": False, "solver_order": 2}
+# With zero terminal SNR the highest sigma is in the thousands, and steps spaced down from there would mostly
+# see pure noise. So only the first step starts there, and the others are spaced down from this.
+_USEFUL_SIGMA = 20.0
 _PROBE_SHAPE = (1, 32, 32)  # many more values than unknown weights, for a well-conditioned solution
 
 
@@ -111,7 +114,11 @@ def make_scheduler(config: dict[str, Any], sampling: Sampling) -> Any:
     accepted = inspect.signature(kind.__init__).parameters
     if settings.get("rescale_betas_zero_snr") and "rescale_betas_zero_snr" not in accepted:
         settings["trained_betas"] = _zero_snr_betas(config)
-    return kind(**{key: value for key, value in settings.items() if key in accepted})
+    scheduler = kind(**{key: value for key, value in settings.items() if key in accepted})
+    by_sigmas = any(scheduler.config.get(f"use_{name}_sigmas") for name in ("karras", "exponential"))
+    if by_sigmas and settings.get("rescale_betas_zero_snr"):
+        scheduler.register_to_config(sigma_max=_USEFUL_SIGMA, starts_at_terminal_sigma=True)
+    return scheduler
 
 
 @cache
@@ -126,6 +133,9 @@ def _with_exact_steps(kind: Any) -> Any:
             self.num_inference_steps = len(self.timesteps)
             if hasattr(self, "sigmas"):
                 self.sigmas = torch.cat([self.sigmas[:-2], self.sigmas[-1:]])
+        if self.config.get("starts_at_terminal_sigma"):
+            signal = self.alphas_cumprod[-1]
+            self.timesteps[0], self.sigmas[0] = len(self.alphas_cumprod) - 1, ((1 - signal) / signal).sqrt()
         if hasattr(self, "set_begin_index"):  # or a first timestep that repeats is taken for the second
             self.set_begin_index(0)
 
