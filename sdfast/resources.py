@@ -15,5 +15,5 @@ def resource(*parts: str) -> Path:
 
 
 def cache_folder() -> Path:
-    """Compiled kernels and per-shape choices. Deleting it costs only the time to make them again."""
+    """Compiled kernels, per-shape choices and files' hashes. Deleting it costs only time."""
     return Path(os.environ.get("SDFAST_CACHE") or platformdirs.user_cache_dir("sdfast"))

@@ -179,7 +179,7 @@ def test_single_files_load_every_weight(hub, pipe, tmp_path, clip_level):
         tmp_path / "dream.safetensors", controlnet=tmp_path / "scribble.safetensors", device="cpu"
     )
     assert_same_weights(model.pipe, pipe)
-    assert model.labels == {"Model": "dream", "ControlNet": "scribble"}
+    assert model.labels.items() > {"Model": "dream", "ControlNet": "scribble"}.items()
     assert not weights_sent(hub)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import StableDiffusionControlNetPipeline
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from sdfast import Engine, Request, SdfastError
 from sdfast.models.lora import split_weight
@@ -119,6 +119,62 @@ def test_an_alpha_in_the_files_header_counts(engine, merged, write, draw, factor
     assert abs(draw(engine) - draw(merged)).max() <= 1
 
 
+@pytest.mark.parametrize("alpha", ['"2"', '"two"'])
+def test_an_alpha_may_be_text(engine, merged, write, draw, alpha):
+    file = write(diffusers)
+    settings = (
+        f'{{"unet.lora_alpha": {alpha}, "text_encoder.lora_alpha": {alpha}, "unet.use_rslora": "False"}}'
+    )
+    save_file({k: v.clone() for k, v in load_file(file).items()}, file, {"lora_adapter_metadata": settings})
+    if alpha == '"two"':
+        with pytest.raises(SdfastError, match="its lora_alpha should be a number, not 'two'"):
+            engine.set_loras([file])
+    else:
+        engine.set_loras([f"{file}:{0.8 * RANK / 2}"])
+        assert np.abs(draw(engine) - draw(merged)).max() <= 1
+
+
+def test_updates_to_norms_and_biases_apply_and_leave_no_drift(engine, make_pipe, draw, tmp_path):
+    resnet, block = "unet.mid_block.resnets.0", "unet.mid_block.attentions.0.transformer_blocks.0"
+    places = {
+        "lora_unet_middle_block_0_in_layers_0.w_norm": (f"{resnet}.norm1", "weight"),
+        "diffusion_model.middle_block.0.out_layers.0.diff": (f"{resnet}.norm2", "weight"),
+        "diffusion_model.middle_block.0.in_layers.2.diff": (f"{resnet}.conv1", "weight"),
+        "diffusion_model.out.0.diff_b": ("unet.conv_norm_out", "bias"),
+        f"lora_{block.replace('.', '_')}_norm2.b_norm": (f"{block}.norm2", "bias"),
+        "lora_te_text_model_final_layer_norm.w_norm": ("text_encoder.final_layer_norm", "weight"),
+        f"{block}.ff.net.2.lora_B.bias": (f"{block}.ff.net.2", "bias"),
+    }
+    by_hand, generator, stored = make_pipe(), torch.Generator().manual_seed(0), {}
+    for key, (layer, role) in places.items():
+        own = getattr(find(by_hand, layer), role)
+        stored[key] = torch.randn(own.shape, generator=generator) / own[0].numel() ** 0.5
+        own += 0.7 * stored[key] * (2 if "lora_B" in key else 1)
+    rows, columns = find(by_hand, f"{block}.ff.net.2").weight.shape
+    plain = {
+        "lora_A.weight": torch.zeros(1, columns),
+        "lora_B.weight": torch.zeros(rows, 1),
+        "alpha": torch.tensor(2.0),
+    }
+    save_file(
+        stored | {f"{block}.ff.net.2.{role}": plain[role] for role in plain},
+        file := tmp_path / "a.safetensors",
+    )
+
+    engine.set_loras([])
+    before, expected = draw(engine), draw(Engine(by_hand))
+    for loras in ([f"{file}:0.7"], [f"{file}:0.3"], [f"{file}:0.3", f"{file}:0.4"]):
+        engine.set_loras(loras)
+        for kernels in (True, False):
+            assert (np.abs(draw(engine, kernels) - expected).max() <= 1) == (loras != [f"{file}:0.3"])
+    engine.set_loras([])
+    assert (draw(engine) == before).all()
+
+    save_file({"unet.conv_norm_out.diff_b": torch.ones(32)}, file)  # with no layer of PEFT's
+    engine.set_loras([file])
+    assert np.abs(draw(engine) - before).max() > 3
+
+
 def test_a_change_takes_effect_at_once_and_leaves_no_drift_in_fp16(make_pipe, write, draw):
     engine, file = Engine(make_pipe(dtype=torch.float16)), write(kohya)
     weights = {key: value.clone() for key, value in engine.model.pipe.unet.state_dict().items()}
@@ -142,7 +198,7 @@ def test_a_change_touches_only_what_it_must(engine, write, factors, tmp_path, mo
         return [*network.modules(), *map(id, network.parameters())], scales
 
     text = state(engine.model.pipe.text_encoder)
-    monkeypatch.delattr("sdfast.models.lora.adapters.read_updates")
+    monkeypatch.delattr("sdfast.models.lora.adapters.read_changes")
     engine.set_loras([both])
     assert state(engine.model.pipe.text_encoder) == text
     parts, scales = state(engine.model.pipe.unet)
@@ -206,6 +262,8 @@ DOWN, UP, ALPHA = kohya(LAYERS[0])
         ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 3)}, "another build"),
         ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 2), ALPHA: torch.tensor(torch.inf)}, "damaged"),
         ({DOWN: torch.ones(2, 32), UP: torch.ones(32, 2), ALPHA: torch.ones(2)}, "cannot load"),
+        ({"unet.conv_norm_out.diff": torch.ones(7)}, "another build"),
+        ({"unet.conv_norm_out.diff": torch.full((32,), torch.nan)}, "not finite"),
         ({}, "holds no weights"),
         (None, "cannot load"),
     ],

@@ -49,6 +49,9 @@ class ModelFlags:
     controlnet: Annotated[str | None, _flag("--controlnet", "Another ControlNet.", "MODEL")] = None
     vae: Annotated[str | None, _flag("--vae", "Another VAE.", "MODEL")] = None
     lora: Annotated[list[str] | None, _flag("--lora", "A LoRA; repeat for more.", "FILE[:WEIGHT]")] = None
+    prediction: Annotated[
+        str | None, _flag("--prediction", "epsilon, v or v-zero-snr, if the model does not say.", "TYPE")
+    ] = None
     device: Annotated[
         str | None, _flag("--device", "cuda, cuda:1, mps or cpu. Default: the fastest.", "DEVICE")
     ] = None
@@ -80,6 +83,7 @@ class ModelFlags:
             controlnet=self.controlnet,
             vae=self.vae,
             loras=self.lora or (),
+            prediction=self.prediction,
             device=self.device,
             dtype=self.dtype,
             low_memory=self.low_memory,

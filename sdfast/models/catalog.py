@@ -13,6 +13,7 @@ from sdfast.errors import SdfastError
 from sdfast.inputs.files.text import read_text
 from sdfast.inputs.request import Request
 from sdfast.models.lora import split_weight
+from sdfast.models.prediction import checked_prediction
 from sdfast.resources import resource
 
 _USE_SLASHES = r"in double quotes a backslash starts an escape: write a path as 'C:\models' or with /"
@@ -72,8 +73,14 @@ class Recipe(Preset):
     base: str | None = None
     ip_adapter: str | None = None  # for a reference. Unset, these two are the family's standard model's
     image_encoder: str | None = None
+    prediction: str | None = None  # unset, the model's files tell
     sdxl: None = None
     presets: dict[str, Preset] = {}  # for this model, these replace the presets of the same names
+
+    @field_validator("prediction")
+    @classmethod
+    def _check_prediction(cls, prediction: str | None) -> str | None:
+        return None if prediction is None else checked_prediction(prediction)
 
 
 Entry = TypeVar("Entry", bound=Preset)

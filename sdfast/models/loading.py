@@ -16,6 +16,7 @@ from sdfast.models.parts.assembly import Assembly, Base
 from sdfast.models.parts.embeddings import add_embeddings
 from sdfast.models.parts.extras import Extras
 from sdfast.models.parts.networks import without_progress_bars
+from sdfast.models.prediction import checked_prediction
 from sdfast.models.shared import Shared
 from sdfast.models.sources.folder import Kind, ModelFolder
 from sdfast.models.sources.locations import DownloadError, label
@@ -36,6 +37,7 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     low_memory: bool = False,
     safety_checker: bool = False,
+    prediction: str | None = None,
     beside: Model | None = None,
 ) -> Model:
     """Load a model by name, hub id, diffusers folder or .safetensors file. docs/models.md has the options.
@@ -51,6 +53,7 @@ def load_model(
     if name.lower() not in map(str.lower, catalog.models):
         name = resolve("checkpoint", name) or name
     given = {"controlnet": resolve("ControlNet", controlnet), "vae": resolve("VAE", vae)}
+    given["prediction"] = prediction and checked_prediction(prediction)
     parts = {role: source for role, source in given.items() if source}
     source = str(catalog.recipe(name, preset).base)
     device = choose_device(device)
@@ -88,6 +91,8 @@ def load_model(
         vae_name=recipe.vae and label(recipe.vae),
         own_loras=recipe.loras,
         hint=recipe.hint,
+        prediction=assembly.prediction,
+        hashes=assembly.hashes,
         folder=folder,
         extras=shared.add(recipe, pipe, Extras(recipe, standard)),
         _fetch_lora=fetch,

@@ -82,7 +82,8 @@ class Generation:
         task.report("Generating")
         prepared = self._prepared or engine.prepare(self.request)
         (result,) = engine.run([prepared], self.kernels, partial(task.report, "Generating"))
-        return Pictures(result, engine.model.labels, engine.backend.name if self.kernels else None)
+        labels = engine.model.labels_for(result.request)
+        return Pictures(result, labels, engine.backend.name if self.kernels else None)
 
 
 def use_loras(engine: Engine, loras: tuple[str, ...], task: Task) -> None:

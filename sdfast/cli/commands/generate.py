@@ -104,7 +104,8 @@ def generate(
     for notice in result.notices:
         _note(notice)
     for index, (image, path) in enumerate(zip(result.images, paths, strict=True)):
-        texts = picture_texts(result.request, result.control, engine.model.labels, index) if metadata else {}
+        labels = engine.model.labels_for(result.request, index)
+        texts = picture_texts(result.request, result.control, labels, index) if metadata else {}
         for notice in save_picture(image, path, texts):
             _note(notice)
         name, alone = printable(typer.format_filename(path)), request.alone(index)
@@ -168,6 +169,7 @@ def _recall_model(flags: ModelFlags, recalled: Recalled) -> ModelFlags:
     if not (recorded := recalled.labels):
         return flags
     from sdfast.models.catalog import read_catalog
+    from sdfast.models.sources.locations import label
 
     catalog = read_catalog(flags.config)
     model, preset = flags.model or recorded.get("Model"), recorded.get("Preset")
@@ -177,11 +179,19 @@ def _recall_model(flags: ModelFlags, recalled: Recalled) -> ModelFlags:
         raise SdfastError(f"the earlier picture was made with {model!r}: give that or another with --model")
     presets = catalog.presets | catalog.recipe(model or "sd15").presets
     known = preset in {name.lower() for name in presets}
-    return dataclasses.replace(flags, model=model, preset=flags.preset or (preset if known else None))
+    is_same = not recalled.foreign and label(model or "").lower() == recorded.get("Model", "").lower()
+    return dataclasses.replace(
+        flags,
+        model=model,
+        preset=flags.preset or (preset if known else None),
+        prediction=flags.prediction or (recorded.get("Prediction") if is_same else None),
+    )
 
 
 def _compare_models(recalled: Recalled, labels: Mapping[str, str]) -> None:
-    for part in recalled.labels if recalled.foreign else ("Model", "ControlNet", "VAE", "LoRAs"):
+    hashes = [key for key in ("Model hash", "VAE hash") if key in recalled.labels and key in labels]
+    names = ("Model", "Prediction", "ControlNet", "VAE", "LoRAs", *hashes)
+    for part in recalled.labels if recalled.foreign else names:
         then, now = recalled.labels.get(part, "none"), labels.get(part, "none")
         if then != now and (part, then) != ("ControlNet", "none"):  # a model has one even when none runs
             _note(f"The earlier picture had {part} {then!r}; this one has {now!r}.")

@@ -103,7 +103,9 @@ def model_cache_for(flags: ModelFlags, precision: Precision | None = None) -> "M
         if model == name:
             return dataclasses.replace(flags, preset=preset)
         source = str(menu.checkpoints.get(model, model))
-        return dataclasses.replace(flags, model=source, preset=preset, controlnet=None, vae=None, lora=None)
+        return dataclasses.replace(
+            flags, model=source, preset=preset, controlnet=None, vae=None, lora=None, prediction=None
+        )
 
     def load(choice: ModelChoice) -> "Engine":
         engine = flags_for(*choice).load(model_cache.lender(choice), precision)
@@ -120,7 +122,7 @@ def model_cache_for(flags: ModelFlags, precision: Precision | None = None) -> "M
 
     presets = {known.lower(): preset.family for known, preset in catalog.presets.items()}
     menu = Menu(list(dict.fromkeys([name, *catalog.models])), presets, folder, own_loras)
-    as_shipped = not (flags.model or flags.controlnet or flags.vae or flags.lora)
+    as_shipped = not (flags.model or flags.controlnet or flags.vae or flags.lora or flags.prediction)
     model_cache = ModelCache(
         load,
         menu,

@@ -15,10 +15,11 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from sdfast.models.lora.files import read_updates
+from sdfast.models.lora.files import read_changes
 from sdfast.models.lora.forms import Update
 from sdfast.models.lora.layers import Builder, activate, without_adapters
 from sdfast.models.lora.names import NETWORKS, LayerNames, Place
+from sdfast.models.lora.shifts import Shifts, shift
 from sdfast.models.sources.locations import reading
 
 
@@ -35,6 +36,8 @@ class Adapters:
         self.applied: tuple[Lora, ...] = ()
         self.changes = Counter[str]()  # how often each network's LoRAs have changed, by its name
         self._sizes: dict[str, int] = {}  # how many layers each adapter was put into
+        self._shifts: dict[str, dict[Place, Shifts]] = {}  # by adapter
+        self._shifted: dict[Place, dict[str, float]] = {}  # the strengths of the adapters in each layer
 
     def identify(self, loras: Sequence[tuple[Path, float]]) -> tuple[Lora, ...]:
         """As their files are now. One that is applied stays so, even if its file has gone."""
@@ -58,10 +61,12 @@ class Adapters:
         added = {}
         if len(kept) < len(wanted):
             names = LayerNames(layers, pipe.unet)
-            weights = {place: layer.weight for place, layer in layers.items()}
-            added = {
-                name: read_updates(wanted[name].file, names, weights) for name in wanted if name not in kept
+            bases = {place: getattr(layer, "base_layer", layer) for place, layer in layers.items()}
+            read = {
+                name: read_changes(wanted[name].file, names, bases) for name in wanted if name not in kept
             }
+            added = {name: changes.updates for name, changes in read.items()}
+            self._shifts |= {name: changes.shifts for name, changes in read.items()}
 
         configs = {
             part: {
@@ -72,7 +77,7 @@ class Adapters:
         }
         builders = {name: Builder(name) for name in added}
         strengths = {name: each.strength for name, each in wanted.items()}
-        changed = set()
+        changed = self._shift(layers, strengths)
         for (part, path), old in layers.items():
             before = _scales(old)
             spent = isinstance(old, BaseTunerLayer) and not _working_adapters(old)
@@ -97,6 +102,20 @@ class Adapters:
         self.applied = loras
         self.changes.update(changed)
 
+    def _shift(self, layers: Mapping[Place, Any], strengths: Mapping[str, float]) -> set[str]:
+        """Updates norms and biases. Returns the names of the networks that have changed."""
+        self._shifts = {name: self._shifts[name] for name in strengths}
+        wanted: dict[Place, dict[str, float]] = {}
+        for name, shifts in self._shifts.items():
+            for place in shifts:
+                wanted.setdefault(place, {})[name] = strengths[name]
+        stale = [place for place in wanted | self._shifted if wanted.get(place) != self._shifted.get(place)]
+        for place in stale:
+            terms = [(self._shifts[name][place], each) for name, each in wanted.get(place, {}).items()]
+            shift(getattr(layers[place], "base_layer", layers[place]), terms)
+        self._shifted = wanted
+        return {network for network, _ in stale}
+
 
 def _version(file: Path) -> tuple[int, ...]:
     with reading(file):
@@ -120,7 +139,7 @@ def _scales(layer: Any) -> dict[str, float]:
 def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every layer that a LoRA could change, by its path."""
     for name, child in module.named_children():
-        if isinstance(child, nn.Linear | nn.Conv2d | BaseTunerLayer):
+        if isinstance(child, nn.Linear | nn.Conv2d | nn.GroupNorm | nn.LayerNorm | BaseTunerLayer):
             yield prefix + name, child
         else:
             yield from _layers(child, f"{prefix}{name}.")

@@ -6,7 +6,7 @@ A convolution's weight counts as a matrix with one row for each output channel.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ ROLES = {
     **dict.fromkeys(("lora_down", "lora_A", "lora.down", "lora_linear_layer.down"), "down"),
     **dict.fromkeys(("lora_up", "lora_B", "lora.up", "lora_linear_layer.up"), "up"),
     "lora_mid": "mid",
+    **dict.fromkeys(("diff", "w_norm"), "diff"),  # a whole update to the weight
+    **dict.fromkeys(("diff_b", "b_norm"), "diff_b"),  # and to the bias
+    **dict.fromkeys(("lora_up.bias", "lora_B.bias", "lora_B.default.bias"), "up_bias"),
     **{name: name for name in ("alpha", "dora_scale", "lora_magnitude_vector")},
     **{f"hada_{name}": f"hada_{name}" for name in ("w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")},
     **{f"lokr_{name}": f"lokr_{name}" for name in ("w1", "w1_a", "w1_b", "w2", "w2_a", "w2_b", "t2")},
@@ -57,21 +60,41 @@ class Scaling:
     """How a layer's update is scaled. LyCORIS and kohya store only alpha; PEFT's settings give the rank."""
 
     alpha: float | None = None
-    rank: int | None = None
+    rank: float | None = None
     stabilized: bool = False  # rsLoRA
 
-    def alpha_for(self, rank: int) -> float:
+    def alpha_for(self, rank: float) -> float:
         return rank if self.alpha is None else self.alpha * (math.sqrt(rank) if self.stabilized else 1)
 
-    def factor(self, rank: int | None) -> float:
+    def factor(self, rank: float | None) -> float:
         """LyCORIS does not scale a LoKr that has no low-rank half."""
         rank = rank or self.rank
         return self.alpha_for(rank) / rank if rank else 1
 
 
+def split_layer(
+    tensors: Mapping[str, Tensor], scaling: Scaling, layer: Any
+) -> tuple[Update | None, dict[str, Tensor]]:
+    """The update to a layer's matrix, if it has one, and what is added to its vectors, by their names."""
+    tensors, weight = dict(tensors), layer.weight.detach()
+    vectors = {"bias": "diff_b"} | ({"weight": "diff"} if weight.ndim == 1 else {})
+    shifts = {name: tensors.pop(role).float() for name, role in vectors.items() if role in tensors}
+    if tensors and weight.ndim == 1:
+        raise Misfit
+    bias = tensors.pop("up_bias", None)
+    update = factorize(tensors, scaling, weight) if tensors or bias is not None or not shifts else None
+    if update and bias is not None:
+        shifts["bias"] = bias.float() * update.alpha / update.rank
+    if any(getattr(getattr(layer, role), "shape", None) != shift.shape for role, shift in shifts.items()):
+        raise Misfit
+    return update and Update(update.up.to(weight.dtype), update.down.to(weight.dtype), update.alpha), shifts
+
+
 def factorize(tensors: Mapping[str, Tensor], scaling: Scaling, weight: Tensor) -> Update:
     """The update that one layer's tensors stand for. Raises KeyError if one of them is missing."""
-    if any(role.startswith("hada") for role in tensors):
+    if "diff" in tensors and tensors["diff"].ndim > 1:
+        update = Update.whole(tensors["diff"].flatten(1).float())
+    elif any(role.startswith("hada") for role in tensors):
         update = _loha(tensors, scaling)
     elif any(role.startswith("lokr") for role in tensors):
         update = _lokr(tensors, scaling)

@@ -20,14 +20,16 @@ _PREFIXES = {  # the first that matches decides
         f"(?:lora_te2|text_encoder_2|text_encoders_clip_g_transformer)_{_PEFT}(?:text_model_)?"
     ),
     "text_encoder": re.compile(
-        f"(?:(?:lora_te1?|text_encoder|text_encoders_clip_l_transformer)_)?{_PEFT}(?:text_model_)?(?=encoder_)"
+        f"(?:(?:lora_te1?|text_encoder|text_encoders_clip_l_transformer)_)?{_PEFT}(?:text_model_)?(?=encoder_|final_)"
     ),
     "unet": re.compile(f"(?:(?:lora_unet|lycoris|unet|(?:model_)?diffusion_model)_)?{_PEFT}"),
 }
 _ORIGINAL_BLOCK = re.compile(r"(?:(?:in|out)put_blocks_\d+|middle_block|time_embed|label_emb_0|out)_\d+")
 _ENDINGS = {
     # The original layout's
+    "in_layers_0": "norm1",
     "in_layers_2": "conv1",
+    "out_layers_0": "norm2",
     "out_layers_3": "conv2",
     "emb_layers_1": "time_emb_proj",
     "skip_connection": "conv_shortcut",
@@ -78,7 +80,7 @@ def _original_blocks(unet: Any) -> Iterator[tuple[str, str]]:
 
     The original numbers its blocks straight through, so the names depend on the UNet's depth at each level.
     """
-    yield from {"input_blocks_0_0": "conv_in", "out_2": "conv_out"}.items()
+    yield from {"input_blocks_0_0": "conv_in", "out_0": "conv_norm_out", "out_2": "conv_out"}.items()
     for original, name in (("time_embed", "time_embedding"), ("label_emb_0", "add_embedding")):
         yield from {f"{original}_0": f"{name}_linear_1", f"{original}_2": f"{name}_linear_2"}.items()
     for slot, name in enumerate(("resnets_0", "attentions_0", "resnets_1")):

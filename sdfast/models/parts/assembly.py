@@ -1,5 +1,6 @@
 """Puts a pipeline together from a recipe. Every part is found and checked before any weights are fetched."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,12 +10,13 @@ import torch
 from sdfast.errors import SdfastError
 from sdfast.models.catalog import Recipe
 from sdfast.models.family import Family
-from sdfast.models.parts import checks
+from sdfast.models.parts import checks, differences, latent_spaces
 from sdfast.models.parts.networks import NetworkSource, load_feature_extractor, load_scheduler, load_tokenizer
 from sdfast.models.pipeline import make_pipeline
 from sdfast.models.random.architectures import find_architecture
 from sdfast.models.random.weights import random_parts, random_taesd, random_union
-from sdfast.models.residence import home_of
+from sdfast.models.residence import HOST, home_of
+from sdfast.models.sources.hashes import file_hash
 from sdfast.models.sources.locations import Repository, locate
 
 _RANDOM = "random:"
@@ -65,13 +67,17 @@ class Assembly:
         self._ready: dict[str, Any] = {}
         self._to_load: dict[str, NetworkSource] = {}
         self._loaded = loaded
+        self.prediction: str | None = None  # if it is another than the model's own files mark
 
         if isinstance(base.place, str):
             self._ready |= random_parts(base.place, device, dtype, home, without=loaded)
             self._unet_config = self._ready["unet"].config
+            if recipe.prediction:
+                raise SdfastError("random weights take no prediction: leave it out")
         else:
             self._located[recipe.base] = base.place
-            self._add_base(base.place)
+            self._add_base(base.place, recipe.prediction)
+        self._own_vae = self._to_load.get("vae")
 
         has_own = "controlnet" in self._ready | self._to_load
         self.controlnet = recipe.controlnet or (None if has_own else standard.controlnet)  # None: the base's
@@ -103,9 +109,43 @@ class Assembly:
     def load(self) -> Any:
         lacking = {role: network for role, network in self._to_load.items() if role not in self._loaded}
         new = {role: network.load(self._device, self._dtype) for role, network in lacking.items()}
-        return make_pipeline(self._ready | new | self._loaded)
+        pipe = make_pipeline(self._ready | new | self._loaded)
+        if "controlnet" in new:
+            differences.complete(new["controlnet"], pipe.unet)
+        if "vae" in new:
+            self._check_latents(lacking["vae"], new["vae"])
+        return pipe
 
-    def _add_base(self, base: Path | Repository) -> None:
+    @property
+    def hashes(self) -> dict[str, str]:
+        """Of the single files, under the keys and in the form that AUTOMATIC1111 writes."""
+        unet, vae = self._to_load.get("unet"), self._to_load.get("vae")
+        parts = {"Model hash": unet, "VAE hash": None if vae is self._own_vae else vae}
+        return {key: file_hash(part.file)[:10] for key, part in parts.items() if part and part.file}
+
+    def _check_latents(self, source: NetworkSource, vae: Any) -> None:
+        """Against the model's own VAE. What the hub says of a family is believed, to save that download."""
+        believed = (
+            source.repository.on_hub and not source.file and checks.family_of_vae(source, source.config)
+        )
+        if believed or self._own_vae in (None, source):
+            return
+        if (own := self._load_own_vae()) and latent_spaces.disagree(vae, own):
+            raise SdfastError(
+                f"{source} is another family's VAE, and would give wrong colours: its latents are not "
+                f"those of this {self._family.name} model"
+            )
+
+    def _load_own_vae(self) -> Any:
+        """Or else the standard model's, if that can be had."""
+        assert self._own_vae
+        with suppress(SdfastError):
+            return self._own_vae.load(HOST, torch.float32)
+        with suppress(SdfastError):
+            return NetworkSource("vae", self._standard_repository("vae")).load(HOST, torch.float32)
+        return None
+
+    def _add_base(self, base: Path | Repository, prediction: str | None) -> None:
         file = None
         if isinstance(base, Path):
             file, base = base, self._standard_repository("unet")
@@ -114,7 +154,7 @@ class Assembly:
         roles += ["controlnet"] * (not file and base.has("controlnet"))
         self._to_load |= {role: NetworkSource(role, base, file) for role in roles}
         self._ready |= {name: load_tokenizer(base, name) for name in self._family.tokenizers}
-        self._ready["scheduler"] = load_scheduler(base, file)
+        self._ready["scheduler"], self.prediction = load_scheduler(base, file, prediction)
         self._ready[_ZEROS] = base.config("model_index.json").get(_ZEROS, True)
         self._unet_config = self._to_load["unet"].config
 

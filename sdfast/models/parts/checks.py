@@ -1,6 +1,6 @@
 """Telling what a part is, and of which family, before any weights are read."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from sdfast.models.sources.locations import Repository, label, reading
 _CONTROLNETS = ("ControlNetModel", "ControlNetUnionModel", "ControlNetModel_Union")
 _TINY_VAES = {"taesd": SD15, "taesdxl": SDXL}  # their configs are alike
 _BY_LATENT_SCALE = {family.latent_scale: family for family in FAMILIES.values()}
+_READS_MAP = ("input_hint_block.0.weight", "cond_embedding.conv_in.weight")  # a ControlNet's first layer
 _BOTH = "the SD 1.5 or SDXL family"
 
 
@@ -59,11 +60,14 @@ def check_vae(source: object, config: Mapping[str, Any], unet: Mapping[str, Any]
         raise SdfastError(
             f"{source} is another family's VAE: it has {channels} latent channels, not {needed}"
         )
+    _check_same_family(source, "VAE", family_of_vae(source, config), family_of_unet(unet))
+
+
+def family_of_vae(source: object, config: Mapping[str, Any]) -> Family | None:
+    """As far as its config or its name tells."""
     if config["_class_name"] == "AutoencoderTiny":
-        its_family = _TINY_VAES.get(label(str(source)).lower())
-    else:
-        its_family = _BY_LATENT_SCALE.get(config.get("scaling_factor", SD15.latent_scale))
-    _check_same_family(source, "VAE", its_family, family_of_unet(unet))
+        return _TINY_VAES.get(label(str(source)).lower())
+    return _BY_LATENT_SCALE.get(config.get("scaling_factor", SD15.latent_scale))
 
 
 def check_file(file: Path, wanted: str, family: Family | None = None) -> Family | None:
@@ -72,6 +76,7 @@ def check_file(file: Path, wanted: str, family: Family | None = None) -> Family 
     Returns the file's family, which for a VAE cannot be told.
     """
     shapes = tensor_shapes(file)
+    refuse_control_lora(file, shapes)
 
     def shape(*endings: str) -> list[int]:
         return next((shape for key, shape in shapes.items() if key.endswith(endings)), [])
@@ -82,7 +87,7 @@ def check_file(file: Path, wanted: str, family: Family | None = None) -> Family 
     kinds = {
         "LoRA": any("lora" in key or "lycoris" in key for key in shapes),
         "checkpoint": text and first,
-        "ControlNet": text and shape("input_hint_block.0.weight", "cond_embedding.conv_in.weight"),
+        "ControlNet": text and shape(*_READS_MAP),
         "VAE": latents and not any("diffusion_model" in key for key in shapes),
     }
     if not kinds[wanted]:
@@ -112,6 +117,14 @@ def check_has_vae(repository: Repository, file: Path | None, family: Family) -> 
         raise SdfastError(f"the vae of {file} is missing: {advice}")
     if not repository.has("vae"):
         raise repository.lacks(f"vae/config.json: {advice}")
+
+
+def refuse_control_lora(file: Path, keys: Collection[str]) -> None:
+    """Its name and its tensors suggest both a LoRA and a ControlNet, but it loads as neither."""
+    if "lora_controlnet" in keys or (
+        any(key.endswith(_READS_MAP) for key in keys) and any("lora" in key for key in keys)
+    ):
+        raise SdfastError(f"{file} is a Control-LoRA, which sdfast cannot run: use a whole ControlNet")
 
 
 def tensor_shapes(file: Path) -> dict[str, list[int]]:

@@ -13,7 +13,7 @@ from sdfast.inputs.controls import ControlInput
 from sdfast.inputs.request import Request
 from sdfast.models.catalog import Recipe, read_catalog
 from sdfast.models.family import Family, family_by_text_width
-from sdfast.models.parts import checks
+from sdfast.models.parts import checks, differences
 from sdfast.models.parts.ip_adapter import IpAdapter, load_ip_adapter
 from sdfast.models.parts.networks import NetworkSource, without_progress_bars
 from sdfast.models.pipeline import add_controlnet, controlnets
@@ -117,4 +117,6 @@ def _load_controlnet(model: Owner, source: str, standard: Recipe) -> Any:
     else:
         network = NetworkSource("controlnet", found)
     checks.check_controlnet(network, network.config, model.pipe.unet.config)
-    return network.load(model.device, model.pipe.unet.dtype)
+    loaded = network.load(model.device, model.pipe.unet.dtype)
+    differences.complete(loaded, model.pipe.unet)
+    return loaded

@@ -33,7 +33,8 @@ from transformers.utils import logging as transformers_logging
 
 from sdfast.errors import SdfastError
 from sdfast.models.parts.checks import tensor_shapes
-from sdfast.models.parts.single_files import Weights, marked_schedule, read_weights
+from sdfast.models.parts.single_files import Weights, read_weights
+from sdfast.models.prediction import PREDICTIONS, correction, marked_schedule
 from sdfast.models.random.weights import SCHEDULE
 from sdfast.models.residence import home_of, note_files
 from sdfast.models.sources.locations import Repository, reading
@@ -66,6 +67,14 @@ class NetworkSource:
     def config(self) -> dict[str, Any]:
         return self.repository.config(f"{self._subfolder}/config.json".lstrip("/"))
 
+    @property
+    def users_files(self) -> list[Path]:
+        """Those that hold its weights in any dtype, unless it is in a repository on the hub."""
+        if self.file:
+            return [self.file]
+        folder = self.repository.configs / self._subfolder
+        return [] if self.repository.on_hub else sorted(folder.glob("*model*.safetensors"))
+
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         """For use on `device`. With a GPU, weights of this dtype stay mapped from their files."""
         with reading(f"the {self.role} of {self}"):
@@ -78,6 +87,7 @@ class NetworkSource:
             # A CPU rounds by alignment, so mapped weights and a later copy of them would give other bits.
             for weight in network.parameters():
                 weight.data = weight.data.to(device, copy=True)
+        vars(network)["_source"] = self
         return network.to(home_of(device)).eval().requires_grad_(False)
 
     @property
@@ -112,6 +122,11 @@ class NetworkSource:
         return network, [name for name, weight in network.named_parameters() if weight.is_meta]
 
 
+def source_of(network: Any) -> NetworkSource | None:
+    """None for one that was drawn at random, or loaded elsewhere."""
+    return vars(network).get("_source")
+
+
 def _union(weights: Weights, config: dict[str, Any], dtype: torch.dtype) -> ControlNetUnionModel:
     """Its tensors decide, since its config may name the plain class, or be another ControlNet's."""
     modes, width = weights[_UNION_MARK].shape
@@ -135,12 +150,20 @@ def load_tokenizer(repository: Repository, name: str) -> CLIPTokenizer:
         return CLIPTokenizer.from_pretrained(repository.configs / name, model_max_length=77)
 
 
-def load_scheduler(repository: Repository, file: Path | None) -> DDIMScheduler:
-    """DDIM on the noise schedule that the model was trained with, whichever sampler it ships with."""
+def load_scheduler(
+    repository: Repository, file: Path | None, prediction: str | None
+) -> tuple[DDIMScheduler, str | None]:
+    """DDIM on the noise schedule that the model was trained with, whichever sampler it ships with.
+
+    Also returns the prediction, if it is another than the model's own files mark.
+    """
     shipped = repository.config("scheduler/scheduler_config.json") | (marked_schedule(file) if file else {})
+    if corrected := correction(shipped, file, prediction):
+        shipped |= PREDICTIONS[corrected]
     known = shipped.keys() & inspect.signature(DDIMScheduler).parameters.keys()
     with reading(f"the scheduler of {repository}"):
-        return DDIMScheduler(**SCHEDULE | {key: shipped[key] for key in known} | {"clip_sample": False})
+        settings = SCHEDULE | {key: shipped[key] for key in known} | {"clip_sample": False}
+        return DDIMScheduler(**settings), corrected
 
 
 def load_feature_extractor(repository: Repository) -> CLIPImageProcessorPil:

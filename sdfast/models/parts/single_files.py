@@ -1,4 +1,4 @@
-"""Mends the tensors of single files where diffusers' converters would miss them, and reads their marks."""
+"""Mends the tensors of single files where diffusers' converters would miss them."""
 
 import re
 from collections.abc import Mapping
@@ -6,11 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from diffusers.loaders.single_file_utils import convert_controlnet_checkpoint
-from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
-
-from sdfast.models.sources.locations import reading
 
 Weights = dict[str, Tensor]
 
@@ -36,16 +33,6 @@ def read_weights(file: Path, role: str, config: Mapping[str, Any]) -> Weights:
         role
     )
     return mend(weights) if mend else weights
-
-
-def marked_schedule(file: Path) -> dict[str, Any]:
-    """Trainers mark a checkpoint that predicts velocity with empty tensors, or in its header."""
-    with reading(file), safe_open(file, "pt") as stored:
-        keys, header = stored.keys(), stored.metadata() or {}
-    if "v_pred" not in keys and header.get("modelspec.prediction_type") != "v":
-        return {}
-    from_pure_noise = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
-    return {"prediction_type": "v_prediction"} | (from_pure_noise if "ztsnr" in keys else {})
 
 
 def _with_one_attention_spelling(weights: Weights) -> Weights:

@@ -24,7 +24,7 @@ class Repository:
     """A folder, here or in a hub repository, from which only the files that are needed get fetched."""
 
     def __init__(self, name: str, folder: Path | None = None) -> None:
-        self.name, self._folder = name, folder
+        self.name, self._folder, self.on_hub = name, folder, folder is None
         repository, self._subfolder = _split(name) if folder is None else (name, "")
         self._remote = Remote(repository, self._subfolder)
         self._unreachable: DownloadError | None = None  # why an earlier download stands in for the hub
@@ -142,9 +142,10 @@ def locate(source: str) -> Path | Repository:
 def _hub_file(repository: str, name: str) -> Path:
     remote = Remote(repository, within=name)
     try:
-        if name not in remote.list_files():
+        if name not in (listed := remote.list_files()):
             raise SdfastError(f"{repository} has no file {name}")
-        snapshot = remote.fetch([name], label(name))
+        beside = [config] if (config := str(PurePosixPath(name).with_suffix(".yaml"))) in listed else []
+        snapshot = remote.fetch([name, *beside], label(name))
     except DownloadError:
         if not (copy := remote.earlier_copy()):
             raise
