@@ -19,7 +19,6 @@ from PIL import Image, ImageDraw
 from typer.testing import CliRunner
 
 from sdfast.batch import manifest, runner, sheet
-from sdfast.batch.fingerprint import fingerprint
 from sdfast.batch.shard import Shard
 from sdfast.cli.main import app
 from sdfast.cli.options import ModelFlags
@@ -277,19 +276,16 @@ def test_a_fast_row_has_its_own_id_and_batch_and_an_exact_one_keeps_its_id(idle)
 
 
 def test_other_weights_are_another_job_but_another_dtype_is_not(idle, make_pipe, monkeypatch):
-    pipe = make_pipe()
-    before = fingerprint(Model(pipe))
-    assert fingerprint(Model(make_pipe(dtype=torch.float16), name="renamed")) == before
-    assert fingerprint(Model(pipe, loras=("a:0.5",))) != fingerprint(Model(pipe, loras=("a:0.6",)))
-    for weight in pipe.unet.parameters():
-        weight += 1e-3 * weight.std() * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    assert fingerprint(Model(pipe)) != before
-
+    pipe, generator = make_pipe(), torch.Generator().manual_seed(1)
+    trained = make_pipe()
+    for weight in trained.unet.parameters():
+        weight += 1e-3 * weight.std() * torch.randn(weight.shape, generator=generator)
     idle.write_many(1)
-    idle.run()
-    monkeypatch.setattr(idle.engine, "model", Model(pipe, idle.engine.model.name))
-    idle.run()
-    idle.assert_complete(2, {})
+    models = Model(pipe), Model(make_pipe(dtype=torch.float16), name="renamed"), Model(trained)
+    for model, pictures in zip(models, (1, 1, 2), strict=True):
+        monkeypatch.setattr(idle.engine, "model", model)
+        idle.run()
+        idle.assert_complete(pictures, {})
 
 
 def test_users_text_stays_text(idle):

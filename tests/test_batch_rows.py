@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -249,4 +250,5 @@ def test_names_and_seeds_stay_as_earlier_releases_gave_them(read, tmp_path):
     )
     settings = {"added_prompt": "", "negative_prompt": "", "size": 64, "steps": 20, "guidance": 9}
     rows = read("scribble,prompt,seed\ndot.bmp,a café,\ndot.bmp,a café,7\n", **settings)
-    assert [file for file, _ in planned(rows)] == ["dot-313353426-c8988e164c6a.png", "dot-7-77cc797eb4f3.png"]
+    earlier = [replace(each, id=each.earlier_id).file for each in plan_pictures(rows, {}, "weights")]
+    assert earlier == ["dot-313353426-c8988e164c6a.png", "dot-7-77cc797eb4f3.png"]

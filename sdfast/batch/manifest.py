@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ _STRENGTHS = {"denoise": "image", "reference_strength": "reference"}  # each mea
 Record = dict[str, Any]
 
 
-def describe(picture: Picture, model: Mapping[str, str], **outcome: Any) -> Record:
+def describe(picture: Picture, **outcome: Any) -> Record:
     """A picture's record. The outcome is `file`, `size`, `milliseconds` and `notices`, or `error`."""
     row, request = picture.row, picture.request
     record = {"version": VERSION, "source": row.source, "line": row.line, **outcome}
@@ -29,7 +29,8 @@ def describe(picture: Picture, model: Mapping[str, str], **outcome: Any) -> Reco
     for name, seed in request.seeds(0).items():
         if seed > MAX_EXACT_INTEGER:  # JavaScript and jq would round it to another seed
             settings[name] = str(seed)
-    return record | {"id": picture.id, "seed": settings["seed"], "settings": settings, "model": dict(model)}
+    model = dict(picture.labels)
+    return record | {"id": picture.id, "seed": settings["seed"], "settings": settings, "model": model}
 
 
 def encode(record: Record) -> bytes:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -42,7 +42,7 @@ class Output:
         with self._locked():
             manifest.append(self.manifest, record)
 
-    def tidy(self, pictures: Iterable[Picture], model: Mapping[str, str]) -> None:
+    def tidy(self, pictures: Iterable[Picture]) -> None:
         """Rewrites the manifest with one record for each picture, and the contact sheet from it."""
         for draft in self._drafts:  # one that has outlasted the whole run was left by a kill
             draft.unlink(missing_ok=True)
@@ -53,7 +53,7 @@ class Output:
             for record in manifest.read(self.manifest):
                 known.add(record, record.get("id"))
             for picture in pictures:
-                if latest := self._update(picture, known.pop(picture.id), model):
+                if latest := self._update(picture, known.pop(picture.id)):
                     current.add(latest)
             for record in known:
                 if "file" in record and self.has(record["file"]):
@@ -62,20 +62,22 @@ class Output:
             page = sheet.render(current, earlier)
             write_atomically(self.sheet, (piece.encode(errors="replace") for piece in page))
 
-    def _update(self, picture: Picture, record: Record | None, model: Mapping[str, str]) -> Record | None:
+    def _update(self, picture: Picture, record: Record | None) -> Record | None:
         """A picture's record as things stand, or None while it is still to be made."""
         if picture.row.error:
-            return manifest.describe(picture, model, error=picture.row.error)
+            return manifest.describe(picture, error=picture.row.error)
         moved = {"source": picture.row.source, "line": picture.row.line}
         done = self.has(picture.file)
         if record and ("file" in record) == done:
             return record | moved
-        if not done:
-            return None
-        size = None  # the run ended between saving the picture and recording it
+        return self.describe_unrecorded(picture) if done else None
+
+    def describe_unrecorded(self, picture: Picture) -> Record:
+        """A run can end between saving a picture and recording it."""
+        size = None
         with suppress(SdfastError), open_image(self.folder / picture.file) as image:
             size = image.size
-        return manifest.describe(picture, model, file=picture.file, size=size, milliseconds=None, notices=[])
+        return manifest.describe(picture, file=picture.file, size=size, milliseconds=None, notices=[])
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

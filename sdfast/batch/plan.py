@@ -1,16 +1,18 @@
 """From rows to pictures, each named after all that decides its pixels.
 
 So a picture is done exactly when its file exists, a changed job gets a new file, and processes agree on every
-name and seed without talking to each other. Folders from earlier releases resume only while the digests here
-stay as they are.
+name and seed without talking to each other. fingerprint.py adds the model's part to each id. Folders from
+earlier releases resume only while the digests here stay as they are.
 """
 
 import hashlib
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from sdfast.batch.rows import Row
@@ -38,6 +40,9 @@ class Picture:
     group: str = ""  # pictures in different groups cannot share a batch
     format: Format = "png"
     metadata: bool = True  # whether its file holds its settings and its sketch
+    earlier_id: str = ""  # as earlier.py's releases named it
+    labels: Mapping[str, str] = field(default_factory=dict)  # of the model that makes it
+    lora_hashes: Mapping[Path, str] = field(default_factory=dict)
 
     @property
     def file(self) -> str:
@@ -49,7 +54,8 @@ class Picture:
         """Under another id, so that a file with its prompt inside is never taken for one without."""
         if not self.id or (format, metadata) == (self.format, self.metadata):
             return self
-        return replace(self, id=_digest(self.id, format, metadata)[:12], format=format, metadata=metadata)
+        id = digest(self.id, format, metadata)[:12]
+        return replace(self, id=id, earlier_id="", format=format, metadata=metadata)
 
 
 def plan_pictures(
@@ -59,7 +65,7 @@ def plan_pictures(
     format: Format = "png",
     metadata: bool = True,
 ) -> Spool[Picture]:
-    """The pictures that `rows` ask for, in their order, from a model with these defaults and fingerprint."""
+    """The pictures that `rows` ask for, in their order, given a model's defaults and earlier fingerprint."""
     pictures: Spool[Picture] = Spool()
     repeats: Spool[int] = Spool()
     for number, row in enumerate(rows):
@@ -78,7 +84,7 @@ def _expand(
         yield Picture(replace(row, error=str(error)))
         return
     group = repr((size, request.sampler, request.schedule, request.steps, request.eta, request.guidance > 1))
-    group += request.precision
+    group = f"{row.loras!r} {group} {request.precision}"
     if files := {
         name: file for name, file in row.describe_files(request, "digest").items() if name != "scribble"
     }:
@@ -86,7 +92,9 @@ def _expand(
         files["has_scribble"] = request.scribble is not None
     settings = request.model_dump(exclude={*FILE_FIELDS, "count"}, exclude_defaults=True) | files
     settings |= request.model_dump(include=_FIRST_FIELDS)
-    job = _digest(row.path.name, row.content, settings, weights)
+    if row.loras is not None:
+        settings["lora"] = list(map(os.path.basename, row.loras))
+    job, earlier_job = (digest(row.path.name, row.content, settings, each) for each in ("", weights))
     repeat = (repeats.pop(job) or 0) + 1  # equal rows are separate jobs
     repeats.add(repeat, job)
     seed = request.seed
@@ -94,13 +102,14 @@ def _expand(
         words = " ".join(request.prompt.split())  # as the tokenizer reads it
         # macOS stores an accent apart from its letter, and a job should have one seed on every machine.
         texts = (unicodedata.normalize("NFC", text) for text in (row.path.name, words))
-        seed = int(_digest(*texts, repeat), 16) % 2**31
+        seed = int(digest(*texts, repeat), 16) % 2**31
     request = request.replace(seed=seed)
     if request.variation_strength and request.variation_seed == -1:
-        request = request.replace(variation_seed=int(_digest(seed, repeat), 16) % 2**31)
+        request = request.replace(variation_seed=int(digest(seed, repeat), 16) % 2**31)
     for index in range(request.count):
-        yield Picture(row, _digest(job, repeat, index)[:12], request.alone(index), number + index, group)
+        id, earlier_id = (digest(each, repeat, index)[:12] for each in (job, earlier_job))
+        yield Picture(row, id, request.alone(index), number + index, group, earlier_id=earlier_id)
 
 
-def _digest(*parts: Any) -> str:
+def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -16,12 +16,14 @@ from sdfast.inputs.files.text import read_text
 from sdfast.inputs.parameters.origins import file_digest
 from sdfast.inputs.pictures.images import IMAGE_SUFFIXES, open_image
 from sdfast.inputs.prompts.syntax import check_prompts
+from sdfast.inputs.prompts.tags import split_tags
 from sdfast.inputs.request import PICTURES, Request, overlay
 from sdfast.inputs.sketches.scribble import output_size
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _OTHER_IMAGES = (".svg",)  # reported as bad rows rather than passed over in silence
+_BETWEEN_LORAS = re.compile(r"[;|\n]|,(?!(?<=\d,)\d+\s*(?:[,;|\n]|$))")  # but not the comma in ink:0,7
 
 
 class File(NamedTuple):
@@ -39,6 +41,7 @@ class Row:
     skipped: tuple[str, ...] = ()  # columns that are no field of `Request`
     files: dict[str, File] = field(default_factory=dict)  # by the names of `Request.pictures`
     pixels: tuple[int, int] = (0, 0)  # of the file that decides the picture's shape
+    loras: tuple[str, ...] | None = None  # in place of those of --lora
 
     @property
     def place(self) -> str:
@@ -109,6 +112,7 @@ def read_rows(jobs: Path, flags: Mapping[str, Any]) -> Spool[Row]:
 def _check(row: Row, flags: Mapping[str, Any], home: Path) -> Row:
     """A row's paths start from the jobs' folder, and a flag's from the current one."""
     fields = {**flags, **row.fields}
+    loras = _read_loras(fields.pop("lora"), home) if "lora" in fields else None
     request = Request(**fields)
     check_prompts(request)
     files, sizes = {}, {}
@@ -117,10 +121,25 @@ def _check(row: Row, flags: Mapping[str, Any], home: Path) -> Row:
         path = _find(str(typed), home if own else Path())
         with open_image(path) as image:
             sizes[name], files[name] = image.size, File(path, file_digest(path), Path(str(typed)).as_posix())
-    name = next(name for name in ("image", "scribble", "map 1") if name in sizes)
+    if not (name := next((name for name in ("image", "scribble", "map 1") if name in sizes), "")):
+        raise SdfastError("scribble is missing: give one, or an image to start from")
     if "size" in fields and not request.edits_a_part:
         output_size(request.size, *sizes[name], name)
-    return replace(row, fields=fields, files=files, pixels=sizes[name])
+    return replace(row, fields=fields, files=files, pixels=sizes[name], loras=loras)
+
+
+def _read_loras(cell: Any, home: Path) -> tuple[str, ...]:
+    """Each as --lora takes it. What is no file or folder here may be in the model folder or on the hub."""
+    if isinstance(cell, str):
+        rest, tags = split_tags(cell)
+        cell = _BETWEEN_LORAS.split(rest) + [":".join([tag.name, *tag.arguments]) for tag in tags]
+    if not isinstance(cell, list) or not all(isinstance(each, str) for each in cell):
+        raise SdfastError('lora should be text such as "ink:0.7, paper", or a list of such names')
+    typed = [each.strip().replace("\\", "/") for each in cell if each.strip().lower() not in ("", "none")]
+    return tuple(
+        str(home / each) if any(map(os.path.exists, (home / each, home / each.rsplit(":", 1)[0]))) else each
+        for each in typed
+    )
 
 
 def _find(typed: str, home: Path) -> Path:
@@ -145,7 +164,7 @@ def _read_table(jobs: Path) -> Iterator[Row]:
             if isinstance(found, SdfastError):
                 yield Row(jobs.name, line, error=str(found))
             else:
-                fields = {name: found[name] for name in found if name in Request.model_fields}
+                fields = {name: found[name] for name in found if name in (*Request.model_fields, "lora")}
                 yield Row(jobs.name, line, fields, skipped=tuple(sorted(found.keys() - fields)))
     except (OSError, SdfastError) as error:
         raise SdfastError(f"cannot read {jobs}: {getattr(error, 'strerror', error)}") from None

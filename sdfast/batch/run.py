@@ -1,5 +1,6 @@
 """A whole batch, from the jobs on disk to the pictures on disk."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,11 @@ from sdfast.inputs.parameters.saving import Format
 if TYPE_CHECKING:
     from sdfast.engine import Engine
 
+_ADOPTED = (
+    "an earlier release's pictures are kept. It recorded little of LoRAs, embeddings, further ControlNets "
+    "and IP-Adapters: if you have changed one since, delete its pictures to have them made anew."
+)
+
 
 def run_batch(
     jobs: Path,
@@ -30,21 +36,26 @@ def run_batch(
     metadata: bool = True,
 ) -> Tally:
     """Makes the shard's missing pictures. `load` is slow, so it waits until every row has been checked."""
-    if jobs.resolve() == folder.resolve():
+    if os.path.realpath(jobs) == os.path.realpath(folder):
         raise SdfastError("the next run would take the pictures for sketches: write them to another folder")
     output, rows, tally = Output(folder), read_rows(jobs, flags), Tally(shard)
     tally.review(rows)
     if tally.failed == len(rows):
-        output.tidy(map(Picture, rows), {})
+        output.tidy(map(Picture, rows))
         return tally
 
-    from sdfast.batch.fingerprint import fingerprint  # these bring torch, which bad input need not wait for
+    # These bring torch, which bad input need not wait for.
+    from sdfast.batch.earlier import adopt, earlier_fingerprint
+    from sdfast.batch.fingerprint import Fingerprints
     from sdfast.batch.runner import Runner
 
     engine = load()
-    pictures = plan_pictures(rows, engine.model.defaults, fingerprint(engine.model), format, metadata)
+    planned = plan_pictures(rows, engine.model.defaults, earlier_fingerprint(engine.model), format, metadata)
+    pictures, adopted = adopt(map(Fingerprints(engine.model).stamp, planned), output, engine.model)
+    if adopted:
+        tally.say(f"note: {_ADOPTED}")
     for picture in pictures:
-        if picture.row.error and picture.row.content:  # sound by itself, but not with the model's defaults
+        if picture.row.error and picture.row.content:  # sound by itself, but not with this model
             tally.reject(picture.row)
     missing, present = _missing(pictures, output, shard)
     try:
@@ -52,9 +63,9 @@ def run_batch(
             Runner(engine, output, tally.count, kernels, batch_size).run(missing)
     except BaseException:
         with suppress(SdfastError):  # on a full disk this fails too, and the first error says more
-            output.tidy(pictures, engine.model.labels)
+            output.tidy(pictures)
         raise
-    output.tidy(pictures, engine.model.labels)
+    output.tidy(pictures)
     return tally
 
 

@@ -7,8 +7,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from sdfast.batch.manifest import Record, describe
@@ -18,6 +19,7 @@ from sdfast.engine import Engine, PreparedRequest, Result
 from sdfast.errors import SdfastError
 from sdfast.inputs.parameters.png import picture_texts
 from sdfast.inputs.parameters.saving import save_picture
+from sdfast.models.sources.hashes import file_hash
 
 _THREADS = min(4, os.cpu_count() or 1)  # for reading, and as many for writing
 _USUAL_BATCH = 8
@@ -39,7 +41,7 @@ class Runner:
     ) -> None:
         self._engine, self._output, self._report = engine, output, report
         self._kernels, self._batch_size = kernels, batch_size
-        self._labels, self._reporting = engine.model.labels, threading.Lock()
+        self._reporting = threading.Lock()
         self._on_gpu = engine.model.device.type == "cuda"
         self._pads = self._on_gpu and kernels and not engine.model.low_memory
         self._full_shape: Hashable = None
@@ -56,6 +58,18 @@ class Runner:
 
     def run(self, pictures: Iterable[Picture]) -> None:
         """A job's own fault fails that job. Any other ends the run, once finished pictures are saved."""
+        of_flags = self._engine.model.loras
+        for of_row, group in groupby(pictures, key=lambda picture: picture.row.loras):
+            self._run_with(of_flags if of_row is None else of_row, group)
+
+    def _run_with(self, loras: tuple[str, ...], pictures: Iterable[Picture]) -> None:
+        try:
+            if loras != self._engine.model.loras:
+                self._engine.set_loras(loras)
+        except SdfastError as error:
+            for picture in pictures:
+                self._finish(picture, error=str(error))
+            return
         saving: deque[Future[None]] = deque()
         with ThreadPoolExecutor(_THREADS) as readers, ThreadPoolExecutor(_THREADS) as writers:
             for batch in self._batches(self._prepared(pictures, readers)):
@@ -121,18 +135,29 @@ class Runner:
                 yield from self._generate([item], pad=False)
 
     def _save(self, picture: Picture, result: Result, milliseconds: float) -> None:
+        if changed := _changed_lora(picture):  # the engine reads such a file again
+            self._finish(picture, error=f"{changed} changed during the run: run again to use the new file")
+            return
         image, file = result.images[0], picture.file
-        texts = picture_texts(result.request, result.control, self._labels) if picture.metadata else {}
+        texts = picture_texts(result.request, result.control, picture.labels) if picture.metadata else {}
         notices = result.notices + save_picture(image, self._output.folder / file, texts)
         self._finish(
             picture, file=file, size=image.size, milliseconds=round(milliseconds, 1), notices=notices
         )
 
     def _finish(self, picture: Picture, **outcome: Any) -> None:
-        record = describe(picture, self._labels, **outcome)
+        record = describe(picture, **outcome)
         self._output.record(record)
         with self._reporting:
             self._report(picture, record)
+
+
+def _changed_lora(picture: Picture) -> Path | None:
+    for file, then in picture.lora_hashes.items():
+        with suppress(SdfastError):  # one that was deleted stays applied
+            if file_hash(file) != then:
+                return file
+    return None
 
 
 @contextmanager

@@ -22,6 +22,7 @@ _CLOSE_MISSPELLING = 0.85
 _PAINTING = ("image", "mask", "reference", "controls")
 _NEXT_VALUE = re.compile(r"[^\s,\[\]]")
 _FIELDS = Request.model_fields
+_COLUMNS = {*_FIELDS, "lora"}
 _TEXTS = {name for name, field in _FIELDS.items() if field.annotation is str}
 _FRACTIONS = {name for name, field in _FIELDS.items() if field.annotation is float}
 _WHOLE_NUMBERS = {name for name, field in _FIELDS.items() if field.annotation in (int, int | None)} | {"size"}
@@ -89,7 +90,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines, 1):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
-            known = _FIELDS.keys() & map(_field_name, cells)
+            known = _COLUMNS.intersection(map(_field_name, cells))
             if known & {"scribble", "image", "controls"} and len(known) > most:
                 best, most = (number, separator, cells), len(known)
     if best is None:
@@ -123,14 +124,15 @@ def _split_rows(
 
 
 def _field_name(heading: str) -> str:
-    return re.sub(r"[\s_-]+", "_", heading.strip().lower())
+    name = re.sub(r"[\s_-]+", "_", heading.strip().lower())
+    return "lora" if name == "loras" else name
 
 
 def _columns(headings: list[str]) -> list[str]:
     """Field names. A misspelt one is refused, since skipping it would give wrong pictures."""
     names = list(map(_field_name, headings))
     for heading, name in zip(headings, names, strict=True):
-        if name in _FIELDS:
+        if name in _COLUMNS:
             if names.count(name) > 1:
                 raise SdfastError(f"{name} is given twice")
         elif not name.startswith("#") and (close := _close_fields(name)):

@@ -52,6 +52,10 @@ def records(folder):
     }
 
 
+def job_of(record):
+    return record["source"], record["line"] or 0, record["seed"]
+
+
 def pngs(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*.png")}
 
@@ -81,9 +85,10 @@ def test_a_batch_resumes_with_nothing_to_make(stored, folder, lines, device):
 
 
 @pytest.mark.parametrize(("stored", "folder", "lines"), BATCHES)
-def test_the_same_jobs_give_the_same_names_and_pictures(stored, folder, lines):
+def test_the_same_jobs_give_the_same_seeds_and_pictures(stored, folder, lines):
     for line in lines:
         run(f"batch {line} -o anew --device cpu")
-    assert pngs(Path("anew")).keys() == pngs(stored / folder).keys()
-    for path in Path("anew").glob("*.png"):
-        assert_same_picture(path, stored / folder / path.name)
+    new, old = (sorted(records(each).values(), key=job_of) for each in (Path("anew"), stored / folder))
+    for ours, theirs in zip(new, old, strict=True):
+        assert job_of(ours) == job_of(theirs)
+        assert_same_picture(Path("anew", ours["file"]), stored / folder / theirs["file"])

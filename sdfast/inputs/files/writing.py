@@ -16,7 +16,7 @@ def check_writable(path: Path) -> None:
     with writing(path):
         if path.exists() and not path.is_file():
             raise SdfastError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a file'}")
-        nearest = next(folder for folder in path.resolve().parents if folder.exists())
+        nearest = next(folder for folder in _target(path).parents if folder.exists())
         with _draft_in(nearest) as draft:
             draft.touch(exist_ok=False)
 
@@ -24,7 +24,7 @@ def check_writable(path: Path) -> None:
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Replace or create `path`, and any folders above it."""
     with writing(path):
-        target = path.resolve()  # through a link, not over it
+        target = _target(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         with _draft_in(target.parent) as draft:
             with draft.open("xb") as file:
@@ -32,6 +32,13 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
+
+
+def _target(path: Path) -> Path:
+    """A link is written through, not over. Links that lead in a circle raise OSError."""
+    with suppress(FileNotFoundError):
+        path.stat()
+    return path.resolve()
 
 
 @contextmanager

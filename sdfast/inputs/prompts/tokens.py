@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class Embeddings:
 
     ids: Mapping[str, Sequence[int]] = field(default_factory=dict)  # a token for each vector
     faults: Mapping[str, str] = field(default_factory=dict)  # why each of the others cannot be used
+    files: Mapping[str, Path] = field(default_factory=dict)  # where each is from, which may be a LoRA
 
     def split(self, text: str) -> list[str]:
         """Plain text and the names of embeddings, in turn."""

@@ -36,8 +36,10 @@ def add_embeddings(pipe: Any, files: Mapping[str, Path], loras: Iterable[Path]) 
     for name, file in sorted(files.items(), key=lambda item: item[0].count("/")):
         sources.setdefault(file.stem.lower(), file)
         sources[name.lower()] = file
+    origins = {name: source for name, source in sources.items() if isinstance(source, Path)}
     for lora in loras:
-        sources = _bundled(lora) | sources
+        bundled = _bundled(lora)
+        sources, origins = bundled | sources, dict.fromkeys(bundled, lora) | origins
 
     ids, faults, by_token, rows = {}, {}, dict[str, str](), [[table.weight.detach() for table in tables]]
     end = len(tables[0].weight)
@@ -57,7 +59,7 @@ def add_embeddings(pipe: Any, files: Mapping[str, Path], loras: Iterable[Path]) 
     if ids:
         for encoder, parts in zip(encoders, zip(*rows, strict=True), strict=True):
             _replace_table(encoder, torch.cat(parts), pipe.tokenizer.eos_token_id)
-    return Embeddings(ids, faults)
+    return Embeddings(ids, faults, origins | {token: origins[name] for token, name in by_token.items()})
 
 
 def left_in_loras(loras: Iterable[Path], loaded: Embeddings) -> Embeddings:

@@ -32,8 +32,9 @@ _RANDOM_ENCODERS = {  # width, layers, heads, and the width of the embedding
 
 
 class IpAdapter(nn.Module):
-    def __init__(self, unet: Any, encoder: Any) -> None:
-        """With no values in its own weights yet."""
+    def __init__(self, unet: Any, encoder: Any, file: Path | None = None) -> None:
+        """With no values in its own weights yet. They are to come from `file`, or to be random."""
+        self.file = file
         super().__init__()
         self.encoder, width = encoder, unet.config.cross_attention_dim
         self._layers = {
@@ -112,7 +113,7 @@ def load_ip_adapter(unet: Any, source: str, encoder_source: str, device: torch.d
         raise SdfastError(
             f"{file.name} is not a plain IP-Adapter: the Plus and FaceID kinds are not supported"
         )
-    adapter = IpAdapter(unet, NetworkSource("image_encoder", repository).load(device, unet.dtype))
+    adapter = IpAdapter(unet, NetworkSource("image_encoder", repository).load(device, unet.dtype), file)
     # The file counts all attention layers, in the UNet's own order, and every other one is a cross-attention.
     names = {
         f"image_proj.{old}.{role}": f"0.{new}.{role}"
