@@ -15,7 +15,7 @@ _ALIKE = 0.6  # a correlation
 def disagree(vae: Any, own: Any) -> bool:
     """Whether some channel of their latents differs. A model's `own` VAE that is broken proves nothing."""
     picture = _colour_patches()
-    vae, own = (copy.deepcopy(each).to("cpu", torch.float32) for each in (vae, own))  # SDXL's overflows fp16
+    vae, own = (copy.deepcopy(each).cpu().float() for each in (vae, own))  # SDXL's overflows fp16
     latents, expected = _encode(vae, picture), _encode(own, picture)
     if latents.shape == expected.shape and _alike(latents, expected):
         return False
