@@ -14,7 +14,7 @@ from sdfast.server import log
 from sdfast.server.menu import Menu
 from sdfast.server.model_cache import ModelCache, ModelChoice
 
-_OWN_PARTS = ("controlnet", "vae", "loras")  # the options that only the first model gets
+_OWN_PARTS = ("controlnet", "vae", "loras", "prediction")  # the options that only the first model gets
 
 
 def offer_models(name: str | None = None, *, fall_back: bool = False, **options: Any) -> ModelCache:
