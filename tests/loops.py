@@ -8,7 +8,7 @@ import diffusers
 
 from sdfast.adapter.call import OrdinaryCall
 from sdfast.adapter.forwards import FusedForward
-from sdfast.readers.modules import Unsupported
+from sdfast.readers.support import Unsupported
 
 
 def on_diffusers_loop(pipe):

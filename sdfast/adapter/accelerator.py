@@ -13,7 +13,7 @@ from sdfast.backends import BackendChoice
 from sdfast.backends.graphs import GraphCache
 from sdfast.errors import KernelError
 from sdfast.precision import Precision
-from sdfast.readers.modules import Unsupported
+from sdfast.readers.support import Unsupported
 from sdfast.sampling.loop import Denoisers
 
 logger = logging.getLogger("sdfast")

@@ -21,7 +21,8 @@ from sdfast.inputs.prompts.tokens import Prompts, Tokens
 from sdfast.models.family import FAMILIES, Text, family_of
 from sdfast.models.pipeline import own_controlnets
 from sdfast.models.upcast import needs_upcast
-from sdfast.readers.modules import has_hooks, is_hooked, require
+from sdfast.readers.modules import has_hooks, is_hooked
+from sdfast.readers.support import require
 from sdfast.sampling.decode import to_images, unscale_latents
 from sdfast.sampling.loop import Denoiser
 from sdfast.sampling.packed import PackedStages

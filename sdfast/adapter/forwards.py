@@ -15,7 +15,7 @@ from sdfast.adapter.tracker import Tracker
 from sdfast.backends.layout import channels_first, channels_last
 from sdfast.models.upcast import in_float32
 from sdfast.networks.coding import IN_STRIPS, code_images
-from sdfast.readers.modules import Unsupported, require
+from sdfast.readers.support import Unsupported, require
 
 _signature = cache(inspect.signature)
 

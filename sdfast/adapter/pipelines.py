@@ -14,7 +14,8 @@ from sdfast.adapter.accelerator import logger
 from sdfast.adapter.call import OrdinaryCall
 from sdfast.adapter.tracker import tracker_of
 from sdfast.models.pipeline import networks
-from sdfast.readers.modules import Unsupported, has_hooks
+from sdfast.readers.modules import has_hooks
+from sdfast.readers.support import Unsupported
 
 
 @cache

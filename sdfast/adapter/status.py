@@ -7,7 +7,7 @@ from typing import Any
 from sdfast.adapter.swap import parts_of
 from sdfast.adapter.tracker import tracker_of
 from sdfast.backends.precision import granted
-from sdfast.readers.modules import Unsupported
+from sdfast.readers.support import Unsupported
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from sdfast.adapter.accelerator import Accelerator, logger
 from sdfast.adapter.tracker import Tracker, look_for_edits
 from sdfast.backends.layout import channels_first, channels_last
 from sdfast.models.pipeline import own_controlnets
-from sdfast.readers.modules import Unsupported, has_hooks, require
+from sdfast.readers.modules import has_hooks
+from sdfast.readers.support import Unsupported, require
 from sdfast.sampling.loop import Denoiser, Predict
 from sdfast.sampling.spec import Batch
 

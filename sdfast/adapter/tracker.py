@@ -12,8 +12,8 @@ from sdfast.adapter.accelerator import Accelerator
 from sdfast.adapter.watch import Watch
 from sdfast.backends.protocol import Backend
 from sdfast.networks.image_prompt import ImagePromptProjection
-from sdfast.readers.modules import Unsupported, require
 from sdfast.readers.pipeline import KINDS, Reading, read
+from sdfast.readers.support import Unsupported, require
 from sdfast.sampling.encoders import TextEncoder
 
 

@@ -14,8 +14,9 @@ from sdfast.backends.protocol import Backend
 from sdfast.models.residence import check_files, home_of
 from sdfast.models.upcast import overflows_in_half
 from sdfast.precision import Precision
-from sdfast.readers.modules import Unsupported, is_hooked, require
+from sdfast.readers.modules import is_hooked
 from sdfast.readers.pipeline import Reading, read
+from sdfast.readers.support import Unsupported, require
 from sdfast.sampling.encoders import Encoder
 from sdfast.sampling.loop import Denoisers
 

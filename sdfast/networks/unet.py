@@ -42,12 +42,14 @@ class UNetEncoder(Network):
     ) -> Tensor:
         """[..., texts or 1, width] from timesteps [..., texts or 1].
 
-        `added` has SDXL's pooled text and its sizes, as `text_embeds` and `time_ids`.
+        `added` has SDXL's pooled text and its sizes, as `text_embeds` and `time_ids`, or joined as `y`.
         """
         time = self._time_embedding(waves(timesteps, len(self.conv_in.weight)).to(self.dtype), condition)
         if self.add_embedding is None:
             return time
         assert added is not None
+        if "y" in added:
+            return time + self.add_embedding(added["y"])
         pooled = added["text_embeds"]
         sizes = waves(added["time_ids"], self.config.size_width).view(len(pooled), -1)
         return time + self.add_embedding(torch.cat([pooled, sizes], dim=-1).to(self.dtype))

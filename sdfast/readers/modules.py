@@ -10,15 +10,6 @@ from torch import Tensor, nn
 from sdfast.backends.transfers import upload
 
 
-class Unsupported(Exception):
-    """Something that no network of ours reproduces. It runs on stock code instead."""
-
-
-def require(condition: Any, otherwise: str) -> None:
-    if not condition:
-        raise Unsupported(otherwise)
-
-
 def has_hooks(module: nn.Module) -> bool:
     """But for the idle ones that transformers leaves behind once it has returned hidden states."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())

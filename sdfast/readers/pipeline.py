@@ -24,7 +24,8 @@ from sdfast.networks.unet import UNet
 from sdfast.networks.vit import VisionTransformer
 from sdfast.precision import Precision
 from sdfast.readers import variants
-from sdfast.readers.modules import ModuleWeights, Unsupported, base_of, require, unmerged_loras, walk
+from sdfast.readers.modules import ModuleWeights, base_of, unmerged_loras, walk
+from sdfast.readers.support import Unsupported, require
 
 KINDS: dict[type, Any] = {
     UNet2DConditionModel: UNet,

@@ -19,7 +19,8 @@ from torch import nn
 from transformers.models.vit import modeling_vit as vit
 
 from sdfast.networks.config import LAYER_NORM_EPS, TRANSFORMER_EPS
-from sdfast.readers.modules import base_of, is_hooked, require, unmerged_loras
+from sdfast.readers.modules import base_of, is_hooked, unmerged_loras
+from sdfast.readers.support import require
 
 IP_PROCESSORS = (processors.IPAdapterAttnProcessor, processors.IPAdapterAttnProcessor2_0)
 # These differ only in how they compute the same softmax attention.

@@ -1,0 +1,1 @@
+"""The nodes for ComfyUI. Nothing else in sdfast imports ComfyUI."""
