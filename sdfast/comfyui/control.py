@@ -14,7 +14,7 @@ from torch import Tensor
 from sdfast.backends.layout import channels_last
 from sdfast.comfyui.inspection import KEY
 from sdfast.comfyui.notices import tell_fallback
-from sdfast.comfyui.packed import NO_ROOM, Packed, load_instead, packed_for
+from sdfast.comfyui.packed import Packed, load_instead, packed_for
 from sdfast.comfyui.reading import Skips
 from sdfast.comfyui.steps import Control, residuals_of
 from sdfast.networks.controlnet import ControlNet, UnionControlNet
@@ -61,7 +61,7 @@ class FastControlNet(ComfyControlNet):
         if self.timestep_percent_range == (0, 1):
             self.timestep_range = None  # to compare a timestep with it would wait for the GPU at every step
         if self._packed and not self._packed.networks:
-            self._load_own_copy(self._packed.card.failure or NO_ROOM)
+            self._load_own_copy(self._packed.why_empty)
 
     def cleanup(self) -> None:
         if self._packed:
@@ -98,8 +98,7 @@ class FastControlNet(ComfyControlNet):
     def on_network(self, arguments: Mapping[str, Any], strength: float) -> Control:
         """From the arguments of a call of ComfyUI's model."""
         assert self._packed is not None
-        require(self._packed.networks, self._packed.card.failure or NO_ROOM)
-        (network,), x = self._packed.networks, arguments["x"]
+        (network,), x = self._packed.loaded(), arguments["x"]
         added, modes = {}, arguments.get("control_type", [])
         if network.add_embedding:
             require(arguments.get("y") is not None, "it is for another family of models")

@@ -23,7 +23,7 @@ from sdfast.networks.packing import HostBlock, Packer
 from sdfast.precision import Precision
 from sdfast.readers.support import Unsupported, require
 
-NO_ROOM = "it does not fit the free memory whole"
+_NO_ROOM = "it does not fit the free memory whole"
 _PACKED_SHARE = 1.06  # of its weights' bytes: upsamplers and last projections are kept in two forms
 
 
@@ -47,6 +47,7 @@ class Packed(ModelPatcher):
     def __init__(self, reading: Reading, source: Any) -> None:
         self.reading, self.card = reading, card_of(source.load_device)
         self.networks: list[Any] = []
+        self.why_empty = _NO_ROOM
         self._source = weakref.ref(source)
         self._recipe: Recipe | None = None
         self._bytes = 0
@@ -70,9 +71,14 @@ class Packed(ModelPatcher):
         if recipe != self._recipe:
             self.drop()
             self._recipe, self._bytes = recipe, int(self.reading.parameters * dtype.itemsize * _PACKED_SHARE)
-        self._source = weakref.ref(source)
+        self._source, self.why_empty = weakref.ref(source), _NO_ROOM
         # Asking in vain would push ComfyUI's own copy off the GPU before every run.
-        require(self._bytes <= _room(self.load_device, working), NO_ROOM)
+        require(self._bytes <= _room(self.load_device, working), _NO_ROOM)
+
+    def loaded(self) -> list[Any]:
+        """The networks. The memory manager may have refused them, or taken them back since."""
+        require(self.networks, self.why_empty)
+        return self.networks
 
     def drop(self) -> None:
         if self.networks:
@@ -84,14 +90,14 @@ class Packed(ModelPatcher):
         """Turns a failure of ours into a reason to leave the work to ComfyUI, and makes room for that."""
         try:
             yield
-        except KernelError as error:
-            self.card.failure = str(error)
-            self.drop()
-            raise Unsupported(str(error)) from None
-        except torch.OutOfMemoryError:
+        except (KernelError, torch.OutOfMemoryError) as error:
+            if isinstance(error, KernelError):
+                self.why_empty = self.card.failure = str(error)
+            else:
+                self.why_empty = "it ran out of memory on the kernels"
             self.card.graphs.clear()
             self.drop()
-            raise Unsupported("it ran out of memory on the kernels") from None
+            raise Unsupported(self.why_empty) from None
 
     # What the memory manager calls.
 

@@ -15,7 +15,7 @@ from sdfast.comfyui.attention import current_options, patched_attentions
 from sdfast.comfyui.control import FastControlNet, Pending
 from sdfast.comfyui.inspection import KEY, check_options
 from sdfast.comfyui.notices import tell_fallback
-from sdfast.comfyui.packed import NO_ROOM, load_instead, packed_for
+from sdfast.comfyui.packed import load_instead, packed_for
 from sdfast.comfyui.reading import Skips
 from sdfast.networks.unet import UNet
 from sdfast.precision import Precision
@@ -83,7 +83,7 @@ class Run:
         )
         if not packed.networks:
             load([packed])  # before the ControlNets, which gain less from the room
-            require(packed.networks, packed.card.failure or NO_ROOM)
+            require(packed.networks, packed.why_empty)
         others, _ = sampler_helpers.get_additional_models(conds, model.model_dtype())
         load([packed, *others, *model.model_patches_models()])
         # What ComfyUI's loading does apart from the weights.
@@ -130,8 +130,7 @@ class Run:
         check_options(options)  # a sampler may add patches to some of its calls, as PAG does
         hosted = patched_attentions(self._unet, self._packed.reading, options)
         require(hosted == self._hosted, "a node changes its cross-attention patches during the run")
-        require(self._packed.networks, self._packed.card.failure or NO_ROOM)
-        (unet,), skips = self._packed.networks, self._packed.reading.skips
+        (unet,), skips = self._packed.loaded(), self._packed.reading.skips
         usual = isinstance(text, Tensor) and len(text) == len(x) and x.dtype == unet.dtype
         require(usual and (y is None) == (unet.add_embedding is None), "it is called with unusual inputs")
         controls, control = _split_controls(unet, skips, control)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sdfast import memory
 from sdfast.comfyui.notices import tell_fallback
-from sdfast.comfyui.packed import NO_ROOM, Packed, packed_for
+from sdfast.comfyui.packed import Packed, packed_for
 from sdfast.networks.coding import code_images
 from sdfast.readers.support import Unsupported, require
 
@@ -87,6 +87,5 @@ class _Coders:
 
     def _run(self, coder: int, images: Tensor) -> Tensor:
         packed = self._packed
-        require(packed.networks, packed.card.failure or NO_ROOM)
         with packed.guarded():
-            return code_images(packed.card.graphs, packed.networks[coder], images, "direct").contiguous()
+            return code_images(packed.card.graphs, packed.loaded()[coder], images, "direct").contiguous()
