@@ -129,7 +129,9 @@ def run_together(generations: Sequence[Generation], report: Report) -> list[Pict
     with about(*(split_weight(lora)[0] for lora in loras)):
         results = first.within_memory(run)
     backend = engine.backend.name if kernels else None
-    labels = engine.model.labels | {"Backend": backend or "stock"}
+    labels = engine.model.labels_for(results[0].request) | {
+        "Backend": backend or "stock"
+    }  # they share their LoRAs
     size, ended = sum(generation.count for generation in generations), time.perf_counter()
     for generation in generations:
         waited = began - generation._created - sum(generation.seconds.values())

@@ -102,7 +102,9 @@ def page_routes(service: LocalService, reader: Worker, access: Access) -> fastap
                 if engine.model.device.type == "cuda":  # others' weights would count towards peak memory
                     models.keep_only(models.choose(order) or models.first)
                 found = break_down(engine, wanted, order.runs, job.report)
-                return comparison_events(found, wanted, engine.prepare(wanted).control, engine.model.labels)
+                return comparison_events(
+                    found, wanted, engine.prepare(wanted).control, engine.model.labels_for(wanted)
+                )
 
         return _stream(request, lambda job: service.run_alone(order, job, time_sides))
 

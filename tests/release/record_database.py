@@ -9,6 +9,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 from record_4f3c95e import STORED
+from sdfast.web.access import Access
 from test_paint import dip, press
 from visitor import (
     ACROSS,
@@ -25,7 +26,6 @@ from visitor import (
 
 from sdfast.cli.commands.ui import model_cache_for
 from sdfast.cli.options import ModelFlags
-from sdfast.web.access import Access
 from sdfast.web.server import serve
 
 
