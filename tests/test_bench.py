@@ -79,8 +79,8 @@ def test_the_compiled_peer_is_a_fused_copy_that_replays_graphs(bench, tmp_path, 
     run = bench("--sides", "stock", "--compile", "--device", "cpu", "--json", tmp_path / "out.json")
     assert run.exit_code == 0, run.output
     assert Report.read(tmp_path / "out.json").comparisons[0].get("compile").largest_difference <= 1
-    assert len(tapes) == 4  # each network and the text encoder once, for all steps and rounds
-    networks = [function.__self__ for function in compiled]
+    assert len(tapes) == 3  # the text encoder, all steps and the decoder, once for all rounds
+    networks = [function.__self__ for function in compiled[1:]]
     assert {type(n).__name__ for n in networks} == {
         "ControlNetModel",
         "UNet2DConditionModel",

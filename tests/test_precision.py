@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 
 import sdfast
 from sdfast import Engine, Request, SdfastError
-from sdfast.backends.operands import FP8_MAX, Conv, Epilogue, Linear, Norm
+from sdfast.backends import int8
+from sdfast.backends.operands import Conv, Epilogue, Linear, Norm
 from sdfast.backends.pytorch import TorchBackend
 from sdfast.cli.main import app
-from sdfast.networks import fp8
 
 OPS = TorchBackend()
 
@@ -30,40 +30,47 @@ def relative_error(ours, expected):
     return ((ours - expected).norm() / expected.norm()).item()
 
 
-def feed_forward(size):
-    torch.manual_seed(0)
-    norm = Norm(1 + 0.3 * torch.randn(64), 0.3 * torch.randn(64), 1e-5)
-    expand = Linear(size * torch.randn(512, 64), size * torch.randn(512), geglu=True).after(norm)
-    return expand, Linear(torch.randn(64, 256) / size**2, torch.randn(64))
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape) + sum(shape)))
 
 
-@pytest.mark.parametrize("size", [0.1, 30])
-def test_a_feed_forward_keeps_its_output_whatever_the_size_of_its_weights(size):
-    layers, x = feed_forward(size), 50 * torch.randn(100, 64)
-    exact, fast = (
-        OPS.linear(OPS.linear(x, expand).tensor, contract).tensor
-        for expand, contract in (layers, fp8.feed_forward(*layers))
-    )
-    assert 0.01 < relative_error(fast, exact) < 0.1
+def test_the_rotation_keeps_products_and_spreads_an_outlier_or_a_mean():
+    matrix = int8.rotate(torch.eye(64))
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(64))
+    assert (matrix.abs() == 1 / 8).all() and (int8.rotate(torch.ones(64)).abs() == 1).all()
 
 
-def test_no_row_saturates_a_feed_forward_and_the_worst_ones_use_its_range():
-    expand, contract = feed_forward(1)
-    values, gates = torch.nn.functional.normalize(expand.weight).chunk(2)
-    rounded = fp8.feed_forward(expand, contract)[0].widened()
-    worst = OPS.layer_norm(torch.cat([gates + values, gates - values]), rounded.norm).float()
-    value, gate = torch.nn.functional.linear(worst, rounded.weight, rounded.bias).chunk(2, dim=-1)
-    assert FP8_MAX / 2 < (value * gate).abs().max() < FP8_MAX * 1.1  # rounding adds a little
+@pytest.mark.parametrize("size", [1e-3, 1, 300])
+def test_a_linear_layer_is_off_by_a_hundredth_whatever_its_rows_outputs_and_outliers(size):
+    x = noise(50, 128) * torch.logspace(-3, 3, 50)[:, None]
+    x[:, 5] *= 100
+    layer = Linear(size * noise(32, 128) * torch.logspace(-2, 0, 32)[:, None])
+    exact, fast = (OPS.linear(x, each).tensor for each in (layer, int8.quantise_layer(layer)))
+    for across in (0, 1):
+        assert 0.002 < ((fast - exact).norm(dim=across) / exact.norm(dim=across)).median() < 0.02
 
 
-def test_a_shortcut_far_above_its_convolution_stays_within_half_precision():
-    torch.manual_seed(0)
-    conv = Conv(1e-4 * torch.randn(16, 1, 1, 16).half(), bypass=torch.randn(16, 8).half())
-    norm, rounded = fp8.convolution(Norm(torch.ones(16).half(), torch.zeros(16).half(), 1e-5), conv)
-    assert norm.fp8 and rounded.bypass.isfinite().all()
-    x, epilogue = torch.randn(1, 4, 4, 16).half(), Epilogue((torch.randn(1, 4, 4, 8).half(),))
-    ours = OPS.conv2d(x.to(rounded.weight.dtype), rounded, epilogue).tensor
-    assert relative_error(ours.float(), OPS.conv2d(x, conv, epilogue).tensor.float()) < 2e-3
+def test_a_layer_norm_goes_with_the_quantising():
+    x, norm = noise(20, 64) + 30, Norm(1 + 0.3 * noise(64), noise(2, 64)[0], 1e-5)
+    layer = Linear(noise(64, 64), noise(3, 64)[0], geglu=True)
+    exact = OPS.linear(OPS.layer_norm(x, norm), layer).tensor
+    assert 1e-3 < relative_error(OPS.linear(x, int8.quantise_layer(layer, norm)).tensor, exact) < 0.02
+
+
+def test_a_bright_pixel_coarsens_only_the_cells_that_read_it():
+    x, conv = noise(2, 13, 27, 64), Conv(noise(32, 3, 3, 64), padding=(1, 1), bypass=noise(32, 8))
+    x[0, 2, 2] *= 1000
+    epilogue = Epilogue((10 * noise(2, 13, 27, 8),))
+    exact, fast = (OPS.conv2d(x, each, epilogue).tensor for each in (conv, int8.quantise_layer(conv)))
+    for elsewhere in ((0, slice(None), slice(8, None)), (0, slice(8, None)), 1):
+        assert 1e-3 < relative_error(fast[elsewhere], exact[elsewhere]) < 0.015
+    assert relative_error(fast[0, 5:8, 5:8], exact[0, 5:8, 5:8]) > 0.1
+
+
+def test_attention_ignores_what_its_keys_have_in_common():
+    query, key, value = noise(3, 2, 150, 80)
+    exact, fast = (OPS.attention(query, key + 50 * noise(80), value, 2, int8=each) for each in (False, True))
+    assert 1e-3 < relative_error(fast, exact) < 0.02
 
 
 def test_each_request_gets_its_own_precision(place, exact, fast):
@@ -99,7 +106,7 @@ def test_the_pipelines_own_call_has_the_precision_of_accelerate(make_pipe, fast,
 
 def test_a_picture_that_stays_exact_is_not_called_fast(make_pipe, exact, fast):
     engine = Engine(make_pipe())
-    engine.backend.fp8 = False
+    engine.backend.int8_speedup = 0
     for kernels, reason in ((False, "needs the kernels"), (True, "no faster arithmetic")):
         result = engine.generate(fast, kernels=kernels)
         assert result.request.precision == "exact" and reason in result.notices[-1]

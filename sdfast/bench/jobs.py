@@ -29,6 +29,7 @@ USUAL_JOBS = {
 JOBS = USUAL_JOBS | {
     # Half of eight steps, so that as many run as in `live`.
     "live-painting": StandardJob(_LIVE | {"image": _FRESH, "steps": 8, "denoise": 0.5}, preset="live"),
+    "680x512": StandardJob(_HEADLINE | {"size": (680, 512)}),
     "one-step": StandardJob({"size": 512}, preset="one-step"),
     "repaint": StandardJob(_HEADLINE | {"image": _FRESH, "denoise": 0.5}),
     "reference": StandardJob(_HEADLINE | {"reference": _FRESH}),
@@ -44,6 +45,9 @@ SIDES = {
     "fast": "sdfast, fast precision",
     "pipe": "sdfast, pipe(...)",
     "sm80": "sdfast, mma.sync path",
+    "sm80-fast": "sdfast, mma.sync, fast",
+    "sm75": "sdfast, Turing path",
+    "sm75-fast": "sdfast, Turing, fast",
     "compile": "torch.compile",
 }
 

@@ -54,8 +54,8 @@ def open_side(name: str, model: Model, backend: str | None, force: bool) -> Abst
             return _engine(name, model, backend, force, "fast")
         case "pipe":
             return _accelerated_pipe(name, model, backend, force)
-        case "sm80":
-            return _engine(name, model, "cuda-sm80", True)
+        case "sm80" | "sm75" | "sm80-fast" | "sm75-fast":
+            return _engine(name, model, f"cuda-{name[:4]}", True, "fast" if "fast" in name else "exact")
     raise ValueError(f"unknown side {name!r}")
 
 

@@ -25,7 +25,12 @@ SETTINGS = {
     "guess-mode": {"guess_mode": True},
     "unguided": {"guidance": 1},
 }
-ROUTES = {"chosen": {}, "forced": {"force": True}, "sm80": {"backend": "cuda-sm80", "force": True}}
+ROUTES = {
+    "chosen": {},
+    "forced": {"force": True},
+    "sm80": {"backend": "cuda-sm80", "force": True},
+    "sm75": {"backend": "cuda-sm75", "force": True},
+}
 
 
 @pytest.fixture(scope="module")
@@ -146,11 +151,9 @@ def test_an_accelerated_pipe_gives_the_stock_picture_and_restores_its_bits(base,
 
 
 def test_fast_precision_strays_as_far_as_its_emulation_and_leaves_exact_as_it_was(engine, base):
-    if not engine.backend.fp8:
-        pytest.skip("needs a card with FP8")
     before, fast = engine.generate(base).images, base.replace(precision="fast")
     ours = step_errors(engine, fast).ours
-    assert any(key.endswith("fp8") for key in engine.backend.routes())
+    assert any(key.endswith("int8") for key in engine.backend.routes())
     emulated = step_errors(Engine.load("sd15-random", backend="torch"), fast).ours
-    assert ours == pytest.approx(emulated, rel=0.25)
+    assert ours == pytest.approx(emulated, rel=0.25) and ours < 0.12
     assert engine.generate(base).images == before

@@ -3,14 +3,15 @@
 import pytest
 import torch
 from cards import CARDS
-from cases import Maker
+from cases import Maker, conv
 from packing import pack
 
 from sdfast import Engine, Request, SdfastError, backends
 from sdfast.backends.cuda import CudaBackend, tables
+from sdfast.backends.cuda.arch import Arch
 from sdfast.backends.cuda.gemm import Gemm
+from sdfast.backends.cuda.planner import candidates
 from sdfast.backends.operands import Epilogue, Linear
-from sdfast.backends.precision import gains_from_fast_precision
 from sdfast.backends.pytorch import TorchBackend
 from sdfast.errors import KernelError
 
@@ -80,23 +81,46 @@ def test_the_real_run_needs_no_kernel_that_precompiling_did_not_order(make_pipe,
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "kinds"),
+    ("card", "kinds"),
     [
-        ("A100", torch.float16, set()),
-        ("RTX 3070", torch.float16, {"half-sums"}),
-        ("RTX 3070", torch.bfloat16, set()),
-        ("RTX 4090", torch.float16, {"fp8", "half-sums"}),
-        ("H100", torch.float16, {"fp8"}),
+        ("T4", {"conv2d"}),
+        ("A100", {"conv2d"}),
+        ("RTX 3070", {"conv2d", "linear", "attention"}),
+        ("H100", {"conv2d"}),
     ],
 )
-def test_fast_precision_takes_the_products_that_a_card_is_faster_at(make_pipe, mock, card, dtype, kinds):
-    mock.properties, cpu = CARDS[card], Maker("cpu", dtype, dtype)
-    ops = CudaBackend(torch.device("cpu"), dtype, force=True)
-    unet = pack(make_pipe("cpu", dtype).unet, ops, "fast")
+def test_fast_precision_rounds_narrow_layers_only_on_a_card_that_gains_most(make_pipe, mock, card, kinds):
+    mock.properties, cpu = CARDS[card], Maker("cpu", torch.float16, torch.float16)
+    ops = CudaBackend(torch.device("cpu"), torch.float16, force=True)
+    unet = pack(make_pipe("cpu", torch.float16).unet, ops, "fast")
     unet.forward(ops, cpu(2, 32, 32, 4), cpu(1, 128), cpu(2, 77, 32), [])
-    fast = {key: route for key, route in ops.routes().items() if key.endswith(("fp8", "half-sums"))}
-    assert {key.split()[-1] for key in fast} == kinds and gains_from_fast_precision(ops) == bool(kinds)
-    assert not any(route.startswith("vendor") for route in fast.values())
+    assert {key.split()[0] for key in ops.routes() if key.endswith("int8")} == kinds
+    assert not any(route.startswith("vendor") for key, route in ops.routes().items() if "int8" in key)
+
+
+@pytest.mark.parametrize(("card", "winograd"), [("RTX 3070", True), ("A100", False), ("T4", False)])
+def test_only_a_geforce_takes_winograd_and_any_size_takes_halo_tiles(card, winograd):
+    arch = Arch.of(CARDS[card])
+    call = conv((2, 64, 85, 320), 320, extras="shift statistics")(Maker("meta", torch.float16, torch.float16))
+    plans = candidates(call, arch, tables.standard_kernels(arch))
+    assert any(plan.halo for plan in plans) and plans[0].winograd == winograd
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "obstacle"),
+    [
+        ("Tesla T4", torch.float16, None),
+        ("NVIDIA GeForce RTX 2060", torch.float16, None),
+        ("Tesla T4", torch.bfloat16, "Tesla T4 has no bfloat16"),
+        ("NVIDIA GeForce GTX 1660", torch.float16, "NVIDIA GeForce GTX 1660 has no tensor cores"),
+        ("NVIDIA T1000", torch.float16, "NVIDIA T1000 has no tensor cores"),
+    ],
+)
+def test_turing_gets_the_kernels_if_it_has_tensor_cores(monkeypatch, name, dtype, obstacle):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    assert backends.why_no_kernels(torch.device("cuda"), dtype) == obstacle
 
 
 @pytest.mark.parametrize(

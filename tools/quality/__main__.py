@@ -1,4 +1,4 @@
-"""`python -m tools.quality COMMAND`: fast precision against exact. Without FP8 kernels it is emulated."""
+"""`python -m tools.quality COMMAND`: fast precision against exact. Without the kernels it is emulated."""
 
 import statistics
 from pathlib import Path

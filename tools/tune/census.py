@@ -130,7 +130,7 @@ def census(picture: Picture) -> dict[str, tuple[Call, int]]:
         encoder.forward(_OPS, new(1, height, width, 3))
     count(1)
     denoiser = Denoiser(GraphCache(META), unet, {0: controlnet})
-    prediction = denoiser.predict(_OPS, latents.repeat(picture.count, 1, 1, 1), fixed, rows)
+    prediction = denoiser.predict(_OPS, latents.repeat(picture.count, 1, 1, 1), fixed, rows, None)
     terms = new(2, picture.count, *latents.shape[1:], dtype=torch.float32)
     _OPS.sampler_step(prediction, terms.new_empty(picture.count), terms, terms.new_empty(2))
     count(picture.steps)
