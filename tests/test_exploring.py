@@ -163,6 +163,14 @@ def test_an_even_grey_is_white_at_a_lower_denoise(picture):
     assert picture(BASE, mask=grey, denoise=1, steps=5) == picture(BASE, mask=MASK, denoise=0.4, steps=5)
 
 
+@pytest.mark.parametrize("steps", [1, 4, 20])
+def test_each_low_denoise_frees_dabs_for_longer_than_the_step_that_does_nothing(engines, steps):
+    jobs = [
+        engines["sd15"].prepare(BASE.replace(image=DABS, steps=steps, denoise=n / 100)) for n in range(1, 21)
+    ]
+    assert (np.diff([1, *(job.sampling.steps - job.sampling.holds[0] for job in jobs)]) > 0).all()
+
+
 def test_a_darker_grey_is_let_go_later(engines):
     bands = Image.fromarray(np.uint8([[0, 51, 153, 255]])).resize(SIZE, Image.Resampling.NEAREST)
     job = engines["sd15"].prepare(BASE.replace(mask=bands, steps=10, denoise=0.5))

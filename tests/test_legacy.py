@@ -45,7 +45,6 @@ def test_which_requests_have_changed():
     for fields in (
         {"negative_prompt": "[a|b]"},
         {"image": "dark.png"},
-        {"image": plain, "denoise": 0.07},
         {"image": "holed.png", "denoise": 0.33},
         {"image": plain, "mask": Image.new("L", (64, 64), 200)},
         {"reference": "holed.png"},

@@ -22,7 +22,9 @@ def plan_steps(request: Request, painting: Painting) -> Steps:
     denoise, painted = request.denoise * painting.lightest, painting.painted
     count, first, hold = request.steps, 0, 0.0
     if painted is None:
-        count, first = _skipping(request, denoise)
+        if 0 < denoise * count < 1:  # one step of a finer schedule has about the right noise
+            count = math.ceil(min(1 / denoise, MAX_STEPS))
+        first = count - _whole_steps(count, denoise)
     elif painted.any() and denoise < 1:
         count = max(count, 2 + _last_step_is_idle(request))  # the first step sees only noise
         hold = max(round(count - _free_steps(request, count, denoise), 6), 1)
@@ -44,19 +46,15 @@ def plan_steps(request: Request, painting: Painting) -> Steps:
     return Steps(count, first, held, tuple(sorted(holds - {0})))
 
 
-def _skipping(request: Request, denoise: float) -> tuple[int, int]:
-    """The count and the first step. As in diffusers, unless no step that does anything would be left."""
-    least = 1 + _last_step_is_idle(request)
-    if 0 < denoise < min(least / request.steps, 1):  # a finer schedule ends on about the right noise
-        count = math.ceil(least * min(1 / denoise, MAX_STEPS))
-        return count, count - least
-    return request.steps, request.steps - max(int(request.steps * denoise), math.ceil(denoise))
+def _whole_steps(count: int, denoise: float) -> int:
+    """Rounded down as in diffusers, but not to none."""
+    return max(int(count * denoise), math.ceil(denoise))
 
 
 def _free_steps(request: Request, count: int, denoise: float) -> float:
     """Those at the end in which the model may change the dabs."""
     if request.legacy_pictures:
-        return max(int(count * denoise), math.ceil(denoise))
+        return _whole_steps(count, denoise)
     free = count * denoise
     return 1 + free / 2 if 0 < free < 2 and _last_step_is_idle(request) else free
 
