@@ -5,8 +5,10 @@ Waiting for an error would not do: on Windows the driver spills to host memory, 
 
 import gc
 import math
+import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import psutil
@@ -22,7 +24,7 @@ VaeMode = Literal["graph", "direct", "alone", "strips"]
 MARGIN = 3 << 26  # bytes, for the libraries' workspaces and the allocator's gaps
 _ROOM_STEP = 1 << 26  # so that nearly equal budgets give one plan, and nothing is packed again
 _IN_TRANSIT = 3 << 27  # for the offloaded layers that are visiting the GPU
-_WORTH_OFFLOADING = 1 << 29  # for the VAE's sake: so many weights cross the bus faster than strips do
+_WORTH_OFFLOADING = 5 << 27  # for the VAE's sake: so many weights cross the bus faster than strips do
 _MOST_PLANS = 64
 # The peak of working memory, in feature maps at the full size. The VAE's is on our kernels, or on PyTorch's.
 _STEP_MAPS = 36
@@ -66,28 +68,35 @@ def plan_memory(needs: Needs, budget: int) -> Plan:
     spare, small_vae = budget - MARGIN - needs.vae - needs.denoiser, needs.coding <= _WORTH_OFFLOADING
     working = needs.step + needs.coding * small_vae
     if spare < working:
-        room = max(needs.denoiser + spare - working - _IN_TRANSIT, 0) // _ROOM_STEP * _ROOM_STEP
-        fits = needs.coding + needs.step <= budget - MARGIN - needs.vae - room
-        return Plan(
-            int(needs.step <= budget),
-            "direct" if fits else "strips",
-            room,
-            encoders_stay=False,
-            idle_stays=False,
-        )
+        return _plan_offloading(needs, budget, working + _IN_TRANSIT)
     least = max(working, needs.coding) if needs.coding <= spare else working
     encoders_stay = spare - needs.encoders >= least
     spare -= needs.encoders * encoders_stay
     batches = math.ceil(needs.images / max((spare - needs.coding) // needs.step, 1))
     images = math.ceil(needs.images / batches)
     steps = images * needs.step
-    peaks: dict[VaeMode, int] = {
-        "graph": steps + 2 * needs.coding,
-        "direct": steps + needs.coding,
-        "alone": needs.coding,
-    }
-    vae: VaeMode = next((mode for mode, peak in peaks.items() if peak <= spare), "strips")
-    return Plan(images, vae, math.inf, encoders_stay, peaks["graph"] + needs.idle <= spare)
+    idle_stays = steps + 2 * needs.coding + needs.idle <= spare
+    return Plan(images, _vae_mode(needs.coding, steps, spare), math.inf, encoders_stay, idle_stays)
+
+
+def _plan_offloading(needs: Needs, budget: int, working: int) -> Plan:
+    if needs.coding <= working + _WORTH_OFFLOADING:
+        working = max(working, needs.coding)
+    room = max(budget - MARGIN - needs.vae - working, 0) // _ROOM_STEP * _ROOM_STEP
+    vae = _vae_mode(needs.coding, needs.step, budget - MARGIN - needs.vae - room)
+    return Plan(
+        int(needs.step <= budget),
+        "direct" if vae == "graph" else vae,
+        room,
+        encoders_stay=False,
+        idle_stays=False,
+    )
+
+
+def _vae_mode(coding: int, steps: int, spare: int) -> VaeMode:
+    """Beside graphs that hold so many bytes for their `steps`."""
+    peaks: dict[VaeMode, int] = {"graph": steps + 2 * coding, "direct": steps + coding, "alone": coding}
+    return next((mode for mode, peak in peaks.items() if peak <= spare), "strips")
 
 
 def plan_frugally(needs: Needs, budget: int) -> Plan:
@@ -131,8 +140,7 @@ def measure(device: torch.device, pool: Hashable = None) -> Budget:
 
 def vae_mode(coding: int, budget: Budget) -> VaeMode:
     """For a host that plans nothing else."""
-    needs = Needs(step=max(budget.graphs, 1), coding=coding)
-    return plan_memory(needs, budget.free).vae
+    return _vae_mode(coding, budget.graphs, budget.free - MARGIN)
 
 
 class Plans(Generic[Outcome]):
@@ -154,9 +162,15 @@ class Plans(Generic[Outcome]):
 def _glance(device: torch.device) -> Hashable:
     if device.type != "cuda":
         return None
-    return torch.cuda.mem_get_info(device)[0] // _ROOM_STEP, torch.cuda.get_per_process_memory_fraction(
-        device
-    )
+    reserved = torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"]
+    free = _free_steps(device, reserved, int(time.monotonic()))
+    return free, torch.cuda.get_per_process_memory_fraction(device)
+
+
+@lru_cache(maxsize=16)
+def _free_steps(device: torch.device, reserved: int, second: int) -> int:
+    """Asking the driver costs a live frame half a millisecond, so other programs' use may be a second old."""
+    return torch.cuda.mem_get_info(device)[0] // _ROOM_STEP
 
 
 def worth_keeping(packed_for: float, room: float) -> bool:

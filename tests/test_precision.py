@@ -54,7 +54,7 @@ def test_a_layer_norm_goes_with_the_quantising():
     x, norm = noise(20, 64) + 30, Norm(1 + 0.3 * noise(64), noise(2, 64)[0], 1e-5)
     layer = Linear(noise(64, 64), noise(3, 64)[0], geglu=True)
     exact = OPS.linear(OPS.layer_norm(x, norm), layer).tensor
-    assert 1e-3 < relative_error(OPS.linear(x, int8.quantise_layer(layer, norm)).tensor, exact) < 0.02
+    assert 1e-3 < relative_error(OPS.linear(x, int8.quantise_after(layer, norm)).tensor, exact) < 0.02
 
 
 def test_a_bright_pixel_coarsens_only_the_cells_that_read_it():

@@ -66,7 +66,7 @@ JOB = Needs(images=8, step=GIB // 4, coding=GIB, denoiser=3 * GIB, vae=GIB // 4,
         (5.25, Plan(1, "alone", idle_stays=False)),
         (4.75, Plan(2, "direct", encoders_stay=False, idle_stays=False)),
         (3.75, Plan(1, "strips", encoders_stay=False, idle_stays=False)),
-        (2, Plan(1, "strips", 1.125 * GIB, encoders_stay=False, idle_stays=False)),
+        (2, Plan(1, "alone", 0.75 * GIB, encoders_stay=False, idle_stays=False)),
         (0, Plan(0, "strips", 0, encoders_stay=False, idle_stays=False)),
     ],
 )

@@ -166,11 +166,11 @@ __device__ void gather_split(Shared& shared, int rank, int warp, int owner, Stri
   }
 }
 
-// Queues a step's products. A descriptor counts in 16 bytes, so 2 moves it on by 16 channels.
-template <typename Sums>
+// Queues the products of a step's first DEPTH channels. A descriptor counts in 16 bytes, so 2 moves it on by 16.
+template <int DEPTH, typename Sums>
 __device__ void multiply(Sums sums_of, u64 inputs, u64 weights, int step) {
   wgmma_begin();
-  UNROLL for (int k = 0; k < TILE_K / 16; ++k) {
+  UNROLL for (int k = 0; k < DEPTH / 16; ++k) {
     UNROLL for (int s = 0; s < STRIPS; ++s) wgmma(sums_of(s), inputs + s * CELL + 2 * k, weights + 2 * k, step + k > 0);
   }
   wgmma_commit();
@@ -182,6 +182,7 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
   const int group = warp / 4, first_cell = PING_PONG ? 0 : group, owner = warp * SPLIT / WARPS;
   const bool owns = SPLIT == 1 || run.rank == owner;
   const u64 first_stage = tile_descriptor(shared.stage(0));
+  const int first_half_step = p.channels[0] / TILE_K * 9;  // in INT8, 320 channels leave half of the last halo tile empty
   RowScales scales[STRIPS];
   int index = run.first + PING_PONG * group * p.run_stride;
   if (PING_PONG && index >= run.end) return;
@@ -226,7 +227,8 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
         const u64 stage = first_stage + ring.stage * (STAGE_BYTES >> 4), weights = stage + (INPUT_BYTES >> 4);
         const u64 inputs = HALOS ? taps.descriptor : stage + first_cell * CELL;
         ring.wait_until_full();
-        multiply(sums_of, inputs, weights, step);
+        if (INT8 && HALOS && !PING_PONG && &part == &share && part.first_step + step >= first_half_step) multiply<TILE_K / 2>(sums_of, inputs, weights, step);
+        else multiply<TILE_K>(sums_of, inputs, weights, step);
         if (EARLY_ADDENDS && last && step == before && owns) addends.load(p, place(0));
         if (HALOS) taps.advance(p);
         wgmma_wait<1>();  // the previous step has read its operands

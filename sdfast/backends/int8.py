@@ -30,13 +30,15 @@ def takes(layer: Linear | Conv) -> bool:
     return layer.weight.shape[-1] % GROUP == 0 and len(layer.weight) % 32 == 0
 
 
-def quantise_layer(layer: SomeMatMul, norm: Norm | None = None) -> SomeMatMul:
-    """With a scale for each output. The bias of a LayerNorm before it moves into its own."""
+def quantise_after(layer: Linear, norm: Norm) -> Linear:
+    """This layer behind a LayerNorm, whose bias moves into the layer's own."""
+    bias = (layer.weight.float() @ norm.bias.float() + layer.bias_or_zeros).to(layer.dtype)
+    return quantise_layer(replace(layer, bias=bias, norm=replace(norm, bias=torch.zeros_like(norm.bias))))
+
+
+def quantise_layer(layer: SomeMatMul) -> SomeMatMul:
+    """With a scale for each output."""
     bias, dtype = layer.bias_or_zeros, layer.dtype
-    if norm:
-        assert isinstance(layer, Linear)
-        bias = (layer.weight.float() @ norm.bias.float() + bias).to(dtype)
-        layer = replace(layer, norm=replace(norm, bias=torch.zeros_like(norm.bias)))
     rotated = rotate(layer.weight).flatten(1)
     peaks = rotated.abs().amax(1).clamp(torch.finfo(dtype).tiny).to(dtype)
     weight = rotated.mul_(127 / peaks[:, None].to(rotated.dtype)).round_().clamp_(-127, 127).to(torch.int8)

@@ -12,17 +12,6 @@ from sdfast.networks.layers import FOR_GROUP_NORM, Conditioning
 from sdfast.networks.packing import Packer, stack
 
 FOR_LAYER_NORM = Epilogue(statistics="rows")
-# INT8 costs a pass that quantises the input. That always pays where INT8 is four times as fast. Where it is
-# twice as fast, it pays only for layers that widen or narrow a transformer's rows, and only for wide rows.
-_ALWAYS_PAYS, _WIDE = 4, 640
-
-
-def keep_linear(packer: Packer, layer: Linear, norm: Norm | None = None) -> Linear:
-    """A transformer's layer, in INT8 where that pays."""
-    outputs, inputs = layer.weight.shape
-    return packer.keep_rounded(
-        layer, norm, 1 if outputs != inputs and min(outputs, inputs) >= _WIDE else _ALWAYS_PAYS
-    )
 
 
 def _projections(name: str, packer: Packer, letters: str) -> Linear:
@@ -35,9 +24,9 @@ def _projections(name: str, packer: Packer, letters: str) -> Linear:
 class SelfAttention:
     def __init__(self, name: str, config: Config, packer: Packer, norm: Norm | None = None) -> None:
         qkv = _projections(name, packer, "qkv")
-        self.heads, self.qkv = config.heads[len(qkv.weight) // 3], keep_linear(packer, qkv, norm)
-        self.out = keep_linear(packer, packer.linear(f"{name}.to_out.0"))
-        self.int8 = packer.int8_speedup >= _ALWAYS_PAYS
+        self.heads, self.qkv = config.heads[len(qkv.weight) // 3], packer.keep_linear(qkv, norm)
+        self.out = packer.keep_linear(packer.linear(f"{name}.to_out.0"))
+        self.int8 = packer.rounds_all
 
     def __call__(self, ops: Backend, x: Activation, epilogue: Epilogue) -> Activation:
         qkv = ops.linear(x.tensor, self.qkv, row_statistics=x.row_statistics).tensor
@@ -48,9 +37,10 @@ class SelfAttention:
 
 class CrossAttention:
     def __init__(self, name: str, config: Config, packer: Packer, norm: Norm) -> None:
-        self.name, self.query = name, keep_linear(packer, packer.linear(f"{name}.to_q"), norm)
+        # It counts as small: in INT8 its kernel could not also attend, which saves as much.
+        self.name, self.query = name, packer.keep_linear(packer.linear(f"{name}.to_q"), norm, small=True)
         self.heads = config.heads[len(self.query.weight)]
-        self.out = keep_linear(packer, packer.linear(f"{name}.to_out.0"))
+        self.out = packer.keep_linear(packer.linear(f"{name}.to_out.0"))
         self.keys_values = packer.text.add(_projections(name, packer, "kv"))
         # A host may attend by itself: from queries, keys and values, each [batch, tokens, width].
         self.hosted = packer.hosted.get(f"{name}.attend")
@@ -87,7 +77,7 @@ class TransformerBlock:
         contract = packer.linear(f"{name}.ff.net.2")
         if project_out:
             contract = _compose(project_out, contract)
-        self.expand, self.contract = keep_linear(packer, expand, norm3), keep_linear(packer, contract)
+        self.expand, self.contract = packer.keep_linear(expand, norm3), packer.keep_linear(contract)
 
     def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation, image: Tensor) -> Activation:
         """`image` is the transformer's input, which its last block adds."""

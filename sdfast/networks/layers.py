@@ -40,7 +40,7 @@ class ResNet:
                 conv2, bypass=shortcut.weight, bias=sum(biases[1:], biases[0]) if biases else None
             )
         self.norm1, self.norm2 = packer.keep(norm1), packer.keep(norm2)
-        self.conv1, self.conv2 = packer.keep_rounded(conv1), packer.keep_rounded(conv2)
+        self.conv1, self.conv2 = packer.keep_conv(conv1), packer.keep_conv(conv2)
         time = f"{name}.time_emb_proj"
         self.shift = packer.time.add(packer.linear(time)) if packer.has(time) else None
 

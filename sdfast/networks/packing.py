@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sdfast.backends import int8
 from sdfast.backends.offloading import Offloading, offload
-from sdfast.backends.operands import AnyLayer, Conv, Linear, Norm, SomeMatMul
+from sdfast.backends.operands import AnyLayer, Conv, Linear, Norm
 from sdfast.backends.protocol import Backend
 from sdfast.precision import Precision
 
@@ -20,6 +20,7 @@ Weights = Mapping[str, Tensor]
 # A block that the host runs itself. It takes and returns channels first, with what its fused form would read.
 HostBlock = Callable[..., Tensor]
 
+_LARGE_LAYER = 640 * 1920  # weights
 _LARGEST_STACK = 1 << 27  # bytes: packing copies a stack whole, and so does each call if it is offloaded
 
 
@@ -40,6 +41,7 @@ class Packer:
         self.weights, self.hosted, self._room, self._pin = weights, hosted or {}, room, pin
         self.ops: Backend = ops if room == math.inf else Offloading(ops)  # type: ignore[assignment]
         self.int8_speedup = ops.int8_speedup if precision == "fast" else 0
+        self.rounds_all = self.int8_speedup >= 4
         self.capturable = not self.hosted  # a graph would not repeat the host's Python
         self.time, self.text = Projections(lambda layer: layer), Projections(self.keep)
         self.kept: list[Hashable] = [ops]  # all that decides which kernels the network needs
@@ -81,11 +83,19 @@ class Packer:
                 self.capturable &= self._pin
         return self.ops.pack(layer)
 
-    def keep_rounded(self, layer: SomeMatMul, norm: Norm | None = None, pays_from: int = 1) -> SomeMatMul:
-        """As `keep`, behind any LayerNorm, and in fast precision as INT8 if that has so great a speed-up."""
-        if self.int8_speedup >= pays_from and int8.takes(layer):
-            return self.keep(int8.quantise_layer(layer, norm))
-        return self.keep(layer.after(norm) if norm and isinstance(layer, Linear) else layer)
+    def keep_conv(self, layer: Conv) -> Conv:
+        """For one that reads `Backend.conv_input`: in fast precision it is in INT8."""
+        return self.keep(int8.quantise_layer(layer) if self.int8_speedup and int8.takes(layer) else layer)
+
+    def keep_linear(self, layer: Linear, norm: Norm | None = None, small: bool = False) -> Linear:
+        """Behind any LayerNorm. In fast precision it is in INT8, if that pays for quantising its input.
+
+        It always does where INT8 is four times as fast. Where it is twice as fast, the layer must be large.
+        """
+        large = not small and layer.weight.numel() >= _LARGE_LAYER
+        if int8.takes(layer) and (self.rounds_all or (self.int8_speedup and large)):
+            return self.keep(int8.quantise_after(layer, norm) if norm else int8.quantise_layer(layer))
+        return self.keep(layer.after(norm) if norm else layer)
 
     def vary(self, kept: AnyLayer, **changes: Any) -> AnyLayer:
         """Another use of a kept layer's weights."""

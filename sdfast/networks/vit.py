@@ -7,7 +7,6 @@ from torch import Tensor
 
 from sdfast.backends.operands import Epilogue
 from sdfast.backends.protocol import Backend
-from sdfast.networks.attention import keep_linear
 from sdfast.networks.config import ViTConfig
 from sdfast.networks.network import Network
 from sdfast.networks.packing import Packer, stack
@@ -18,10 +17,10 @@ class EncoderLayer:
         self.heads, self.activation = config.heads, config.activation
         before, after = (packer.norm(f"{name}.layernorm_{when}", config.eps) for when in ("before", "after"))
         qkv = stack([packer.linear(f"{name}.attention.{letter}_proj") for letter in "qkv"])
-        self.qkv = keep_linear(packer, qkv, before)
-        self.out = keep_linear(packer, packer.linear(f"{name}.attention.o_proj"))
-        self.expand = keep_linear(packer, packer.linear(f"{name}.mlp.fc1"), after)
-        self.contract = keep_linear(packer, packer.linear(f"{name}.mlp.fc2"))
+        self.qkv = packer.keep_linear(qkv, before)
+        self.out = packer.keep_linear(packer.linear(f"{name}.attention.o_proj"))
+        self.expand = packer.keep_linear(packer.linear(f"{name}.mlp.fc1"), after)
+        self.contract = packer.keep_linear(packer.linear(f"{name}.mlp.fc2"))
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         return self.mlp(ops, self.merge(ops, self.attend(ops, *self.project(ops, x)), x))
