@@ -98,7 +98,7 @@ class Generation:
         return (
             self.engine.model.own_loras,
             self.files.loras,
-            prepared.prompts.loras,
+            frozenset(each.loras for each in prepared.prompts),
             prepared.request.precision,
         )
 
