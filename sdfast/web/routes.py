@@ -33,7 +33,7 @@ from sdfast.web.controls import describe_controls, values_of
 from sdfast.web.uploads import converted, read_reference_upload, read_upload
 
 Event = dict[str, Any]
-_BUILT_IN_DENOISE = 0.2  # with more, it gives a shape one colour, however many are painted
+_BUILT_IN_DENOISE = 0.12  # with more, it gives a shape one colour, however many are painted
 
 
 class ComparisonOrder(Order):

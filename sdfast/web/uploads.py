@@ -25,7 +25,7 @@ from sdfast.web.controls import values_of
 _CANVAS_SIDE = 512
 _REFERENCE_SIDE = 336  # an image encoder reads 224
 _NOT_IN_THE_FILE = {
-    "image": "A PNG does not hold the image that it was made from, so now it is the paint itself.",
+    "image": "The file does not hold the image that it was made from, so now it is the paint itself.",
     "reference": "Its reference is not in the file: drop that again.",
 }
 
