@@ -162,7 +162,7 @@ def test_the_safety_checker_says_what_it_withheld(make_pipe, base):
     from transformers import CLIPImageProcessor
 
     class SecondIsUnsafe(torch.nn.Linear):
-        device, dtype = "cpu", torch.float32
+        device, dtype = torch.device("cpu"), torch.float32
 
         def forward(self, images, clip_input):
             return images, [False, True]

@@ -129,16 +129,14 @@ def run_together(generations: Sequence[Generation], report: Report) -> list[Pict
     with about(*(split_weight(lora)[0] for lora in loras)):
         results = first.within_memory(run)
     backend = engine.backend.name if kernels else None
-    labels = engine.model.labels_for(results[0].request) | {
-        "Backend": backend or "stock"
-    }  # they share their LoRAs
+    labels = [engine.model.labels_for(each.request) | {"Backend": backend or "stock"} for each in results]
     size, ended = sum(generation.count for generation in generations), time.perf_counter()
     for generation in generations:
         waited = began - generation._created - sum(generation.seconds.values())
         generation.seconds |= {"queue": waited, "batch": ended - began}
     return [
-        Pictures(result, labels, backend, size, generation.seconds)
-        for generation, result in zip(generations, results, strict=True)
+        Pictures(result, own, backend, size, generation.seconds)
+        for generation, result, own in zip(generations, results, labels, strict=True)
     ]
 
 

@@ -101,7 +101,8 @@ class Guard:
         method = scope.get("method", "WebSocket")
         if "error" in notes:
             self._metrics.errors.labels(notes["error"]).inc()
-        if method in ("GET", "HEAD") and status < 400 and not path.startswith("/v1/"):
+        uneventful = status < 400 or (path == "/health" and status == 503)
+        if method in ("GET", "HEAD") and uneventful and not path.startswith("/v1/"):
             return  # probes, scrapes and the page's files
         route = path if path in _NAMED_ROUTES else "other"
         self._metrics.requests.labels(route, status).inc()

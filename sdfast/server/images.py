@@ -19,7 +19,7 @@ from sdfast.server.pictures import Frame, data_url
 from sdfast.server.service import Service, first_frame, require_ready
 from sdfast.server.uploads import transparent_as_mask
 
-_OPENAI_MODELS = re.compile(r"dall-e|(chat)?gpt-image")  # which clients send unless they are told another
+_OPENAI_MODELS = re.compile(r"dall-e-\d|(chat)?gpt-image-[\w.-]+")  # which clients send by default
 _IGNORED = ("quality", "style", "background", "moderation", "input_fidelity", "safety_identifier", "store")
 
 
@@ -73,6 +73,7 @@ class Picture(BaseModel):
     b64_json: str | None = None
     url: str | None = None
     seed: int
+    variation_seed: int
     withheld: bool = Field(description="Whether the safety checker made it black.")
 
 
@@ -112,7 +113,7 @@ def image_routes(service: Service) -> fastapi.APIRouter:
         return {
             "object": "list",
             "data": [_model(name, offers) for name in offers["models"]],
-            **{kind: offers[kind] for kind in ("presets", "loras", "controlnets")},
+            **{kind: offers[kind] for kind in ("presets", "loras", "controlnets", "vaes")},
         }
 
     @router.get("/models/{name:path}")
@@ -126,7 +127,7 @@ def image_routes(service: Service) -> fastapi.APIRouter:
         fields = await read_fields(request)
         order = kind.read(fields)
         await require_ready(service)
-        if _OPENAI_MODELS.match(order.model or "") and order.model not in (await service.offers())["models"]:
+        if _OPENAI_MODELS.fullmatch(order.model or ""):
             order.model = None
         job = Job(visitor_of(request, order.user))
         try:
@@ -151,8 +152,9 @@ def _reply(frame: Frame, order: GenerationRequest) -> dict[str, Any]:
     def picture(index: int, file: bytes) -> dict[str, Any]:
         as_url = order.response_format == "url"
         content = data_url(file, frame.format) if as_url else base64.b64encode(file).decode()
-        seed, withheld = details["seed"] + index, details["withheld"][index]
-        return {order.response_format: content, "seed": seed, "withheld": withheld}
+        return {order.response_format: content, "withheld": details["withheld"][index]} | details["seeds"][
+            index
+        ]
 
     return {name: details[name] for name in ImagesResponse.model_fields if name in details} | {
         "created": int(time.time()),

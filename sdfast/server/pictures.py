@@ -42,6 +42,7 @@ class Pictures:
         seconds = self.seconds | {"encode": time.perf_counter() - began}
         details = {
             "seed": result.request.seed,
+            "seeds": [result.request.seeds(index) for index in range(len(files))],
             "size": result.control.size,
             "steps": result.request.steps,
             "model": self.labels["Model"],

@@ -50,8 +50,8 @@ def add_api(service: Service, cache: Cache, callers: Callers) -> None:
 
     def store(frame: Frame) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         cache.trim()
-        seed = frame.details["seed"]
-        paths = [cache.store(f"sdfast-{seed + index}.png", png) for index, png in enumerate(frame.files)]
+        names = [f"sdfast-{seeds['seed']}.png" for seeds in frame.details["seeds"]]
+        paths = map(cache.store, names, frame.files)
         return [gr.FileData(path=str(path)).model_dump() for path in paths], frame.details
 
     parameters = [_parameter("request", gr.Request), *PARAMETERS]

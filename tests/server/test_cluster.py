@@ -22,6 +22,7 @@ from sdfast.resources import resource
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")
 
+PATIENT = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}  # for a busy machine
 SERVE_RUN = """
 import signal, subprocess, sys
 from sdfast.server.cluster.private import private_ray
@@ -127,7 +128,7 @@ def test_serve_run_takes_the_config(tmp_path):
     text = resource("configs", "ray-serve.yaml").read_text("utf-8")
     text = text.replace("7860", str(port)).replace("model: sd15", "model: mini\n      device: cpu")
     (config := tmp_path / "serve.yaml").write_text(text)
-    with running(["-c", SERVE_RUN, str(config)], url, SDFAST_API_KEY="key") as server:
+    with running(["-c", SERVE_RUN, str(config)], url, SDFAST_API_KEY="key", **PATIENT) as server:
         assert generations(url).status_code == 401
         order = {"model": "mini", "size": 32}
         reply = httpx.post(f"{url}v1/images/generations", json=order, headers=key, timeout=60).json()

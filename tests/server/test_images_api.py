@@ -42,6 +42,11 @@ def test_the_openai_package_gets_the_engines_pictures_from_a_prompt_alone(client
     assert read_parameters(opened(reply.data[1].b64_json))[0]["seed"] == "8"
 
 
+def test_variations_keep_their_seed_and_count_their_own(url):
+    reply = generations(url, n=2, seed=7, variation_seed=3, variation_strength=0.2).json()
+    assert [(each["seed"], each["variation_seed"]) for each in reply["data"]] == [(7, 3), (7, 4)]
+
+
 @pytest.mark.parametrize("format", ["jpeg", "webp"])
 def test_other_formats_and_data_urls(client, format):
     reply = client.images.generate(prompt="", output_format=format, response_format="url")
@@ -54,7 +59,7 @@ def test_the_openai_package_lists_models_and_reads_errors(client):
 
     listed = client.models.list()
     assert [model.id for model in listed if model.default] == ["other"]
-    assert "paper" in listed.loras and "rough" in listed.presets
+    assert "paper" in listed.loras and "rough" in listed.presets and listed.vaes == []
     assert client.models.retrieve("mine/dream").id == "mine/dream"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("absent")

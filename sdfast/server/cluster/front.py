@@ -55,9 +55,11 @@ class ClusterService:
 
     async def render(self, order: Order, job: Job) -> AsyncGenerator[Frame, None]:
         """By a replica that has the model. If that one is busy, by any other, which then has it too."""
-        for model in [order.model, ""] if order.model and order.model != self._first else [""]:
+        name = ", ".join(filter(None, [order.model or self._first, order.controlnet, order.vae]))
+        name = "" if name == self._first else printable(name[:500])  # Ray's log may quote it
+        for model in dict.fromkeys([name, ""]):
             try:
-                async with aclosing(self._render(order, job, model)) as frames:
+                async with aclosing(self._render(order, job, name, model)) as frames:
                     async for frame in frames:
                         yield frame
                 return
@@ -65,10 +67,10 @@ class ClusterService:
                 if not (model and failure.code == "busy"):
                     raise
 
-    async def _render(self, order: Order, job: Job, model: str) -> AsyncGenerator[Frame, None]:
-        name = printable(model[:200])  # Ray's log may quote it
-        handle = self._streaming.options(multiplexed_model_id=name) if name else self._streaming
-        events: Any = handle.render.remote(order, job.visitor)
+    async def _render(self, order: Order, job: Job, name: str, model: str) -> AsyncGenerator[Frame, None]:
+        """By a replica that has `model`, or any if that is empty. It is then known to have `name`."""
+        handle = self._streaming.options(multiplexed_model_id=model) if model else self._streaming
+        events: Any = handle.render.remote(order, job.visitor, name)
         left = len(order.formats)
         try:
             with _explained():

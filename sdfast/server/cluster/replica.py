@@ -26,7 +26,9 @@ class Replica:
         self._service.loader.start()
         await self._service.loader.opening.result()
 
-    async def render(self, order: Order, visitor: Visitor) -> AsyncIterator[Status | Frame | Failure]:
+    async def render(
+        self, order: Order, visitor: Visitor, model: str
+    ) -> AsyncIterator[Status | Frame | Failure]:
         """Statuses, and then the frames or a failure. Ray would log one that was raised, with a traceback."""
         job, events = Job(visitor), asyncio.Queue[Frame | Failure | None]()
 
@@ -35,8 +37,8 @@ class Replica:
                 async with aclosing(self._service.render(order, job)) as frames:
                     async for frame in frames:
                         events.put_nowait(frame)
-                if order.model:
-                    await self._announce(order.model)
+                if model:
+                    await self._announce(model)
             except Exception as error:
                 events.put_nowait(failure_of(error))
             events.put_nowait(None)
