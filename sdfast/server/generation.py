@@ -84,7 +84,7 @@ class Generation:
             return False
         if self.engine.card is not other.engine.card:
             return True
-        return self._packed and other._packed and self._weights == other._weights
+        return self._packed and other._packed and len(self._weights | other._weights) == 1
 
     @property
     def _packed(self) -> bool:
@@ -93,14 +93,10 @@ class Generation:
         return self.order.kernels and not any(pack.fallbacks for pack in packs)
 
     @property
-    def _weights(self) -> Hashable:
-        prepared = self.prepared
-        return (
-            self.engine.model.own_loras,
-            self.files.loras,
-            prepared.prompts.loras,
-            prepared.request.precision,
-        )
+    def _weights(self) -> set[Hashable]:
+        """Its images may differ in these, since a seed may choose a prompt's LoRAs."""
+        common = self.engine.model.own_loras, self.files.loras, self.prepared.request.precision
+        return {(common, prompts.loras) for prompts in self.prepared.prompts}
 
     def _prepare(self, request: Request) -> None:
         loras = self.engine.model.loras
@@ -129,14 +125,18 @@ def run_together(generations: Sequence[Generation], report: Report) -> list[Pict
     with about(*(split_weight(lora)[0] for lora in loras)):
         results = first.within_memory(run)
     backend = engine.backend.name if kernels else None
-    labels = [engine.model.labels_for(each.request) | {"Backend": backend or "stock"} for each in results]
+
+    def labels(request: Request) -> list[dict[str, str]]:
+        ran = {"Backend": backend or "stock"}
+        return [engine.model.labels_for(request, index) | ran for index in range(request.count)]
+
     size, ended = sum(generation.count for generation in generations), time.perf_counter()
     for generation in generations:
         waited = began - generation._created - sum(generation.seconds.values())
         generation.seconds |= {"queue": waited, "batch": ended - began}
     return [
-        Pictures(result, own, backend, size, generation.seconds)
-        for generation, result, own in zip(generations, results, labels, strict=True)
+        Pictures(result, labels(result.request), backend, size, generation.seconds)
+        for generation, result in zip(generations, results, strict=True)
     ]
 
 

@@ -30,7 +30,7 @@ class Pictures:
     """A result, and what made it. It does not hold the engine, which the model cache may want to drop."""
 
     result: Result
-    labels: dict[str, str]
+    labels: list[dict[str, str]]  # of each image
     backend: str | None  # None for the stock pipeline
     batch: int  # the number of pictures that were made together with these, these included
     seconds: dict[str, float]  # the server's own stages
@@ -45,8 +45,8 @@ class Pictures:
             "seeds": [result.request.seeds(index) for index in range(len(files))],
             "size": result.control.size,
             "steps": result.request.steps,
-            "model": self.labels["Model"],
-            "preset": self.labels.get("Preset"),
+            "model": self.labels[0]["Model"],
+            "preset": self.labels[0].get("Preset"),
             "backend": self.backend,
             "precision": result.request.precision,
             "batch": self.batch,
@@ -64,7 +64,7 @@ class Pictures:
             return _jpeg(image, quality)
         if format == "webp":
             return encode(image, "WEBP", quality=quality)
-        info = png_info(result.request, result.control, self.labels, index)
+        info = png_info(result.request, result.control, self.labels[index], index)
         return encode(image, "PNG", pnginfo=info, compress_level=1)
 
 

@@ -172,12 +172,14 @@ class Worker:
 
     def _give_way(self, batch: list[Entry]) -> float:
         """Run a batch of short jobs between two steps of this one. Returns the seconds that it took."""
-        began, long = time.perf_counter(), batch[0].generation
-        assert long
+
+        def passes(entry: Entry) -> bool:
+            short, longs = entry.generation, (each.generation for each in batch)
+            return all(short and long and short.may_interrupt(long) for long in longs)
+
+        began = time.perf_counter()
         with self._lock:
-            short = self._queue.take(
-                lambda entry: bool(entry.generation and entry.generation.may_interrupt(long))
-            )
+            short = self._queue.take(passes)
             if not short:
                 return 0
             self._running += short

@@ -108,6 +108,17 @@ def test_live_frames_pass_a_long_job_and_neither_changes_the_other(place, make_m
     assert [distance(*pair) for pair in zip(alone, together, strict=True)] == [0, 0]
 
 
+@pytest.mark.parametrize("unlike", [{"loras": ["paper"]}, {"prompt": "<lora:paper:1>"}, {"kernels": False}])
+def test_a_job_that_would_change_the_networks_does_not_pass(url, spy, unlike):
+    spy.gate.clear()
+    with waiting_for(url, "Generating", steps=6), waiting_for(url, "Next in line", **unlike) as short:
+        until(lambda: len(spy.prepared) >= 2)
+        short.wait_for("Next in line")
+        spy.gate.set()
+        assert short.outcome()["type"] == "frame"
+    assert [result.request.steps for result in spy.finished] == [6, 2]
+
+
 def test_a_full_queue_refuses_whoever_holds_most_of_it(url, spy, worker, monkeypatch):
     monkeypatch.setattr(worker._queue, "_room", 3)
     spy.gate.clear()
