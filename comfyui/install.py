@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 from importlib import metadata
 from pathlib import Path
 
@@ -31,6 +30,8 @@ _DATA = ("kernels/cuda", "configs/kernels", "configs/tiles")
 
 
 def requirements() -> list[str]:
+    import tomllib  # here, so that an older Python gets as far as being told so
+
     return tomllib.loads((PACKAGE / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
 
 
@@ -64,6 +65,8 @@ def main() -> None:
     parser.add_argument("comfyui", type=Path, help="the folder that holds custom_nodes")
     nodes = parser.parse_args().comfyui.expanduser().resolve() / "custom_nodes"
     folder = nodes / "sdfast"
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("The nodes need a ComfyUI that runs on Python 3.11 or later.")
     if not nodes.is_dir():
         sys.exit(f"{nodes.parent} has no custom_nodes folder: is it ComfyUI's?")
     if folder.exists() and not (folder / "sdfast" / "data").is_dir():

@@ -67,10 +67,10 @@ def controlnet(sizes: Sizes, generator: torch.Generator, modes: int | None = Non
     return _draw(lambda: ControlNet(**sizes, **extra, operations=comfy.ops.disable_weight_init), generator)
 
 
-def vae(generator: torch.Generator) -> Tensors:
-    sizes = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
-    sizes |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
-    return _draw(lambda: AutoencoderKL(ddconfig=sizes, embed_dim=4), generator)
+def vae(generator: torch.Generator, channels: int = 4) -> Tensors:
+    sizes = {"double_z": True, "z_channels": channels, "resolution": 256, "in_channels": 3, "out_ch": 3}
+    sizes |= {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
+    return _draw(lambda: AutoencoderKL(ddconfig=sizes, embed_dim=channels), generator)
 
 
 def lora(weights: Tensors, generator: torch.Generator, rank: int = 8) -> Tensors:

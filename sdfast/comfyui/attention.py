@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +13,8 @@ from sdfast.comfyui.reading import Reading
 current_options: ContextVar[Mapping[str, Any]] = ContextVar("current_options")
 
 
-class Attend(NamedTuple):
+@dataclass(frozen=True)
+class Attend:
     """One cross-attention. It holds no patch, so that new images and strengths need no packing."""
 
     block: tuple[str, int]  # such as ("input", 4)

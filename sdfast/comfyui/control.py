@@ -58,7 +58,7 @@ class FastControlNet(ComfyControlNet):
     def pre_run(self, model: Any, percent_to_timestep_function: Any) -> None:
         super().pre_run(model, percent_to_timestep_function)
         self._embedded = None
-        if self.timestep_percent_range == (0, 1):
+        if self._packed and self.timestep_percent_range == (0, 1):
             self.timestep_range = None  # to compare a timestep with it would wait for the GPU at every step
         if self._packed and not self._packed.networks:
             self._load_own_copy(self._packed.why_empty)

@@ -4,7 +4,6 @@ import gc
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -148,8 +147,8 @@ _known: weakref.WeakKeyDictionary[torch.nn.Module, Packed] = weakref.WeakKeyDict
 
 
 def packed_for(source: Any, path: str = "") -> Packed:
-    """For the module at `path` in a patcher's model. Raises Unsupported if only ComfyUI can run it."""
-    module = attrgetter(path)(source.model) if path else source.model
+    """For a patcher's model, or its part at `path`. Raises Unsupported if only ComfyUI can run it."""
+    module = getattr(source.model, path, source.model)
     check_patcher(source)
     if module not in _known or _known[module].load_device != source.load_device:
         _known[module] = Packed(read(module, path and f"{path}."), source)

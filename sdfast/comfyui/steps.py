@@ -33,6 +33,7 @@ def predict(
     the layers before the first cross-attention run on one of them.
     """
     step, working = _Step.of(unet, *(each.network for each in controls)), _working(unet, inputs)
+    alike &= all(len(each.inputs["hint"]) == 1 for each in controls)  # or each guidance half has its own
     own, *others = (_first_row(each) if alike else each for each in (inputs, *(c.inputs for c in controls)))
     return card_of(unet.device).run(step.predict, working, inputs=own, controls=others, residuals=residuals)
 
@@ -45,7 +46,7 @@ def residuals_of(control: Control) -> list[Tensor]:
 
 
 def _first_row(inputs: Inputs) -> Inputs:
-    return inputs | {name: inputs[name][:1] for name in ("latents", "timesteps", "hint") if name in inputs}
+    return inputs | {name: inputs[name][:1] for name in ("latents", "timesteps")}
 
 
 def _working(network: UNetEncoder, inputs: Inputs) -> int:
@@ -59,9 +60,9 @@ class _Step(Recordable):
     _known: ClassVar[dict[tuple[int, ...], "_Step"]] = {}
 
     def __init__(self, networks: Sequence[Any]) -> None:
-        self._networks = [weakref.proxy(each) for each in networks]
+        self._networks: list[Any] = [weakref.proxy(each) for each in networks]
         self.ops, self.architecture = networks[0].ops, tuple(each.architecture for each in networks)
-        self._side_by_side = card_of(networks[0].device).graphs.streams.side_by_side
+        self._streams = card_of(networks[0].device).graphs.streams
 
     @classmethod
     def of(cls, *networks: Any) -> "_Step":
@@ -85,7 +86,7 @@ class _Step(Recordable):
     ) -> Tensor:
         unet, *controlnets = self._networks
         shared = ops.paired() if controls else ops
-        (conditioning, features), steering = self._side_by_side(
+        (conditioning, features), steering = self._streams.side_by_side(
             lambda: _encode(unet, shared, inputs),
             lambda: [_encode(net, shared, each)[1] for net, each in zip(controlnets, controls, strict=True)],
         )
@@ -101,7 +102,7 @@ class _Step(Recordable):
                 targets = network.steer(ops, own, each["scales"], targets, part)
             return targets
 
-        x, skips = self._side_by_side(
+        x, skips = self._streams.side_by_side(
             lambda: unet.decode_bottom(ops, conditioning, steered(slice(unet.bottom, None))),
             lambda: steered(slice(unet.bottom)),
         )

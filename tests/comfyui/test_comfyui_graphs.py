@@ -251,3 +251,33 @@ def test_a_model_of_another_family_is_named(host):
     patcher = host.comfy.model_patcher.ModelPatcher(holder, torch.device("cpu"), torch.device("cpu"))
     with pytest.raises(Unsupported, match="it is a Flux"):
         host.packed.packed_for(patcher, "diffusion_model")
+
+
+def test_a_vae_with_sixteen_channels_and_no_mixing_is_right_too(host):
+    from sdfast.comfyui.vae import accelerate_vae
+    from tools import comfy_models
+
+    weights = comfy_models.vae(torch.Generator().manual_seed(0), channels=16)
+    vae = host.comfy.sd.VAE({name: each for name, each in weights.items() if "quant_conv" not in name})
+    fast, pixels = accelerate_vae(vae), torch.rand(1, 32, 24, 3)
+    ours = fast.decode(fast.encode(pixels))
+    assert host.loaded() == ["ENCODER"]
+    assert apart(ours, vae.decode(vae.encode(pixels))) < 1e-4
+
+
+def test_taesd_is_left_to_comfyui(host, caplog):
+    from comfy.taesd.taesd import TAESD
+
+    from sdfast.comfyui.vae import accelerate_vae
+
+    vae = host.comfy.sd.VAE({name: torch.rand_like(x) / 500 for name, x in TAESD().state_dict().items()})
+    latents = torch.randn(1, 4, 4, 4)
+    assert torch.equal(accelerate_vae(vae).decode(latents), vae.decode(latents))
+    assert "the VAE runs on ComfyUI's code, because it is a TAESD" in caplog.text
+
+
+def test_pooled_residuals_are_pooled(host):
+    model, control = host.model(), host.control()
+    plain, control.global_average_pooling = host.sample(model, control), True
+    ours = host.sample(host.fast_model(model, "exact"), host.fast_control(control, "exact"))
+    assert apart(ours, host.sample(model, control)) < 1e-5 < 1e-3 < apart(ours, plain)
