@@ -1,4 +1,4 @@
-# For `serve run`, and for the serveConfigV2 of KubeRay's RayService. docs/cluster.md explains both.
+# For `serve run`, and for the serveConfigV2 of KubeRay's RayService. docs/serving.md explains both.
 http_options:
   host: 127.0.0.1  # 0.0.0.0 to let other machines in, as in Kubernetes
   port: 7860
