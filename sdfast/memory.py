@@ -132,9 +132,8 @@ def measure(device: torch.device, pool: Hashable = None) -> Budget:
             )
             reserved += size
             own += (size - allocated) * (owner == pool)
-            in_use += (
-                size if any(owner) and owner != pool else allocated
-            )  # a graph's replays use all of its pool
+            # A graph's replays use all of its pool.
+            in_use += size if any(owner) and owner != pool else allocated
     return Budget(min(free + reserved, allowed) - in_use, own)
 
 

@@ -144,7 +144,8 @@ def test_a_callback_sees_what_stock_shows_it_and_stays_on_our_loop(place, loops)
     def watch(pipe, step, timestep, tensors):
         seen.append((step, int(timestep), pipe.num_timesteps, list(tensors), tensors["latents"].shape))
         pipe._guidance_scale = 2
-        return halve(pipe, step, timestep, tensors)
+        tensors["latents"].mul_(0.5)  # in place, and not returned
+        return {}
 
     seen, pipe = [], sdfast.accelerate(place.pipe())
     assert_stocks(pipe, callback_on_step_end=watch)

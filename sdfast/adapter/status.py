@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sdfast.adapter.swap import parts_of
-from sdfast.adapter.tracker import tracker_of
+from sdfast.adapter.tracker import Tracker, tracker_of
 from sdfast.backends.precision import granted
 from sdfast.readers.support import Unsupported
 
@@ -24,9 +24,8 @@ class Status:
         lines = [f"On the {self.backend} backend, {self.precision}: {', '.join(self.packed) or 'nothing'}."]
         places = Counter((*name.partition(":")[:2], reason) for name, reason in self.stock.items())
         for (network, is_block, reason), count in places.items():
-            lines.append(
-                f"On stock code: {f'{count} of the blocks of ' * bool(is_block)}{network} ({reason})."
-            )
+            part = f"{count} of the blocks of {network}" if is_block else network
+            lines.append(f"On stock code: {part} ({reason}).")
         return "\n".join(lines + self.notices)
 
 
@@ -39,18 +38,8 @@ def status(pipe: Any) -> Status:
         return Status(None, "exact", [], dict.fromkeys(trackers, "it is not accelerated"), [])
     packed, stock = [], {}
     for name, tracker in trackers.items():
-        try:
-            reading = (
-                tracker.current().reading if tracker else "it is unknown, hooked, or newer than `accelerate`"
-            )
-        except Unsupported as reason:
-            reading = str(reason)
-        if isinstance(reading, str) or (tracker and tracker.stock_reason):
-            stock[name] = (
-                reading
-                if isinstance(reading, str)
-                else f"in its last call, {tracker and tracker.stock_reason}"
-            )
+        if reason := _why_stock(tracker):
+            stock[name] = reason
         elif tracker:
             packed.append(name)
             stock |= {f"{name}:{block}": reason for block, reason in tracker.stock_blocks.items()}
@@ -60,3 +49,15 @@ def status(pipe: Any) -> Status:
     if accelerator.slower_loop:
         notices.append(f"The last call took diffusers' loop, which is slower: {accelerator.slower_loop}.")
     return Status(main.backend.name, precision, packed, stock, notices)
+
+
+def _why_stock(tracker: Tracker | None) -> str | None:
+    if tracker is None:
+        return "it is unknown, hooked, or newer than `accelerate`"
+    try:
+        reading = tracker.current().reading
+    except Unsupported as reason:
+        return str(reason)
+    if isinstance(reading, str):
+        return reading
+    return tracker.stock_reason and f"in its last call, {tracker.stock_reason}"

@@ -11,7 +11,7 @@ from sdfast.adapter.tracker import Tracker, look_for_edits
 from sdfast.backends.layout import channels_first, channels_last
 from sdfast.models.pipeline import own_controlnets
 from sdfast.readers.modules import has_hooks
-from sdfast.readers.support import Unsupported, require
+from sdfast.readers.support import Unsupported
 from sdfast.sampling.loop import Denoiser, Predict
 from sdfast.sampling.spec import Batch
 
@@ -44,28 +44,21 @@ class Stepping:
             for step, timestep in enumerate(on_host):
                 if pipe.interrupt:
                     break
-                prediction = self._prediction(
-                    step, timesteps[step], pipe.scheduler.scale_model_input(latents, timestep)
-                )
+                scaled = pipe.scheduler.scale_model_input(latents, timestep)
+                prediction = self._prediction(step, timesteps[step], scaled)
                 if pipe.do_classifier_free_guidance:
                     negative, positive = prediction.chunk(2)
                     prediction = negative + pipe.guidance_scale * (positive - negative)
                 latents = pipe.scheduler.step(prediction, timestep, latents, **options, return_dict=False)[0]
                 if callback:
-                    shown = dict.fromkeys(
-                        self._arguments["callback_on_step_end_tensor_inputs"], latents.contiguous()
-                    )
-                    self._replaced |= callback(pipe, step, timesteps[step], shown)
-                    latents = self._replaced.pop("latents", latents)
-                    self._look_again()
+                    latents = self._call_back(callback, step, timesteps[step], latents.contiguous())
                 bar.update()
         return latents.contiguous()
 
     def _prediction(self, step: int, timestep: Tensor, latents: Tensor) -> Tensor:
         x = latents.to(self._batch.text.tokens.dtype)
-        if (predict := self._predict) and (
-            output := self._fast(lambda: predict(step, channels_last(x)))
-        ) is not None:
+        predict = self._predict
+        if predict and (output := self._fast(lambda: predict(step, channels_last(x)))) is not None:
             return channels_first(output)
         return self._through_forwards(step, timestep, x)
 
@@ -74,15 +67,26 @@ class Stepping:
         try:
             return self._accelerator.guarded(work)
         except Unsupported as reason:
-            self._predict, self._accelerator.slower_loop = None, str(reason)
-            logger.info("the rest of this call runs as on diffusers' loop: %s", reason)
+            self._leave_our_loop(str(reason))
             return None
 
-    def _look_again(self) -> None:
+    def _call_back(
+        self, callback: Callable[..., Any], step: int, timestep: Tensor, latents: Tensor
+    ) -> Tensor:
+        """Returns the latents to go on with. Any other change ends our loop."""
+        shown = dict.fromkeys(self._arguments["callback_on_step_end_tensor_inputs"], latents)
+        self._replaced |= callback(self._pipe, step, timestep, shown)
+        latents = self._replaced.pop("latents", latents)
         self._accelerator.checked = set()
-        if self._predict:
-            changed = self._replaced or self._read_setup() != self._setup or look_for_edits(self._trackers)
-            self._fast(lambda: require(not changed, "its callback changed the pipeline"))
+        if self._predict and (
+            self._replaced or self._read_setup() != self._setup or look_for_edits(self._trackers)
+        ):
+            self._leave_our_loop("its callback changed the pipeline")
+        return latents
+
+    def _leave_our_loop(self, reason: str) -> None:
+        self._predict, self._accelerator.slower_loop = None, reason
+        logger.info("the rest of this call runs as on diffusers' loop: %s", reason)
 
     def _read_setup(self) -> list[Any]:
         pipe = self._pipe
@@ -97,9 +101,8 @@ class Stepping:
         both, residuals = torch.cat([latents] * (1 + guided)), {}
         if batch.specs[0].controls:
             guessing = batch.specs[0].guess_mode
-            half = slice(
-                len(both) // 2 * (guessing and guided), None
-            )  # guess mode steers only the prompt's half
+            # Guess mode steers only the prompt's half.
+            half = slice(len(both) // 2 * (guessing and guided), None)
             controls = list(zip(*(spec.controls.values() for spec in batch.specs), strict=True))
             copies = 1 + (batch.guided and not guessing)
             maps = [

@@ -58,9 +58,8 @@ def accelerate(
             f"cannot accelerate {type(pipe).__name__}: it has no uncompiled UNet2DConditionModel or ViTModel"
         )
     weight = next(main.parameters())
-    ops = accelerator.backends.get(
-        weight.device, weight.dtype
-    )  # a wrong one fails with the pipeline untouched
+    # A wrong backend fails with the pipeline untouched.
+    ops = accelerator.backends.get(weight.device, weight.dtype)
     accelerator.log(
         *granted(accelerator.precision, ops)[1], *accelerator.backends.notices(weight.device, weight.dtype)
     )

@@ -28,7 +28,7 @@ class Snapshot:
     recipe: tuple[Backend, float] | None = None  # with the LoRAs' scale
     left_out: frozenset[str] = frozenset()  # the blocks whose copies did not fit
     copied: int = 0  # the bytes of the others'
-    rooms: memory.Plans[int] = field(default_factory=memory.Plans)
+    budgets: memory.Plans[int] = field(default_factory=memory.Plans)
 
 
 class Tracker:
@@ -45,14 +45,18 @@ class Tracker:
         return vars(self) | {"snapshot": None}
 
     def __call__(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        probe = next(self.module.parameters()).new_empty(2, 2, 2, 2)
+        probe = self._weight.new_empty(2, 2, 2, 2)
         if convert(probe) is not probe:  # the old weights' memory should be free at once
             self.drop()
         return type(self.module)._apply(self.module, convert, *args, **kwargs)
 
     @property
+    def _weight(self) -> Tensor:
+        return next(self.module.parameters())
+
+    @property
     def backend(self) -> Backend:
-        weight = next(self.module.parameters())
+        weight = self._weight
         return self.accelerator.backends.get(weight.device, weight.dtype)
 
     def current(self) -> Snapshot:
@@ -73,37 +77,46 @@ class Tracker:
 
     def text_encoder(self) -> TextEncoder:
         snapshot = self.current()
-        snapshot.network = snapshot.network or TextEncoder(self.module, next(self.module.parameters()).device)
+        snapshot.network = snapshot.network or TextEncoder(self.module, self._weight.device)
         return snapshot.network
 
     def network(self, lora_scale: float = 1.0, working: int = 0) -> Any:
         """Packed as far as leaves so many bytes of `working` memory free. May raise Unsupported."""
-        now, ops, device = self.current(), self.backend, next(self.module.parameters()).device
-        if isinstance(reading := now.reading, str):
-            raise Unsupported(reading)
-        pool, sizes = self.accelerator.graphs(device).pool, reading.copied_bytes
-        room = now.rooms.get(
-            working, device, lambda: memory.measure(device, pool).free + now.copied - memory.MARGIN - working
-        )
-        suits = memory.worth_keeping(now.copied, max(room, 0)) or (not now.left_out and now.copied <= room)
-        if now.recipe != (ops, lora_scale) or not (suits or memory.left_out(sizes, room) == now.left_out):
-            self.accelerator.forget(
-                now.network
-            )  # first, so that the old and the new are never there together
-            now.network = now.image_prompt = now.recipe = None
-            now.left_out, weights = memory.left_out(sizes, room), reading.weights(device, lora_scale)
-            now.copied = sum(size for name, size in sizes.items() if name not in now.left_out)
-            with torch.inference_mode(next(self.module.parameters()).is_inference()), torch.no_grad():
-                now.network = reading.pack(weights, ops, self.accelerator.precision, now.left_out)
-                if "encoder_hid_proj" in reading.layers and not now.network.hosts_blocks:
-                    now.image_prompt = ImagePromptProjection(now.network, weights)
-            now.recipe, name = (ops, lora_scale), type(self.module).__name__
-            self.accelerator.log(*self.accelerator.backends.notices(device, now.network.dtype))
-            self.accelerator.log(
-                *(f"layers of {name} run on stock code: {reason}" for reason in self.stock_blocks.values())
-            )
+        now = self.current()
+        if isinstance(now.reading, str):
+            raise Unsupported(now.reading)
+        left_out = self._left_out(now, now.reading, working)
+        if (now.recipe, now.left_out) != ((self.backend, lora_scale), left_out):
+            self._pack(now, now.reading, lora_scale, left_out)
         require(lora_scale == 1 or not now.network.hosts_blocks, "a LoRA scale for layers that stay stock")
         return now.network
+
+    def _left_out(self, now: Snapshot, reading: Reading, working: int) -> frozenset[str]:
+        """The blocks whose copies do not fit. A little more room is not worth packing again."""
+        device = self._weight.device
+        pool = self.accelerator.graphs(device).pool
+        free = now.budgets.get(None, device, lambda: memory.measure(device, pool).free + now.copied)
+        room = max(free - memory.MARGIN - working, 0)
+        if now.network and (
+            memory.worth_keeping(now.copied, room) or (not now.left_out and now.copied <= room)
+        ):
+            return now.left_out
+        return memory.left_out(reading.copied_bytes, room)
+
+    def _pack(self, now: Snapshot, reading: Reading, lora_scale: float, left_out: frozenset[str]) -> None:
+        accelerator, weight = self.accelerator, self._weight
+        accelerator.forget(now.network)  # first, so that the old and the new are never there together
+        now.network = now.image_prompt = now.recipe = None
+        weights = reading.weights(weight.device, lora_scale)
+        with torch.inference_mode(weight.is_inference()), torch.no_grad():
+            now.network = reading.pack(weights, self.backend, accelerator.precision, left_out)
+            if "encoder_hid_proj" in reading.layers and not now.network.hosts_blocks:
+                now.image_prompt = ImagePromptProjection(now.network, weights)
+        now.recipe, now.left_out = (self.backend, lora_scale), left_out
+        now.copied = sum(size for name, size in reading.copied_bytes.items() if name not in left_out)
+        accelerator.log(*accelerator.backends.notices(weight.device, weight.dtype))
+        for reason in self.stock_blocks.values():
+            accelerator.log(f"layers of {type(self.module).__name__} run on stock code: {reason}")
 
     @property
     def stock_blocks(self) -> dict[str, str]:

@@ -93,9 +93,8 @@ class Row:
 
 def read_rows(jobs: Path, flags: Mapping[str, Any]) -> Spool[Row]:
     """Every job, with `flags` for the fields that it leaves out, or with what is wrong with it."""
-    Request(
-        **{"scribble": jobs, "image": jobs} | dict(flags)
-    )  # a bad flag is one error, not one for each row
+    # A bad flag is one error, not one for each row.
+    Request(**{"scribble": jobs, "image": jobs} | dict(flags))
     rows: Spool[Row] = Spool()
     home, read = (jobs, _read_folder(jobs, flags)) if jobs.is_dir() else (jobs.parent, _read_table(jobs))
     for row in read:

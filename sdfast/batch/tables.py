@@ -163,9 +163,8 @@ def _from_cells(columns: list[str], cells: list[str], separator: str) -> dict[st
 
 def _from_json(line: str) -> dict[str, Any]:
     try:
-        pairs = json.loads(
-            re.sub(r",\s*}$", "}", line.removesuffix(",")), object_pairs_hook=tuple
-        )  # a dict would hide repeated keys
+        # A dict would hide repeated keys.
+        pairs = json.loads(re.sub(r",\s*}$", "}", line.removesuffix(",")), object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
         raise SdfastError(f"not valid JSON at column {error.colno}: {error.msg}") from None
     except (RecursionError, ValueError):

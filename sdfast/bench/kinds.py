@@ -84,9 +84,8 @@ class _Notes(TorchFunctionMode):
         method = getattr(type(ops), name)
 
         def noted(view: Backend, *args: Any, **kwargs: Any) -> Any:
-            self._note(
-                name, partial(method, ops), args, kwargs
-            )  # a `paired` view would leave the GPU half idle
+            # A `paired` view would leave the GPU half idle.
+            self._note(name, partial(method, ops), args, kwargs)
             outer, self._inside = self._inside, True
             try:
                 return method(view, *args, **kwargs)

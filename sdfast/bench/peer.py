@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from sdfast.backends import recorder
 from sdfast.backends.streams import Streams
 from sdfast.engine import Engine
-from sdfast.engine.card import Arrangement, Work
+from sdfast.engine.card import Arrangement
+from sdfast.engine.work import Work
 from sdfast.models import Model
 from sdfast.models.upcast import needs_upcast
 from sdfast.sampling.noise import Noise

@@ -80,9 +80,8 @@ def predict(sizes: Sizes, placement: str, rates: Rates) -> dict[str, float]:
         "output": cost(linear(width, width, residual=True)),
         "mlp": cost(linear(width, 4 * width)) + cost(linear(4 * width, width, residual=True)),
     }
-    if (
-        placement == "hybrid"
-    ):  # Q and K travel while the next is computed; only V's trip has nothing to hide it
+    # Q and K travel while the next is computed; only V's trip has nothing to hide it.
+    if placement == "hybrid":
         one = on_host(linear(width, width))
         block["projections"] = one + 2 * max(one, send(activation))
         block["attention"] = on_device(attention) - 2 * send(activation)

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sdfast import memory
@@ -12,11 +12,11 @@ from sdfast.backends.graphs import GraphCache
 from sdfast.backends.protocol import Backend
 from sdfast.engine.packs import Pack, Packs
 from sdfast.engine.takeover import offload, stop_offloading
+from sdfast.engine.work import Parts, Work, working_memory
 from sdfast.errors import OutOfMemory
 from sdfast.models import Model
-from sdfast.models.pipeline import controlnets, networks
+from sdfast.models.pipeline import networks
 from sdfast.models.residence import Residence, check_files, weight_bytes
-from sdfast.models.upcast import needs_upcast
 from sdfast.networks.coding import IN_STRIPS
 from sdfast.precision import Precision
 from sdfast.sampling.encoders import ImageEncoder, TextEncoder
@@ -27,33 +27,10 @@ from sdfast.sampling.stock import StockStages
 OFFLOADED = "Memory is short, so some weights come from host memory each time that they are used."
 
 
-@dataclass(frozen=True)
-class Work:
-    """All of a job that decides what it needs on the device."""
-
-    size: tuple[int, int]
-    images: int = 1
-    guided: bool = True
-    places: tuple[int, ...] = (0,)  # of its ControlNets
-    reads_image: bool = False
-    adapter: Any = None
-    precision: Precision = "exact"
-    kernels: bool = True
-
-
 class Arrangement(NamedTuple):
     stages: Stages
     images: int  # in a batch, at most
     notices: list[str]
-
-
-class _Parts(NamedTuple):
-    """What a job runs."""
-
-    denoiser: list[Pack]  # the UNet, and then the ControlNets
-    coders: list[Pack]  # the VAE's decoder, and perhaps its encoder
-    encoders: list[Any]  # stock modules that can work from host memory too
-    stock: list[Any]  # and those that have to be on the device
 
 
 class Card:
@@ -82,7 +59,7 @@ class Card:
 
     def arrange(self, model: Model, work: Work, frugally: bool = False) -> Arrangement:
         """Frees what has to go before it brings or packs anything."""
-        plan, parts = self.plan(model, work, frugally), self._parts(model, work)
+        plan, parts = self.plan(model, work, frugally), Parts.of(model, work, self.packs)
         if not plan.images:
             raise too_large(work)
         offloads = self._own_memory and plan.denoiser_room < math.inf
@@ -126,73 +103,33 @@ class Card:
             stop_offloading(self._offloaded, self.residence)
             self._offloaded = None
 
-    def _parts(self, model: Model, work: Work) -> _Parts:
-        pipe, adapter = model.pipe, [work.adapter] * bool(work.adapter)
-        steering = [controlnets(pipe)[place] for place in work.places]
-        denoiser, coders = [], []
-        if work.kernels:
-            denoiser = [self.packs.read(pipe, pipe.unet, model.shared.adapters.changes["unet"])]
-            denoiser += [self.packs.read(pipe, network) for network in steering]
-            coders = [
-                self.packs.read(pipe, each)
-                for each in (pipe.vae.decoder, pipe.vae.encoder)[: 1 + work.reads_image]
-            ]
-        if work.kernels and not any(pack.fallbacks for pack in denoiser + coders):
-            names = (*model.family.text_encoders, "safety_checker")
-            return _Parts(
-                denoiser,
-                coders,
-                [each for name in names if (each := getattr(pipe, name, None))] + adapter,
-                [],
-            )
-        added = (
-            [each for each in steering if each not in pipe.controlnet.modules()] if any(work.places) else []
-        )
-        return _Parts(denoiser, coders, [], networks(pipe) + added + adapter)
-
     def _weigh(self, model: Model, work: Work) -> tuple[memory.Needs, int]:
         """What a job needs, and the bytes that it could have if all else of ours left."""
-        parts, pipe, pixels = self._parts(model, work), model.pipe, math.prod(work.size)
-        ours = work.kernels and not parts.stock and self.backend.name.startswith("cuda")
-        latents = pixels // pipe.vae_scale_factor**2 * (1 + work.guided)
-        step = memory.step_bytes(latents, pipe.unet.config.block_out_channels[0], self._dtype)
-        coding = memory.vae_bytes(pixels, pipe.vae.config.block_out_channels[0], self._dtype, ours)
-        if not work.kernels:  # stock decodes a whole batch at once
-            step, coding = max(step, coding * (1 + needs_upcast(pipe))), 0
-        needs = memory.Needs(1 if self._low_memory else work.images, step, coding)
-        budget = memory.measure(self.device, self.graphs.pool)
+        parts, budget = Parts.of(model, work, self.packs), memory.measure(self.device, self.graphs.pool)
+        needs = working_memory(model, work, not parts.stock and self.backend.name.startswith("cuda"))
         if not self._own_memory:
             return needs, budget.free
-
         held = {pack: pack.nbytes for pack in self.packs.known.values()}
         held |= {each: weight_bytes(each, self.device) for each in self.residence.present}
         used = {each for part in parts for each in part}
-        needs = replace(
-            needs,
-            denoiser=sum(_size(pack, work.precision) for pack in set(parts.denoiser))
-            + sum(map(weight_bytes, parts.stock)),
-            vae=sum(_size(pack, "exact") for pack in parts.coders),
-            encoders=sum(map(weight_bytes, parts.encoders)),
-            idle=sum(size for each, size in held.items() if each not in used) + budget.graphs,
-        )
-        return needs, budget.free + sum(held.values())
+        idle = budget.graphs + sum(size for each, size in held.items() if each not in used)
+        return replace(needs, idle=idle, **parts.weights(work.precision)), budget.free + sum(held.values())
 
-    def _packed_stages(self, model: Model, work: Work, parts: _Parts, plan: memory.Plan) -> PackedStages:
-        pipe, packs, ops = model.pipe, self.packs, self.backend
+    def _packed_stages(self, model: Model, work: Work, parts: Parts, plan: memory.Plan) -> PackedStages:
+        pipe, packs = model.pipe, self.packs
+        recipes: dict[Pack, tuple[Precision, float]] = dict.fromkeys(parts.coders, ("exact", math.inf))
         room = plan.denoiser_room if self._own_memory else math.inf
-        recipes: dict[Pack, tuple[Backend, Precision, float]] = dict.fromkeys(
-            parts.coders, (ops, "exact", math.inf)
-        )
-        for pack in dict.fromkeys(parts.denoiser):
-            size = _size(pack, work.precision) if room < math.inf else 0
-            recipes[pack], room = (
-                (ops, work.precision, math.inf if size <= room else room),
-                max(room - size, 0),
-            )
+        for pack in dict.fromkeys(parts.denoiser):  # the UNet has the first claim
+            size = pack.size(work.precision)
+            recipes[pack] = work.precision, math.inf if size <= room else room
+            room = max(room - size, 0)
         for pack, recipe in recipes.items():
-            packs.drop_unless_suited(pack, *recipe)
-        unet, *steering = (packs.network(pack, *recipes[pack]) for pack in parts.denoiser)
-        decoder, encoder, *_ = *(packs.network(pack, *recipes[pack]) for pack in parts.coders), None
+            packs.drop_unless_suited(pack, self.backend, *recipe)
+        packed: dict[Pack, Any] = {
+            pack: packs.network(pack, self.backend, *recipe) for pack, recipe in recipes.items()
+        }
+        unet, *steering = (packed[pack] for pack in parts.denoiser)
+        decoder, encoder, *_ = *map(packed.get, parts.coders), None
 
         for network in () if plan.encoders_stay else parts.encoders:
             check_files(network)
@@ -209,10 +146,6 @@ class Card:
             )
             denoiser = packs.denoisers.of(unet, dict(zip(work.places, steering, strict=True)), images)
         return PackedStages(pipe, self.device, self.graphs, text, denoiser, encoder, decoder, plan.vae)
-
-
-def _size(pack: Pack, precision: Precision) -> int:
-    return pack.reading.packed_bytes(precision) if pack.reading else 0
 
 
 def too_large(work: Work) -> OutOfMemory:

@@ -15,8 +15,9 @@ from sdfast import memory
 from sdfast.backends import BackendChoice, create_backend
 from sdfast.backends.precision import granted
 from sdfast.backends.protocol import Backend
-from sdfast.engine.card import Arrangement, Card, Work, too_large
+from sdfast.engine.card import Arrangement, Card, too_large
 from sdfast.engine.takeover import take_over
+from sdfast.engine.work import Work
 from sdfast.errors import KernelError, SdfastError
 from sdfast.inputs.prompts.tokens import Prompts
 from sdfast.inputs.request import Request

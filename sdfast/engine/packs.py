@@ -34,6 +34,10 @@ class Pack:
     room: float = math.inf
     nbytes: int = 0  # that it holds on a GPU
 
+    def size(self, precision: Precision) -> int:
+        """About how many it would hold with no layer offloaded."""
+        return self.reading.packed_bytes(precision) if self.reading else 0
+
 
 class Packs:
     """Nothing is read or packed twice unless its LoRAs, its precision or its room have changed."""

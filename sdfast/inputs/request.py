@@ -304,9 +304,8 @@ def overlay(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     """The fields of both. A default schedule is dropped if the given sampler does not have it."""
     fields = {**defaults, **given}
     if "schedule" in fields:
-        sampler = fields.setdefault(
-            "sampler", Request.model_fields["sampler"].default
-        )  # so that it is checked
+        # It is made anew, so that it is checked.
+        sampler = fields.setdefault("sampler", Request.model_fields["sampler"].default)
         possible = SCHEDULES.get(str(normalise_choice(sampler)), ())
         if "sampler" in given and "schedule" not in given and fields["schedule"] not in possible:
             fields["schedule"] = "default"

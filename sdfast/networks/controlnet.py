@@ -84,9 +84,8 @@ class UnionControlNet(ControlNet):
         heads = self.config.union_heads
         self._mixers = [_Mixer(name, heads, packer) for name in packer.numbered("transformer_layes")]
         self._summary_projection = packer.linear("spatial_ch_projs")
-        self.control_types = torch.eye(len(self._tasks), device=self._tasks.device)[
-            :, None
-        ]  # of each mode alone
+        # The `control_type` of each mode alone.
+        self.control_types = torch.eye(len(self._tasks), device=self._tasks.device)[:, None]
 
     def embed_time(
         self, timesteps: Tensor, added: Mapping[str, Tensor] | None = None, condition: Tensor | None = None

@@ -41,7 +41,7 @@ KINDS: dict[type, Any] = {
 _BLOCK = re.compile(r".*?\b(resnets|attentions|(down|up)samplers)\.\d+|(time|add|control_add)_embedding")
 _RUN_BY_THE_HOST = re.compile(r"encoder_hid_proj|pooler|.*\.activation_fn")
 _SHARED = (".to_out.0", ".proj_in", ".proj_out", ".conv_shortcut", ".net.2")  # read as they lie
-_PACKED_SHARE = {"exact": 1.025, "fast": 0.7}
+_PACKED_SHARE = {"exact": 1.025, "fast": 0.66}
 
 
 @dataclass

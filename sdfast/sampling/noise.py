@@ -26,9 +26,8 @@ def vary(noise: Tensor, other: Tensor, strength: float) -> Tensor:
     start, end = noise.float(), other.float()
     angle = torch.cosine_similarity(start, end, dim=-2).unsqueeze(-2).clamp(-1, 1).acos()
     turned = (((1 - strength) * angle).sin() * start + (strength * angle).sin() * end) / angle.sin()
-    return turned.where(angle.sin() > 1e-2, start.lerp(end, strength)).to(
-        noise.dtype
-    )  # unless they are in line
+    # Columns that are in line have no plane to turn in.
+    return turned.where(angle.sin() > 1e-2, start.lerp(end, strength)).to(noise.dtype)
 
 
 class Noise:

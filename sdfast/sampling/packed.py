@@ -47,18 +47,13 @@ class PackedStages(Stages):
         if self.denoiser is None or (batch.adapter and self.denoiser.unet.hosts_blocks):
             return StockStages(self.pipe, self.device).denoise(batch, progress)
         # These come first, to keep the GPU busy.
-        image = (
-            encode_images(self, [spec.image for spec in batch.specs]) if batch.sampling.reads_image else None
-        )
-        holes = encode_holes(self, batch)
-        unet, (width, height) = (
-            self.denoiser.unet,
-            (side // self.pipe.vae_scale_factor for side in batch.size),
-        )
+        images = [spec.image for spec in batch.specs]
+        image = encode_images(self, images) if batch.sampling.reads_image else None
+        holes, unet = encode_holes(self, batch), self.denoiser.unet
+        width, height = (side // self.pipe.vae_scale_factor for side in batch.size)
         schedule = make_schedule(noise_schedule(self.pipe.scheduler), batch.sampling)
-        terms = Terms(
-            batch, schedule, (len(unet.head.conv.weight), height, width), self.device, unet.dtype, image
-        )
+        shape = len(unet.head.conv.weight), height, width
+        terms = Terms(batch, schedule, shape, self.device, unet.dtype, image)
         predict, steps = self.denoiser.start(batch, terms.timesteps, holes), len(terms.timesteps)
         latents, previous = terms.start(), None
         for step in range(steps):

@@ -55,9 +55,8 @@ class StockStages(Stages):
         with ExitStack() as undo:
             undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
             pipe.scheduler = self.scheduler(sampling)
-            if (
-                sampling.holds or first.hole
-            ):  # diffusers tells a UNet that takes no mask by SD's count of channels
+            # Diffusers tells a UNet that takes no mask by SD's count of channels.
+            if sampling.holds or first.hole:
                 undo.enter_context(configured(pipe.unet, in_channels=4))
             for network in controlnets(pipe):
                 if isinstance(network, ControlNetUnionModel):

@@ -109,7 +109,6 @@ def without_paths(message: str) -> str:
 
 def _fields_in(message: str) -> list[str]:
     unknown = re.findall(r"unknown setting '(\w+)'", message)
-    words = re.findall(
-        r"\w+", re.sub(r", not [^;]*|unknown setting [^;]*", "", message)
-    )  # less quoted values
+    # Less quoted values.
+    words = re.findall(r"\w+", re.sub(r", not [^;]*|unknown setting [^;]*", "", message))
     return unknown + [word for word in dict.fromkeys(words) if word in Request.model_fields]

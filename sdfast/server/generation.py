@@ -25,9 +25,8 @@ class Report(Protocol):
     def __call__(self, doing: str, done: int | None = None, total: int | None = None) -> None: ...
 
 
-WithinMemory = Callable[
-    [Callable[[], Any]], Any
-]  # runs some work, for which other models make room if they must
+# Runs some work, for which other models make room if they must.
+WithinMemory = Callable[[Callable[[], Any]], Any]
 
 
 class Generation:

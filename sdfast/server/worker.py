@@ -29,9 +29,8 @@ class Worker:
         self._closed = False
         self._lock = threading.RLock()
         self._may_run, self._may_prepare = threading.Condition(self._lock), threading.Condition(self._lock)
-        self.launched = (
-            threading.Event()
-        )  # clear from the start of a batch until the device has its first step
+        # Clear from the start of a batch until the device has its first step.
+        self.launched = threading.Event()
         self.launched.set()
         self.threads = [_repeat(self._run_next, "sdfast-worker")]
         self.threads += [_repeat(self._prepare_next, "sdfast-preparer") for _ in range(preparers)]

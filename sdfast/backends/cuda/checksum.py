@@ -26,9 +26,8 @@ def prepare(device: Device, tensors: Sequence[Tensor]) -> Checksum:
     table = torch.tensor(chunks, device=device.torch)
 
     def checksum() -> Tensor:
-        sums = spans[0].new_empty(
-            len(table), dtype=torch.int64
-        )  # holding the spans keeps the addresses valid
+        # Holding the spans keeps the addresses valid.
+        sums = spans[0].new_empty(len(table), dtype=torch.int64)
         with current(device.torch):
             device.launch(Launch(KERNEL, [len(table)], THREADS), {"chunks": table, "sums": sums})
         return sums

@@ -218,9 +218,8 @@ def _suits(plan: WgmmaPlan, problem: Problem, arch: Arch) -> bool:
         return True
     if _bypass_apart(problem) and not problem.splits_apart(plan):
         return False
-    torn = (
-        problem.tiled(plan).group_statistics and plan.rows // 64 % plan.split
-    )  # a band must stay in one block
+    # A band must stay in one block.
+    torn = problem.tiled(plan).group_statistics and plan.rows // 64 % plan.split
     # A cluster stays within one group of multiprocessors, so large ones leave some unused.
     room = plan.blocks * (arch.multiprocessors if plan.split == 2 else arch.multiprocessors * 7 // 8)
     blocks = problem.tiles(plan) * plan.split

@@ -96,9 +96,8 @@ def generate(
     if engine.model.hint:
         _note(engine.model.hint)
     request = request.with_defaults(engine.model.defaults)
-    paths = _check_outputs(
-        output, request.count, save_control, request.pictures
-    )  # a preset may set the count
+    # A preset may set the count.
+    paths = _check_outputs(output, request.count, save_control, request.pictures)
     result = _run(engine, request, kernels == "on")
 
     for notice in result.notices:

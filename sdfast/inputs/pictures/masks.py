@@ -26,9 +26,8 @@ def read_mask(source: Path | Image.Image, image: np.ndarray, legacy: bool = Fals
         )
     levels = brightest_channel(pixels[..., :3])
     coloured = cv2.compare(levels - darkest_channel(pixels[..., :3]), _NOISE, cv2.CMP_GT)
-    levels = cv2.max(
-        levels, cv2.min(coloured, cv2.compare(levels, 127, cv2.CMP_GT))
-    )  # a bright colour is no grey
+    # A bright colour is no grey.
+    levels = cv2.max(levels, cv2.min(coloured, cv2.compare(levels, 127, cv2.CMP_GT)))
     if pixels.shape[2] == 4:
         opacity = cv2.extractChannel(pixels, 3)
         is_hole = not legacy and _has_hole(read_colours(source), image)

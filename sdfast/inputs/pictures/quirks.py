@@ -40,10 +40,11 @@ def decode(image: Image.Image) -> Image.Image:
         raise OSError("its file was closed before its pixels were read")
     if image.format == "PNG" and "transparency" in image.info:
         image.info["transparency"] = _in_8_bits(image.info["transparency"], str(image.tile[0].args))
+    # Given a name, Pillow maps a turned TIFF with swapped sides.
     filename, image.filename = (
         image.filename,
         "",
-    )  # given a name, Pillow maps a turned TIFF with swapped sides
+    )
     try:
         image.load()
     except OSError:

@@ -73,9 +73,8 @@ def check_prompts(request: Request) -> None:
 def syntax_notices(request: Request) -> Iterator[str]:
     """What may not have been read as its writer meant."""
     for text in (getattr(request, name) for name in PROMPTS):
-        if not any(
-            sign in text for sign in ("#", "AND", "{", "|", "__", "<")
-        ):  # a live frame should not wait
+        # A live frame should not wait.
+        if not any(sign in text for sign in ("#", "AND", "{", "|", "__", "<")):
             continue
         for match in _COMMENT.finditer(text):
             follows_words = text[: match.start()].rpartition("\n")[2].strip()

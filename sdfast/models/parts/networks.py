@@ -87,6 +87,7 @@ class NetworkSource:
             # A CPU rounds by alignment, so mapped weights and a later copy of them would give other bits.
             for weight in network.parameters():
                 weight.data = weight.data.to(device, copy=True)
+            note_files(network, [])
         vars(network)["_source"] = self
         return network.to(home_of(device)).eval().requires_grad_(False)
 
