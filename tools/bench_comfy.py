@@ -24,7 +24,7 @@ def _start_comfyui() -> argparse.Namespace:
     parser.add_argument("comfyui", help="the checkout")
     parser.add_argument("--jobs", default="headline,sdxl")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--brief", action="store_true", help="only steady times and the error")
+    parser.add_argument("--parts", default="steady,patches,first,variants,switches,error")
     parser.add_argument("--compile", action="store_true", help="only ComfyUI with TorchCompileModel")
     parser.add_argument("--paging", action="store_true", help="with the dynamic VRAM of 2026")
     parser.add_argument("--small", action="store_true", help="tiny models and pictures, to try this tool")
@@ -184,8 +184,8 @@ def time_first_runs(name: str, job: Job, warm: Models) -> Models:
     return models
 
 
-def time_variants(name: str, job: Job, models: Models) -> None:
-    """Other ways through the nodes, each beside ComfyUI's own picture."""
+def with_patches(models: Models) -> Models:
+    """Every cross-attention also attends to four more tokens, as with an IP-Adapter."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Tensor:
         attention = import_module("comfy.ldm.modules.attention").optimized_attention
@@ -196,27 +196,32 @@ def time_variants(name: str, job: Job, models: Models) -> None:
     patched = models.unet.clone()
     for block in [("middle", 0), *((side, n) for side in ("input", "output") for n in range(12))]:
         patched.set_model_attn2_replace(attend, *block)
-    fast, with_patch = with_nodes(models), replace(models, unet=patched)
-    variants = {
-        "dpmpp_2m": (fast, models, replace(job, sampler="dpmpp_2m")),
-        "the model node alone": (replace(models, unet=fast.unet), models, job),
-        "the ControlNet node alone": (replace(models, control=fast.control), models, job),
-        "patched cross-attention": (with_nodes(with_patch), with_patch, job),
-        "fast precision": (with_nodes(models, "fast"), models, job),
-    }
-    for variant, (ours, stock, varied) in variants.items():
-        draw(ours, replace(varied, steps=2))
-        card_of(DEVICE).backend(models.unet.model_dtype()).settle()
-        (ours_ms, picture), (stock_ms, reference) = draw(ours, varied), draw(stock, varied)
-        figures = {"sdfast ms": ours_ms, "ComfyUI ms": stock_ms, "dB apart": psnr(picture, reference)}
-        note(f"{name}, {variant}", {label: round(value, 1) for label, value in figures.items()})
+    return replace(models, unet=patched)
+
+
+def compare(name: str, ours: Models, stock: Models, job: Job) -> None:
+    """One run of each side, after a short one."""
+    for models in (stock, ours):
+        draw(models, replace(job, steps=2))
+    card_of(DEVICE).backend(ours.unet.model_dtype()).settle()
+    (ours_ms, picture), (stock_ms, reference) = draw(ours, job, 1), draw(stock, job, 1)
+    figures = {"sdfast ms": ours_ms, "ComfyUI ms": stock_ms, "dB apart": psnr(picture, reference)}
+    note(name, {label: round(value, 1) for label, value in figures.items()})
+
+
+def time_variants(name: str, job: Job, models: Models) -> None:
+    fast = with_nodes(models)
+    compare(f"{name}, dpmpp_2m", fast, models, replace(job, sampler="dpmpp_2m"))
+    compare(f"{name}, the model node alone", replace(models, unet=fast.unet), models, job)
+    compare(f"{name}, the ControlNet node alone", replace(models, control=fast.control), models, job)
+    compare(f"{name}, fast precision", with_nodes(models, "fast"), models, job)
 
 
 def switch_models(job: Job, checkpoints: list[Models]) -> None:
     model_management.unload_all_models()
     note("before the switches, MB", used_megabytes())
     for switch in range(10):
-        draw(with_nodes(checkpoints[switch % 2]), replace(job, steps=2))
+        draw(with_nodes(checkpoints[switch % len(checkpoints)]), replace(job, steps=2))
         if switch == 0:
             note("loaded, MB", used_megabytes() | {"told to ComfyUI": sum(packed_bytes()) >> 20})
         model_management.unload_all_models()
@@ -247,18 +252,20 @@ def run_job(name: str, job: Job) -> None:
         note(f"{name}, TorchCompileModel, ms", steady(replace(models, unet=compiled), job, rounds))
         return
     compile_kernels(models, job)
-    for side, wrap in reversed(SIDES.items()):
-        note(f"{name}, {side}, ms", steady(wrap(models), job, rounds))
-    if OPTIONS.paging:  # its weights cannot be widened where they lie
-        note(f"{name}, dB apart", psnr(*(draw(wrap(models), job)[1] for wrap in SIDES.values())))
-        time_first_runs(name, job, models)
-        return
-    if not OPTIONS.brief:
-        other = time_first_runs(name, job, models)
-        if not large:
-            time_variants(name, job, models)
-            switch_models(job, [models, other])
-    measure_error(name, replace(job, steps=min(job.steps, 4)) if large else job, models)
+    parts, checkpoints = OPTIONS.parts.split(","), [models]
+    if "steady" in parts:
+        for side, wrap in reversed(SIDES.items()):
+            note(f"{name}, {side}, ms", steady(wrap(models), job, rounds))
+    if "patches" in parts:
+        compare(f"{name}, patched cross-attention", with_nodes(patched := with_patches(models)), patched, job)
+    if "first" in parts:
+        checkpoints.append(time_first_runs(name, job, models))
+    if "variants" in parts and not large:
+        time_variants(name, job, models)
+    if "switches" in parts and not large:
+        switch_models(job, checkpoints)
+    if "error" in parts and not OPTIONS.paging:  # paged weights cannot be widened where they lie
+        measure_error(name, replace(job, steps=min(job.steps, 4)) if large else job, models)
 
 
 @torch.inference_mode()  # as ComfyUI runs its nodes

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sdfast.comfyui.card import card_of
 from sdfast.comfyui.reading import Reading
 
 # The `transformer_options` of the UNet's call that is under way.
@@ -27,6 +28,9 @@ class Attend:
         return patches.get((*self.block, self.depth), patches.get(self.block))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return card_of(query.device).call_node(self._call_patch, query, key, value)
+
+    def _call_patch(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         options, (batch, tokens, channels) = current_options.get(), query.shape
         height, width = options["original_shape"][2:]
         while height * width > tokens:
@@ -41,7 +45,7 @@ class Attend:
             "dim_head": channels // self.heads,
             "attn_precision": None,
         }
-        return self.patch(options)(query, key.contiguous(), value.contiguous(), extra).to(query.dtype)
+        return self.patch(options)(query, key, value, extra).to(query.dtype)
 
 
 def patched_attentions(unet: Any, reading: Reading, options: Mapping[str, Any]) -> dict[str, Attend]:

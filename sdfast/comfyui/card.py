@@ -6,24 +6,25 @@ from functools import cache, cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sdfast import memory
 from sdfast.backends import create_backend
 from sdfast.backends.graphs import GraphCache
 from sdfast.backends.protocol import Backend
-from sdfast.backends.recorder import Recorder
+from sdfast.comfyui.recorder import PieceRecorder
 from sdfast.errors import SdfastError
 from sdfast.readers.support import Unsupported, require
 
-# ComfyUI takes the graphs' working memory for free memory. It always leaves more than this much spare.
-_KEPT_BETWEEN_RUNS = 1 << 30
+# ComfyUI takes the graphs' pool in PyTorch's own allocator for free memory. It leaves more than this spare.
+KEPT_BETWEEN_RUNS = 1 << 30
 
 
 class Card:
     def __init__(self, device: torch.device) -> None:
         self.device, self.failure = device, ""
         self._backends: dict[torch.dtype, Backend] = {}
-        self._working = 0  # about what the graphs hold, in bytes
+        self._working = 0  # about what this run's graphs hold, in bytes
 
     def backend(self, dtype: torch.dtype) -> Backend:
         require(not self.failure, self.failure)
@@ -38,8 +39,7 @@ class Card:
     @cached_property
     def graphs(self) -> GraphCache:
         graphs = GraphCache(self.device)
-        if self._allocates_in_graphs:
-            graphs.recorder = AsyncRecorder(graphs.streams)
+        graphs.recorder = graphs.recorder and PieceRecorder(graphs.streams)
         return graphs
 
     def run(self, method: Any, working: int, **inputs: Any) -> Any:
@@ -47,16 +47,26 @@ class Card:
         self._working = max(self._working, working)
         return self.graphs.run(method, **inputs)
 
+    def call_node(self, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """From within a method that is run as a graph. The result is shaped like the first input."""
+        if isinstance(recorder := self.graphs.recorder, PieceRecorder):
+            return recorder.interrupt(work, *inputs)
+        return work(*(x.contiguous() for x in inputs))
+
     def end_run(self) -> None:
-        """A large job records again the next time, which is little beside its own length."""
-        if self._working > _KEPT_BETWEEN_RUNS:
-            self._working = 0
+        """The graphs' working memory stays for the next run, unless other models may miss it."""
+        working, self._working = self._working, 0
+        short = self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] < 4 * working
+        if self._graphs_allocate:
+            if short:
+                self.release()  # the next replay takes it again
+        elif short or working > KEPT_BETWEEN_RUNS:
             self.graphs.clear()
             self.release()
 
     def release(self) -> None:
-        """Gives the driver back the memory of dropped networks and graphs."""
-        if self._allocates_in_graphs and not self.failure:
+        """Gives the driver back the memory that nothing uses now."""
+        if self._graphs_allocate and not self.failure:
             from sdfast.backends.cuda.driver import checked, current, driver  # absent on a Mac
 
             torch.cuda.synchronize(self.device)
@@ -65,31 +75,9 @@ class Card:
         memory.release()
 
     @property
-    def _allocates_in_graphs(self) -> bool:
+    def _graphs_allocate(self) -> bool:
+        """From the driver, and not from a pool of PyTorch's."""
         return self.device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 
 
 card_of = cache(Card)
-
-
-class AsyncRecorder(Recorder):
-    """For cudaMallocAsync, ComfyUI's usual allocator: allocating and freeing become part of the graph."""
-
-    def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """The work returns a tensor or a list of them."""
-        outputs = work()  # made outside the graph, so that nothing allocated inside it outlives a replay
-
-        def fill_outputs() -> None:
-            for output, value in zip(_listed(outputs), _listed(work()), strict=True):
-                output.copy_(value)
-
-        def recorded() -> None:
-            fill_outputs()
-            # A tensor is freed on the stream that made it, and a graph must end with all streams joined.
-            self._streams.side_by_side(lambda: None, lambda: None)
-
-        return super().record(recorded)[0], outputs
-
-
-def _listed(outputs: Any) -> list[torch.Tensor]:
-    return outputs if isinstance(outputs, list) else [outputs]

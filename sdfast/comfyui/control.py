@@ -11,13 +11,12 @@ from comfy.model_management import loaded_models
 from comfy.patcher_extension import WrappersMP, get_wrappers_with_key
 from torch import Tensor
 
-from sdfast.backends.layout import channels_last
 from sdfast.comfyui.inspection import KEY
 from sdfast.comfyui.notices import tell_fallback
 from sdfast.comfyui.packed import Packed, load_instead, packed_for
 from sdfast.comfyui.reading import Skips
-from sdfast.comfyui.steps import Control, residuals_of
-from sdfast.networks.controlnet import ControlNet, UnionControlNet
+from sdfast.comfyui.steps import Control, embed_hint, residuals_of
+from sdfast.networks.controlnet import UnionControlNet
 from sdfast.precision import Precision
 from sdfast.readers.support import Unsupported, require
 
@@ -99,17 +98,18 @@ class FastControlNet(ComfyControlNet):
         """From the arguments of a call of ComfyUI's model."""
         assert self._packed is not None
         (network,), x = self._packed.loaded(), arguments["x"]
-        added, modes = {}, arguments.get("control_type", [])
+        added, modes = {}, tuple[int, ...]()
         if network.add_embedding:
             require(arguments.get("y") is not None, "it is for another family of models")
             added["y"] = arguments["y"]
         if isinstance(network, UnionControlNet):
+            modes = tuple(arguments.get("control_type", ()))
             known = len(modes) <= 1 and all(0 <= mode < len(network.control_types) for mode in modes)
             require(known, f"it has no mode {modes}")
             added["control_type"] = network.control_types[modes[0]] if modes else network.control_types[0] * 0
         if self._embedded is None or self._embedded[0] is not arguments["hint"]:
             with self._packed.guarded():
-                self._embedded = arguments["hint"], _embed(network, arguments["hint"], modes)
+                self._embedded = arguments["hint"], embed_hint(network, arguments["hint"], modes)
         inputs = {"latents": x, "timesteps": arguments["timesteps"], "text": arguments["context"]}
         scales = x.new_full((len(network.outputs), len(x)), strength, dtype=torch.float32)
         return Control(network, inputs | {"added": added, "hint": self._embedded[1], "scales": scales})
@@ -131,14 +131,6 @@ class FastControlNet(ComfyControlNet):
         if not (self._own_copy_loaded and self.control_model_wrapped in loaded_models()):
             load_instead(self.control_model_wrapped, self._packed)
             self._own_copy_loaded = True
-
-
-def _embed(network: ControlNet, hint: Tensor, modes: list[int]) -> Tensor:
-    maps = channels_last(hint)
-    if not (modes and isinstance(network, UnionControlNet)):
-        return ControlNet.embed_hint(network, network.ops, maps)
-    # Our Union network mixes the maps of a batch, as diffusers does. ComfyUI keeps them apart.
-    return torch.cat([network.embed_hint(network.ops, each.clone(), modes) for each in maps.split(1)])
 
 
 class _Deferring:

@@ -159,7 +159,7 @@ def _check_conditioning(conds: Mapping[str, Any], model_options: Mapping[str, An
 def _split_controls(unet: UNet, skips: Skips, control: Any) -> tuple[list[steps.Control], Any]:
     """The last ControlNets, as far as they can run in the UNet's graph, and the residuals of the others."""
     joined: list[steps.Control] = []
-    while isinstance(control, Pending) and control.control.only_scales and unet.capturable:
+    while isinstance(control, Pending) and control.control.only_scales:
         try:
             step = control.control.on_network(control.arguments, control.control.strength)
         except Unsupported:

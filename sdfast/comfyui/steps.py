@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from sdfast import memory
@@ -45,6 +46,11 @@ def residuals_of(control: Control) -> list[Tensor]:
     return list(map(channels_first, outputs))
 
 
+def embed_hint(network: ControlNet, hint: Tensor, modes: tuple[int, ...]) -> Tensor:
+    """`modes` holds a Union ControlNet's mode, unless that is left open."""
+    return card_of(network.device).run(_Step.of(network).embed, 0, hint=hint, modes=modes)
+
+
 def _first_row(inputs: Inputs) -> Inputs:
     return inputs | {name: inputs[name][:1] for name in ("latents", "timesteps")}
 
@@ -72,9 +78,12 @@ class _Step(Recordable):
                 weakref.finalize(network, cls._known.pop, key, None)
         return cls._known[key]
 
-    @property
-    def capturable(self) -> bool:
-        return all(network.capturable for network in self._networks)
+    def embed(self, ops: Backend, hint: Tensor, modes: tuple[int, ...]) -> Tensor:
+        (network,), maps = self._networks, channels_last(hint)
+        if not modes:
+            return ControlNet.embed_hint(network, ops, maps)
+        # Our Union network mixes the maps of a batch, as diffusers does. ComfyUI keeps them apart.
+        return torch.cat([network.embed_hint(ops, each.clone(), modes) for each in maps.split(1)])
 
     def steer(self, ops: Backend, inputs: Inputs) -> list[Tensor]:
         (network,) = self._networks
@@ -86,10 +95,11 @@ class _Step(Recordable):
     ) -> Tensor:
         unet, *controlnets = self._networks
         shared = ops.paired() if controls else ops
-        (conditioning, features), steering = self._streams.side_by_side(
+        encoded, steering = self._streams.side_by_side(
             lambda: _encode(unet, shared, inputs),
             lambda: [_encode(net, shared, each)[1] for net, each in zip(controlnets, controls, strict=True)],
         )
+        conditioning, features = encoded
 
         def steered(part: slice) -> list[Activation]:
             targets = features[part]

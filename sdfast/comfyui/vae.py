@@ -10,6 +10,7 @@ from comfy.sd import VAE
 from torch import Tensor
 
 from sdfast import memory
+from sdfast.comfyui.card import KEPT_BETWEEN_RUNS
 from sdfast.comfyui.notices import tell_fallback
 from sdfast.comfyui.packed import Packed, packed_for
 from sdfast.networks.coding import code_images
@@ -73,8 +74,6 @@ def _working(shape: torch.Size, dtype: torch.dtype) -> int:
 
 
 class _Coders:
-    """They run outside graphs, which would save little and hold gigabytes between runs."""
-
     def __init__(self, packed: Packed, regularization: Callable[[Tensor], tuple[Tensor, Any]]) -> None:
         self._packed, self._regularization = packed, regularization
 
@@ -87,5 +86,10 @@ class _Coders:
 
     def _run(self, coder: int, images: Tensor) -> Tensor:
         packed = self._packed
+        network = packed.loaded()[coder]
+        # A large picture keeps the GPU busy without a graph, which would hold gigabytes between runs.
+        small = _working(images.shape, images.dtype) * network.scale**2 <= KEPT_BETWEEN_RUNS // 2
         with packed.guarded():
-            return code_images(packed.card.graphs, packed.loaded()[coder], images, "direct").contiguous()
+            return code_images(
+                packed.card.graphs, network, images, "graph" if small else "direct"
+            ).contiguous()

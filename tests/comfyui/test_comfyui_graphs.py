@@ -2,13 +2,16 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
-from recording import TapeRecorder
+from recording import Tape
 
 from sdfast.backends import recorder
 from sdfast.backends.pytorch import TorchBackend
+from sdfast.backends.recorder import Recorder
+from sdfast.comfyui.recorder import PieceRecorder
 from sdfast.errors import KernelError
 
 
@@ -69,7 +72,11 @@ class Host:
 @pytest.fixture
 def host(files, monkeypatch):
     monkeypatch.setenv("SDFAST_COMFYUI_BACKEND", "torch")
-    monkeypatch.setattr(recorder, "recorder_for", lambda streams: TapeRecorder())
+    monkeypatch.setattr(recorder, "recorder_for", Recorder)
+    monkeypatch.setattr(PieceRecorder, "_begin_capture", lambda _: Tape().__enter__())
+    monkeypatch.setattr(
+        PieceRecorder, "_end_capture", lambda _, tape: tape.__exit__(None, None, None) or tape.replay
+    )
     host = Host(files)
     with torch.inference_mode():
         yield host
@@ -88,22 +95,27 @@ def test_one_recording_serves_new_prompts_hints_and_strengths(host, nodes):
     for seed, strength in [(0, 1.0), (1, 0.4)]:
         reference = host.sample(model, control, seed, strength)
         assert apart(host.sample(fast_model, fast_control, seed, strength), reference) < 1e-5
-    assert host.card.graphs.recordings == 1
+    assert host.card.graphs.recordings == 1 + ("control" in nodes)  # the step, and the hint
     assert apart(host.sample(model, control, 1), reference) > 1e-3
 
 
-def test_graphs_that_allocate_keep_their_outputs_outside(host, monkeypatch):
-    from sdfast.comfyui.card import AsyncRecorder
+def test_a_patch_is_called_once_a_step_between_pieces_of_one_recording(host):
+    calls = []
 
-    def record(self, work):
-        return TapeRecorder().record(lambda: work() or [])
+    def attend(query, key, value, extra, weight):
+        calls.append(extra["sigmas"].item())  # as IP-Adapter's does, which no graph could
+        return query * weight + (key + value).mean(1, keepdim=True) / (1 + calls[-1])
 
-    monkeypatch.setattr(recorder.Recorder, "record", record)
-    host.card.graphs.recorder = AsyncRecorder(host.card.graphs.streams)
     model, control = host.model(), host.control()
-    fast_control = host.fast_control(control, "exact")
-    for seed, each in enumerate([model, host.fast_model(model, "exact")]):
-        assert apart(host.sample(each, fast_control, seed), host.sample(model, control, seed)) < 1e-5
+    for seed, weight in enumerate([0.5, 2]):
+        patched = model.clone()
+        for block in [("input", 1), ("middle", 0), ("output", 2), ("output", 3)]:
+            patched.set_model_attn2_replace(partial(attend, weight=weight), *block)
+        reference, theirs = host.sample(patched, control, seed), calls.copy()
+        calls.clear()
+        ours = host.sample(host.fast_model(patched, "exact"), host.fast_control(control, "exact"), seed)
+        assert apart(ours, reference) < 1e-5 and calls == theirs and len(calls) == 8
+        calls.clear()
     assert host.card.graphs.recordings == 2
 
 
@@ -144,7 +156,7 @@ def test_ten_checkpoints_in_turn_leave_nothing(host, caplog):
         del model
         gc.collect()  # as ComfyUI does between prompts
     assert not any(each() for each in held)
-    assert host.loaded() == ["CONTROLNET"] and len(host.card.graphs) == 0
+    assert host.loaded() == ["CONTROLNET"] and len(host.card.graphs) == 1  # which embeds its hint
     assert "leak" not in caplog.text
 
 
@@ -260,7 +272,9 @@ def test_a_vae_with_sixteen_channels_and_no_mixing_is_right_too(host):
     weights = comfy_models.vae(torch.Generator().manual_seed(0), channels=16)
     vae = host.comfy.sd.VAE({name: each for name, each in weights.items() if "quant_conv" not in name})
     fast, pixels = accelerate_vae(vae), torch.rand(1, 32, 24, 3)
+    fast.decode(fast.encode(1 - pixels))
     ours = fast.decode(fast.encode(pixels))
+    assert host.card.graphs.recordings == 2
     assert host.loaded() == ["ENCODER"]
     assert apart(ours, vae.decode(vae.encode(pixels))) < 1e-4
 
@@ -281,3 +295,12 @@ def test_pooled_residuals_are_pooled(host):
     plain, control.global_average_pooling = host.sample(model, control), True
     ours = host.sample(host.fast_model(model, "exact"), host.fast_control(control, "exact"))
     assert apart(ours, host.sample(model, control)) < 1e-5 < 1e-3 < apart(ours, plain)
+
+
+def test_a_large_jobs_graphs_end_with_its_run(host, monkeypatch):
+    model = host.fast_model(host.model(), "exact")
+    host.sample(model)
+    assert len(host.card.graphs) == 1
+    monkeypatch.setattr("sdfast.comfyui.card.KEPT_BETWEEN_RUNS", 1)
+    host.sample(model)
+    assert len(host.card.graphs) == 0
