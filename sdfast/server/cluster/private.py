@@ -34,6 +34,7 @@ def private_ray() -> Iterator[None]:
         RAY_USAGE_STATS_ENABLED="0",
         RAY_AUTH_MODE="token",  # or any user of this machine could run code through Ray
         RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_worker_niceness="0",  # or any other busy program would hold up the replicas
         PYTHONUSERBASE=site.getuserbase(),
     )
     try:
