@@ -159,7 +159,8 @@ def packed_for(source: Any, path: str = "") -> Packed:
 def load_instead(source: Any, packed: Packed | None, working: float = 0) -> None:
     """Loads ComfyUI's own copy in the middle of a run. `packed` stays only if there is room for both."""
     in_use = model_management.loaded_models(only_currently_used=True)
-    others = [model for model in in_use if model is not None and model is not packed]
+    # Clones share their layers, so another one would put its LoRAs in the place of these.
+    others = [model for model in in_use if model not in (None, packed) and not source.is_clone(model)]
     model_management.load_models_gpu([source, *others], memory_required=working)
 
 

@@ -250,7 +250,10 @@ def test_a_sampler_that_calls_the_unet_itself_finds_the_loras(host):
 
     model = host.with_lora(host.model())
     model.set_model_sampler_post_cfg_function(lambda arguments: arguments["denoised"] + guide(arguments))
-    assert apart(host.sample(host.fast_model(model, "exact")), host.sample(model)) < 1e-5
+    reference = host.sample(model)
+    host.sample(other := host.with_lora(model))  # a clone, whose LoRAs would take the place of ours
+    assert apart(host.sample(host.fast_model(model, "exact")), reference) < 1e-5
+    assert other not in host.manager.loaded_models()
 
 
 def test_a_model_of_another_family_is_named(host):
