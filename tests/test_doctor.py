@@ -21,7 +21,7 @@ def test_a_healthy_model_passes(doctor):
     run = doctor()
     assert run.exit_code == 0, run.output
     topics = [line.split("  ")[0] for line in run.stdout.splitlines()]
-    assert {"Device", "Versions", "Cache", "Model", "TorchBackend", "One step"} <= set(topics)
+    assert {"Device", "Versions", "Cache", "Model", "Backend", "One step"} <= set(topics)
     assert "PyTorch serves every operation (the model is on cpu" in run.stdout and "OK:" in run.stdout
 
 

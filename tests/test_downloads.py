@@ -174,8 +174,10 @@ def test_cancelling_leaves_no_partial_file_where_an_open_one_cannot_be_deleted(h
         assert not cached("*.incomplete")
 
 
-def test_ctrl_c_ends_a_wait_even_if_it_wakes_no_lock():
+def test_ctrl_c_ends_a_wait_even_if_it_wakes_no_lock(request):
     """That is how Windows delivers it, and how `interrupt_main` does everywhere."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     download = Future()
     end = threading.Timer(20, download.set_result, [None])
     with pytest.raises(KeyboardInterrupt):

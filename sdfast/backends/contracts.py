@@ -64,7 +64,7 @@ def check_product(
     )
     if isinstance(x, Quantised):
         contract.require(layer.int8, "the input", "is quantised, and the weight is not")
-        cells = x.shape[0] * math.prod(-(-side // CELL) for side in x.shape[1:-1])
+        cells = x.shape[0] * _cells(*x.shape[1:-1])
         leading = [cells, CELL + 2, CELL + 2] if is_conv else [x.shape[:-1].numel()]
         contract.tensor("the input", x.values, [*leading, layer.weight.shape[-1]], torch.int8)
         contract.tensor("the input's scales", x.scales, leading[:1], contract.wide)
@@ -95,6 +95,10 @@ def check_product(
     contract.repeats("the residual", epilogue.residual, batch)
 
 
+def _cells(*sides: float) -> int:
+    return math.prod(math.ceil(side / CELL) for side in sides)
+
+
 def check_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> None:
     contract = Contract("attention", query)
     contract.tensor("the query", query, [ANY, ANY, ANY])
@@ -113,6 +117,13 @@ def check_group_norm(parts: Sequence[Activation], norm: Norm) -> None:
         contract.tensor("the input", x, [images, height, width, ANY])
         shape = [images, ANY, x.shape[-1] // 2, 2]
         contract.tensor("the group statistics", statistics, shape, contract.wide)
+        # A band is 64 pixels or a cell. After upsampling it is one phase of a cell of the small image.
+        counts = height * width / CELL**2, *(n * n * _cells(height / n, width / n) for n in (1, 2))
+        contract.require(
+            statistics is None or statistics.shape[1] in counts,
+            "the group statistics",
+            "have another image's bands",
+        )
     channels = sum(part.tensor.shape[-1] for part in parts)
     contract.require(
         channels == len(norm.weight), "the input", f"has {channels} channels, not {len(norm.weight)}"

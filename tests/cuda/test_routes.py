@@ -102,8 +102,8 @@ def test_fast_precision_rounds_narrow_layers_only_on_a_card_that_gains_most(make
 def test_only_a_geforce_takes_winograd_and_any_size_takes_halo_tiles(card, winograd):
     arch = Arch.of(CARDS[card])
     call = conv((2, 64, 85, 320), 320, extras="shift statistics")(Maker("meta", torch.float16, torch.float16))
-    plans = candidates(call, arch, tables.standard_kernels(arch))
-    assert any(plan.halo for plan in plans) and plans[0].winograd == winograd
+    assert any(plan.halo for plan in call.plans(arch))
+    assert candidates(call, arch, tables.standard_kernels(arch))[0].winograd == winograd
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ TILES = (
     (64, 128, 64, 2, 2, 1),
     (64, 96, 64, 4, 1, 1),
     (64, 64, 64, 2, 2, 2),
+    (64, 64, 32, 2, 2, 2),
 )
 # A warp takes one cell, and has four sums for each two outputs. That pays only on slow tensor cores.
 WINOGRAD_TILES = ((256, 64, 32, 4, 2, 1), (128, 128, 32, 2, 4, 1))
@@ -111,8 +112,9 @@ def rank_plans(problem: Problem, arch: Arch, paired: bool) -> list[MmaPlan]:
         splits_well = problem.steps(plan.depth) >= 4 * plan.split and blocks <= 4 * multiprocessors
         splits_well &= not plan.bypass_apart(problem) or problem.splits_apart(plan)
         narrow_enough = plan.columns < 2 * max(problem.columns, 40)
-        cramped = (
-            plan.bypass_apart(problem) and plan.rows * plan.columns > 128 * plan.threads and plan.depth > 32
+        # With so many sums, no registers are left for Turing's copies, or for a second loop of deep steps.
+        cramped = plan.rows * plan.columns > 128 * plan.threads and (
+            arch.turing or (plan.bypass_apart(problem) and plan.depth > 32)
         )
         return (
             plan.stages(arch.turing) >= 2
