@@ -63,7 +63,7 @@ WRONG = [
         lambda ops: ops.group_norm([Activation(IMAGE)] * 2, NORM),
         "group_norm: the input has 64 channels, not 32",
     ),
-    (lambda ops: ops.group_norm([Activation(IMAGE, new.floats(2, 4, 16, 2))], NORM), "the group statistics"),
+    (lambda ops: ops.group_norm([Activation(IMAGE, new.floats(2, 3, 16, 2))], NORM), "the group statistics"),
     (lambda ops: ops.layer_norm(new(4, 64), NORM), "layer_norm: the input has the shape"),
     (
         lambda ops: ops.sampler_step(new(3, 4, 4, 4), FLOATS[:2], TERMS, FLOATS),
