@@ -1,7 +1,8 @@
 """Records work on a GPU as CUDA graphs."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -25,20 +26,35 @@ class Recorder:
 
     def record(self, work: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
         """A function that does the work, and the tensors that it will write its results to."""
-        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)  # which keeps the pool
+        with self._undisturbed():
+            graph = self._begin_capture()
+            try:
+                outputs = work()
+            finally:
+                replay = self._end_capture(graph)
+        return replay, outputs
+
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
         with WHOLE_DEVICE, self._streams.working():
             torch.cuda.empty_cache()  # a recording cannot use memory that the allocator has cached
             collecting = gc.isenabled()
             gc.disable()  # destroying an older graph would spoil this one
-            graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
             try:
-                outputs = work()
+                yield
             finally:
                 if collecting:
                     gc.enable()
-                graph.capture_end()
+
+    def _begin_capture(self) -> torch.cuda.CUDAGraph:
+        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)  # which keeps the pool
+        graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
+        return graph
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> Callable[[], None]:
+        graph.capture_end()
         self._graphs.add(graph)
-        return graph.replay, outputs
+        return graph.replay
 
 
 def recorder_for(streams: Streams) -> Recorder | None:

@@ -1,6 +1,5 @@
 """Our networks as models that ComfyUI's memory manager loads, counts and unloads like its own."""
 
-import gc
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -114,7 +113,6 @@ class Packed(ModelPatcher):
             return 0
         with suppress(Unsupported), self.guarded(), torch.inference_mode(False), torch.no_grad():
             self._pack(source)
-        gc.collect()  # a Packer is a cycle, which holds some of the tensors
         return self.loaded_size()
 
     def partially_unload(self, *_: Any, **__: Any) -> int:

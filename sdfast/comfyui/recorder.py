@@ -3,15 +3,15 @@
 With cudaMallocAsync, its usual one, allocating and freeing become part of a graph.
 """
 
-import gc
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdfast.backends.recorder import Recorder
-from sdfast.backends.streams import WHOLE_DEVICE, Streams
+from sdfast.backends.streams import Streams
 
 Piece = Callable[[], Any]
 
@@ -27,21 +27,12 @@ class PieceRecorder(Recorder):
         """The work returns a tensor or a list of them."""
         self._buffers, pieces = {}, list[Piece]()
         outputs = work()  # a rehearsal makes all that outlives a replay, which no graph should allocate
-        with WHOLE_DEVICE, self._streams.working():
-            torch.cuda.empty_cache()  # a recording cannot use memory that the allocator has cached
-            collecting = gc.isenabled()
-            gc.disable()  # destroying an older graph would spoil this one
-            try:
-                self._pieces = pieces
-                self._begin()
-                _fill(outputs, work())
-            finally:
-                try:
-                    self._end()
-                finally:
-                    self._pieces, self._buffers = None, {}
-                    if collecting:
-                        gc.enable()
+        with self._undisturbed(), ExitStack() as afterwards:
+            afterwards.callback(self._forget)
+            afterwards.callback(self._end)
+            self._pieces = pieces
+            self._begin()
+            _fill(outputs, work())
 
         def replay() -> None:
             for piece in pieces:
@@ -77,15 +68,8 @@ class PieceRecorder(Recorder):
     def _join_streams(self) -> None:
         self._streams.side_by_side(lambda: None, lambda: None)
 
-    def _begin_capture(self) -> Any:
-        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)  # which keeps the pool
-        graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
-        return graph
-
-    def _end_capture(self, graph: Any) -> Piece:
-        graph.capture_end()
-        self._graphs.add(graph)
-        return graph.replay
+    def _forget(self) -> None:
+        self._pieces, self._buffers = None, {}
 
 
 def _fill(targets: Any, values: Any) -> None:

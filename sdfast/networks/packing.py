@@ -1,6 +1,7 @@
 """From a network's named tensors to layers that a backend takes."""
 
 import math
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -43,7 +44,8 @@ class Packer:
         self.int8_speedup = ops.int8_speedup if precision == "fast" else 0
         self.rounds_all = self.int8_speedup >= 4
         self.capturable = not self.hosted  # a graph would not repeat the host's Python
-        self.time, self.text = Projections(lambda layer: layer), Projections(self.keep)
+        packer = weakref.proxy(self)  # a cycle would hold weights on the GPU until the garbage collector runs
+        self.time, self.text = Projections(lambda layer: layer), Projections(lambda layer: packer.keep(layer))
         self.kept: list[Hashable] = [ops]  # all that decides which kernels the network needs
         self._names: set[str] = set()
         for name in (*weights, *self.hosted):
