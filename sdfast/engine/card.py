@@ -84,6 +84,12 @@ class Card:
             self._offloaded = offload(model.pipe, self.device)
         return Arrangement(StockStages(model.pipe, self.device), plan.images, notices)
 
+    @property
+    def has_room_to_pack_again(self) -> bool:
+        """Beside a job that keeps its networks. The new ones get as much again to work in."""
+        free, graphs = memory.measure(self.device, self.graphs.pool)
+        return free - graphs >= 2 * sum(pack.size("exact") for pack in self.packs.known.values())
+
     def clear(self, networks: Iterable[Any] = (), packs: Iterable[Pack] = (), graphs: bool = True) -> None:
         """Frees the device of all but these stock networks and these packs."""
         leaving = self.residence.present - set(networks)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -123,7 +123,8 @@ class Engine:
     ) -> list[Result]:
         """Generates jobs of one shape as one batch. Their results share the batch's timings.
 
-        If both have the kernels and the same LoRAs, `progress` may run other jobs between two steps.
+        `progress` may run other jobs between two steps, if both have the kernels. Where their LoRAs or
+        precision differ, the batch keeps the networks that it began with, so the device holds both.
         """
         if len({job.shape for job in jobs}) != 1:
             raise ValueError("the jobs of a batch must have one shape")
@@ -182,18 +183,25 @@ class Engine:
         timings = dict.fromkeys(("inputs", "prompt", "denoise", "decode"), 0.0)
         timings["inputs"] = sum(job.milliseconds for job in jobs)
         wanted = [(job, index) for job in jobs for index in range(job.request.count)]
-        # A seed's choice of words may change a prompt's length or its LoRAs.
-        for alike in _grouped(wanted, lambda job, index: job.prompts[index].shape):
-            job, index = alike[0]
-            with self._arranged(job.prompts[index], work, frugally) as (stages, at_once, fallbacks):
+
+        def render_some(waiting: Wanted) -> None:
+            """One batch. The device is arranged for each, since another job may have passed the last."""
+            first, index = waiting[0]
+            with self._arranged(first.prompts[index], work, frugally) as (stages, at_once, fallbacks):
                 stopwatch = Stopwatch(self.model.device)
-                notices += fallbacks
-                for group in [alike] if stages.mixes_requests else _grouped(alike, lambda job, _: job):
-                    for batch in (group[start : start + at_once] for start in range(0, len(group), at_once)):
-                        images.update(
-                            zip(batch, _render(stages, batch, stopwatch, progress, notices), strict=True)
-                        )
-                timings |= {stage: timings[stage] + spent for stage, spent in stopwatch.read().items()}
+                notices.extend(fallbacks)
+                # A seed's choice of words may change a prompt's length or its LoRAs.
+                batch = [
+                    (job, i)
+                    for job, i in waiting
+                    if job.prompts[i].shape == first.prompts[index].shape
+                    and (stages.mixes_requests or job is first)
+                ][:at_once]
+                images.update(zip(batch, _render(stages, batch, stopwatch, progress, notices), strict=True))
+                timings.update({stage: timings[stage] + spent for stage, spent in stopwatch.read().items()})
+
+        while waiting := [each for each in wanted if each not in images]:
+            render_some(waiting)
         pictures = [[images[job, index] for index in range(job.request.count)] for job in jobs]
         requests = [job.request.replace(precision=work.precision) if remarks else job.request for job in jobs]
         return [
@@ -214,13 +222,6 @@ def _result(
         notices = [*notices, f"The safety checker withheld {share}; they are black."]
     images, notices = [each.image for each in rendered], list(dict.fromkeys(notices + job.notices))
     return Result(images, job.control, timings, request, notices, withheld)
-
-
-def _grouped(wanted: Wanted, key: Callable[[PreparedRequest, int], Hashable]) -> Iterable[Wanted]:
-    groups: dict[Hashable, list[tuple[PreparedRequest, int]]] = {}
-    for each in wanted:
-        groups.setdefault(key(*each), []).append(each)
-    return groups.values()
 
 
 def _work(jobs: Sequence[PreparedRequest], precision: Precision, kernels: bool) -> Work:

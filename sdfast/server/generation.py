@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any, Protocol
 
 from sdfast.engine import Engine, Result
@@ -78,12 +77,14 @@ class Generation:
         return request.count * request.steps * (1 + (request.guidance > 1)) * width * height
 
     def may_interrupt(self, other: "Generation") -> bool:
-        """Whether this is far shorter, and leaves the other's networks as it finds them."""
+        """Whether this is far shorter, and the other can keep its networks meanwhile."""
         if self.cost > min(other.cost / 2, _SHORT) or self.engine.model.low_memory:
             return False
         if self.engine.card is not other.engine.card:
             return True
-        return self._packed and other._packed and len(self._weights | other._weights) == 1
+        if not (self._packed and other._packed):
+            return False
+        return len(self._weights | other._weights) == 1 or self.engine.card.has_room_to_pack_again
 
     @property
     def _packed(self) -> bool:
@@ -115,11 +116,16 @@ def run_together(generations: Sequence[Generation], report: Report) -> list[Pict
     began, first = time.perf_counter(), generations[0]
     engine, kernels, loras = first.engine, first.order.kernels, first.files.loras
 
+    def progress(done: int, total: int) -> None:
+        report("Generating", done, total)
+        # A job that passed may have chosen other LoRAs. Naming ours again applies them at our next batch.
+        engine.model.loras = loras
+
     def run() -> list[Result]:
         use_loras(engine, loras, report)
         report("Generating")
         prepared = [generation._with_own_loras() for generation in generations]
-        return engine.run(prepared, kernels, partial(report, "Generating"))
+        return engine.run(prepared, kernels, progress)
 
     with about(*(split_weight(lora)[0] for lora in loras)):
         results = first.within_memory(run)

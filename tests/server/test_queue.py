@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from serving import Spy, generations, live, opened, png, sketch, until, waiting_for
 
-from sdfast import SdfastError
+from sdfast import SdfastError, memory
+from sdfast.engine.card import Card
 from sdfast.server.access import Access
 from sdfast.server.generation import Generation
 from sdfast.server.hosting import serve
@@ -87,29 +88,42 @@ def test_a_batch_goes_on_when_one_of_its_visitors_leaves(url, spy, worker):
     assert spy.batches == [1, 2]
 
 
-def test_live_frames_pass_a_long_job_and_neither_changes_the_other(place, make_model_cache):
-    """Both jobs replay one graph, whose inputs the short one replaces between two steps of the long one."""
-    models, spy = make_model_cache("other", device=place.device), Spy()
+@pytest.mark.parametrize(
+    "unlike", [{}, {"loras": ["paper"]}, {"prompt": "<lora:paper:1>"}, {"precision": "fast"}], ids=str
+)
+def test_live_frames_pass_a_long_job_and_neither_changes_the_other(
+    place, make_model_cache, model_folder, monkeypatch, unlike
+):
+    """With the same weights, the short job replaces the inputs of the long one's graph.
+
+    With others, the long job needs its own again for its second batch.
+    """
+    monkeypatch.setattr(memory, "plan_memory", lambda needs, budget: memory.Plan(images=1))
+    models, spy = make_model_cache("other", models=model_folder, device=place.device), Spy()
     load = models.load
     models.load = lambda choice: spy.watch(load(choice))
     with serve(models, Access()) as server:
         server.wait_until_ready()
-        long, short = OWN[0] | {"steps": 12, "output_format": "png"}, OWN[1] | {"steps": 2}
-        alone = [png(server.url, **order) for order in (long, short)]
+        orders = OWN[0] | {"steps": 4, "count": 2}, OWN[1] | {"steps": 2} | unlike
+        with live(server.url) as visitor:
+            alone = [visitor.send(**order, output_format="png") or visitor.outcome() for order in orders]
         spy.reset()
         spy.gate.clear()
         with (
-            waiting_for(server.url, "Generating", **long) as slow,
-            waiting_for(server.url, "Generating", **short, output_format="png") as quick,
+            waiting_for(server.url, "Generating", **orders[0], output_format="png") as slow,
+            waiting_for(server.url, "Generating", **orders[1], output_format="png") as quick,
         ):
             spy.gate.set()
-            together = [visitor.outcome()["files"][0] for visitor in (slow, quick)]
-    assert [result.request.steps for result in spy.finished] == [2, 12]
-    assert [distance(*pair) for pair in zip(alone, together, strict=True)] == [0, 0]
+            together = [visitor.outcome() for visitor in (slow, quick)]
+    assert [result.request.steps for result in spy.finished] == [2, 4]
+    assert [frame["files"] for frame in together] == [frame["files"] for frame in alone]
 
 
 @pytest.mark.parametrize("unlike", [{"loras": ["paper"]}, {"prompt": "<lora:paper:1>"}, {"kernels": False}])
-def test_a_job_that_would_change_the_networks_does_not_pass(url, spy, unlike):
+def test_with_no_room_for_two_sets_of_weights_a_job_that_would_change_them_waits(
+    url, spy, unlike, monkeypatch
+):
+    monkeypatch.setattr(Card, "has_room_to_pack_again", "kernels" in unlike)  # stock code never passes
     spy.gate.clear()
     with waiting_for(url, "Generating", steps=6), waiting_for(url, "Next in line", **unlike) as short:
         until(lambda: len(spy.prepared) >= 2)
