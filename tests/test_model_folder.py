@@ -213,7 +213,8 @@ def root(tiny_model, vectors, tmp_path_factory):
     (root / "embeddings/toy").mkdir()
     torch.save({"<Cat-toy>": vectors}, root / "embeddings/toy/learned_embeds.bin")
     torch.save({"<wide>": torch.ones(1024)}, root / "embeddings/bad/learned_embeds.bin")
-    touch(root, "embeddings/bad/torn.bin")
+    touch(root, "embeddings/bad/torn.bin", "embeddings/bad/drawn.PNG", "embeddings/bad/cracked.pth")
+    touch(root, "embeddings/first.png")  # a preview
     return root
 
 
@@ -360,6 +361,8 @@ def test_an_embedding_is_not_cut_between_chunks(engine, vectors):
         ("objects", "more than plain tensors"),
         ("<wide>", "is an SD 2 embedding"),
         ("torn", "damaged"),
+        ("cracked", "damaged"),
+        ("drawn", "inside a picture"),
         ("embedding:cut.safetensors", "cut is damaged"),
         ("embedding:absent", "absent is not in the model folder"),
     ],

@@ -100,7 +100,7 @@ def load_model(
     model.shared, model.device = shared, indexed(device)
     if loras or recipe.loras:
         model.set_loras(loras)
-    model.embeddings = add_embeddings(pipe, folder.files("embedding") if folder else {}, lora_files)
+    model.embeddings = add_embeddings(pipe, folder.embeddings() if folder else {}, lora_files)
     return model
 
 

@@ -17,6 +17,7 @@ from torch.nn import ParameterDict
 from sdfast.inputs.prompts.tokens import Embeddings
 from sdfast.models.family import SDXL, Family, family_by_text_width, family_of, mismatch
 from sdfast.models.lora.files import BUNDLED
+from sdfast.models.sources.folder import PICTURES
 
 _MAX_BYTES = 2**24  # 75 vectors for SDXL take 0.6 MB, and all embeddings are read when a model loads
 _MAX_VECTORS = 75  # one chunk
@@ -87,6 +88,8 @@ def _bundled(lora: Path) -> dict[str, Any]:
 
 
 def _read(file: Path) -> dict[str, Any]:
+    if file.suffix.lower() in PICTURES:
+        raise _Unusable("is inside a picture, and not a .safetensors or .pt file")
     try:
         if file.stat().st_size > _MAX_BYTES:
             raise _Unusable("is too large to be an embedding")

@@ -11,6 +11,7 @@ from sdfast.models.sources.listing import Listing, is_pickle, is_same, subfolder
 from sdfast.models.sources.yaml_files import extra_model_paths
 
 Kind = Literal["checkpoint", "LoRA", "VAE", "ControlNet", "embedding"]
+PICTURES = (".png", ".webp", ".jxl", ".avif")
 
 # The names of the folders that hold each kind, in lower case.
 _FOLDERS: dict[Kind, tuple[str, ...]] = {
@@ -52,6 +53,13 @@ class ModelFolder:
             if path.suffix.lower() in readable or not is_pickle(path)
             if not (kind == "checkpoint" and name.lower().endswith(".vae"))  # a VAE beside its model
         }
+
+    def embeddings(self) -> dict[str, Path]:
+        """All that a prompt may mean, readable or not. AUTOMATIC1111 can keep one in a picture."""
+        listing = Listing(self._folders("embedding"))
+        previewed = {file.stem.lower() for file in listing.models.values()}
+        pictures = (each for each in listing.others if each.suffix.lower() in PICTURES)
+        return listing.models | {each.stem: each for each in pictures if each.stem.lower() not in previewed}
 
     def find(self, kind: Kind, name: str) -> Path | None:
         """By a name in any letter case, with or without its suffix and, if that is clear, its subfolders.

@@ -27,6 +27,7 @@ class Listing:
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots, self._began = roots, time.time_ns()
         self._times: dict[Path, int | None] = {}  # when each folder last changed
+        self.others: list[Path] = []  # files that are no models, such as their previews
         found = [
             (without_suffix(path.relative_to(root).as_posix()), path)
             for root in roots
@@ -92,10 +93,11 @@ class Listing:
                 yield folder
                 continue
             files = [Path(entry) for entry in entries if entry.name != without_suffix(entry.name)]
-            others = [file for file in files if not _OWN_WEIGHTS.fullmatch(file.stem)]
-            if folder != root and names & _CONFIGS and others != files:
+            self.others += [Path(entry) for entry in entries if entry.name == without_suffix(entry.name)]
+            apart = [file for file in files if not _OWN_WEIGHTS.fullmatch(file.stem)]
+            if folder != root and names & _CONFIGS and apart != files:
                 yield folder
-                files = others
+                files = apart
             yield from filter(os.path.isfile, files)
             for entry in filter(os.path.isdir, entries):
                 (waiting.append if entry.is_symlink() else waiting.appendleft)(Path(entry))
