@@ -124,9 +124,9 @@ def test_distance_covers_every_image():
 
 @pytest.mark.gpu
 def test_peak_memory_counts_a_graphs_pool_and_no_strangers(make_pipe):
-    pipe, mebibyte = make_pipe("cuda", torch.float16), 1 << 20
+    model, mebibyte = Model(make_pipe("cuda", torch.float16)), 1 << 20
     stranger = torch.empty(512 * mebibyte, dtype=torch.uint8, device="cuda")
-    meter = MemoryMeter(pipe)
+    meter = MemoryMeter(model)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         torch.ones(128 * mebibyte, dtype=torch.uint8, device="cuda")

@@ -17,7 +17,7 @@ import sdfast
 from sdfast import SdfastError
 from sdfast.models import load_model
 from sdfast.models.parts.networks import NetworkSource
-from sdfast.models.sources.locations import DownloadError, locate
+from sdfast.models.sources.locations import locate
 
 TRAINED = "stabilityai/sd-vae-ft-mse"
 
@@ -69,7 +69,8 @@ def test_a_model_without_a_vae_suggests_the_flag_which_then_works(hub, pipe, tin
 def test_trained_weights_decode_a_photo_as_stock_does(tiny_model, monkeypatch, device, tolerance):
     try:
         pipe = load_model(tiny_model, vae=TRAINED, device=device).pipe
-    except DownloadError as error:
+    except SdfastError as error:
+        assert "cannot download" in str(error)
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     # Matplotlib's sample: a US Navy portrait of Grace Hopper, in the public domain.
     face = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).crop((230, 200, 294, 264))

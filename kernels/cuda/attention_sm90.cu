@@ -71,7 +71,6 @@ __device__ void produce(const Arguments& p, u32 stages, Pipeline<STAGES> ring) {
 
 // No copy ever overwrites these.
 __device__ void write_sum_columns(char* stages) {
-  constexpr u32 ONES = BFLOAT16 ? 0x3f803f80 : 0x3c003c00;
   for (int i = threadIdx.x; i < STAGES * KEY_TILE; i += 32 * WARPS + LOADERS) {
     char* values = stages + i / KEY_TILE * STAGE_BYTES + KEY_BYTES;
     *reinterpret_cast<uint4*>(values + place(KEY_TILE, i % KEY_TILE, VALUES / 8)) = {ONES, ONES, ONES, ONES};

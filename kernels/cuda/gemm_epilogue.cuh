@@ -42,9 +42,7 @@ struct Place {
   // A thread's 8 of the values that go with each column, such as the bias.
   __device__ uint4 load_columns(const Arguments& p, const half* values, int block) const {
     if (FINISH != GEGLU) return load_vector(values + min(own_output(block), p.outputs - 8));
-    const half* first = values + min(own_output(block), p.outputs - 4);
-    const uint2 own = *reinterpret_cast<const uint2*>(first), gates = *reinterpret_cast<const uint2*>(first + p.outputs);
-    return {own.x, own.y, gates.x, gates.y};
+    return load_gated(values + min(own_output(block), p.outputs - 4), p.outputs);
   }
 
   // Which of those belongs to a thread's accumulator i.
@@ -52,8 +50,7 @@ struct Place {
 };
 
 __device__ inline float inverse_spread(const Arguments& p, float sum, float squares) {
-  const float count = p.channels[0];
-  return count * rsqrtf(fmaxf(fmaf(count, squares, -sum * sum), 0) + count * count * p.eps);
+  return inverse_spread(p.channels[0], sum, squares, p.eps);
 }
 
 // A factor for each of a thread's two rows.

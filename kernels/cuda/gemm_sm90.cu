@@ -138,9 +138,7 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
 #ifdef HEAD
     _Pragma("unroll 1") for (int channel = tile.column; channel < tile.column + TILE_N; channel += PANEL, ring.advance()) {
       ring.wait_until_empty();
-      ring.full().arrive_expecting(2 * PANEL_BYTES);
-      UNROLL for (int i = 0; i < 2; ++i)
-        maps.inputs[1 + i].load_pixels(shared.stage(ring.stage) + i * PANEL_BYTES, ring.full(), channel, 0, 0, tile.row / p.image_rows);
+      load_panels(maps.inputs + 1, shared.stage(ring.stage), ring.full(), channel, tile.row / p.image_rows);
     }
 #endif
   } while ((index += p.run_stride) < run.end);
@@ -261,7 +259,7 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
     if (!owns) return;
 #ifdef HEAD
     static_assert(EARLY_ADDENDS && !PING_PONG && SPLIT == 1);
-    addends.take_queries(strips[0], scales[0]);
+    addends.take_queries(strips[0].sums, scales[0].at);
     addends.finish(p, place(0), ring, first_stage, STAGE_BYTES >> 4);
 #else
     strips[0].finish<EARLY_ADDENDS>(p, place(0), addends, scales[0]);

@@ -25,6 +25,16 @@ __device__ inline void send_to_peer(u32 address, float4 v, u32 barrier) {
                ::"r"(address), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier) : "memory");
 }
 
+// From this block's shared memory to a peer's, likewise.
+__device__ inline void copy_to_peer(u32 address, u32 source, int bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(address), "r"(source), "r"(bytes), "r"(barrier) : "memory");
+}
+
+__device__ inline void arrive_at_peer(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // Barriers
 
 struct Barrier {
@@ -130,6 +140,12 @@ struct alignas(64) TensorMap {
 __device__ inline u64 tile_descriptor(u32 address, u32 panel_bytes = 16, u32 pitch = 8) {
   constexpr u64 SWIZZLE_128 = 1ull << 62;
   return SWIZZLE_128 | u64(pitch * 128 >> 4) << 32 | ((panel_bytes >> 4) << 16 | (address & 0x3ffff) >> 4);
+}
+
+// The same for rows of 32 halves in the 64-byte swizzle.
+__device__ inline u64 narrow_tile_descriptor(u32 address) {
+  constexpr u64 SWIZZLE_64 = 2ull << 62;
+  return SWIZZLE_64 | u64(8 * 64 >> 4) << 32 | (1 << 16 | (address & 0x3ffff) >> 4);
 }
 
 __device__ inline void show_writes_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -16,6 +16,7 @@ using u64 = unsigned long long;
 #define INFINITY __int_as_float(0x7f800000)
 
 constexpr u32 ALL_LANES = 0xffffffff;
+constexpr u32 ONES = BFLOAT16 ? 0x3f803f80 : 0x3c003c00;  // a pair of halves
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -81,6 +82,12 @@ struct Floats {
 
 __device__ inline uint4 load_vector(const half* source) { return *reinterpret_cast<const uint4*>(source); }
 
+// For GEGLU: four values, and their gates.
+__device__ inline uint4 load_gated(const half* source, int outputs) {
+  const uint2 own = *reinterpret_cast<const uint2*>(source), gates = *reinterpret_cast<const uint2*>(source + outputs);
+  return {own.x, own.y, gates.x, gates.y};
+}
+
 // Predicated, because a branch would keep the compiler from interleaving the work for neighbouring stores.
 __device__ inline void store_if(bool wanted, half* target, uint4 v) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
@@ -105,6 +112,11 @@ __device__ inline float reciprocal(float x) {
 }
 
 __device__ inline float silu(float x) { return x * reciprocal(1 + fast_exp2(-1.44269504f * x)); }
+
+// Of `count` values, from their sum and their sum of squares.
+__device__ inline float inverse_spread(float count, float sum, float squares, float eps) {
+  return count * rsqrtf(fmaxf(fmaf(count, squares, -sum * sum), 0) + count * count * eps);
+}
 
 // Unlike fmaxf it keeps a NaN, so that an overflow shows.
 __device__ inline float relu(float x) {

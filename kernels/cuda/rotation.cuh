@@ -12,23 +12,37 @@ constexpr float ROTATION_GAIN = 8;  // the matrix is not normalised here
 // Where a lane's two vectors lie among the 64 inputs. Its 16 outputs are neighbours.
 __device__ inline int input_channel(int vector) { return 32 * vector + 8 * (threadIdx.x % 4); }
 
+// The tensor cores take the factors within a run of four channels and across the lanes. This is a lane's part of that
+// matrix, from a pair of channels to the same pair of the run or to the other.
+__device__ inline u32 signs(u32 ones, bool same_pair) {
+  const int lane = threadIdx.x % 32;
+  return ones ^ (lane % 4 == lane / 8 ? 0x80008000 : 0) ^ (!same_pair ? 0 : lane / 4 % 2 ? 0x80000000 : 0x8000);
+}
+
+constexpr u32 FP16_ONES = 0x3c003c00;
+
+// A lane's 16 channels, rotated.
 struct Channels {
   float at[16];
 
-  Channels() = default;
-  __device__ explicit Channels(const uint4 (&vectors)[2]) {
-    UNROLL for (int i = 0; i < 16; ++i) at[i] = Floats(vectors[i / 8]).at[i % 8];
-  }
-
-  __device__ void rotate() {
-    UNROLL for (int stride = 1; stride <= 4; stride *= 4) {
-      UNROLL for (int four = 0; four < 4; ++four) {
-        float* x = at + four * (4 / stride);
-        const float sum = (x[0] + x[stride]) + (x[2 * stride] + x[3 * stride]);
-        UNROLL for (int i = 0; i < 4; ++i) x[i * stride] = fmaf(-2, x[i * stride], sum);
+  // From pairs in the model's type, or else in FP16.
+  template <bool FP16>
+  __device__ void rotate(const u32 (&pairs)[8]) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      float sums[4] = {};
+      UNROLL for (int k = 0; k < 2; ++k) {
+        const u32 a[2] = {pairs[i / 2 * 2 + k], pairs[i / 2 * 2 + k + 4]}, b = signs(FP16 ? FP16_ONES : ONES, i % 2 == k);
+        if (!FP16) half_mma(sums, a, b);
+        else asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
       }
+      UNROLL for (int j = 0; j < 4; ++j) at[j / 2 * 8 + 2 * i + j % 2] = sums[j];
     }
-    UNROLL for (float& x : at) x = fmaf(-2, x, sum_over_lanes<4>(x));
+    UNROLL for (int first = 0; first < 4; ++first) {
+      float* x = at + first;
+      const float sum = (x[0] + x[4]) + (x[8] + x[12]);
+      UNROLL for (int run = 0; run < 16; run += 4) x[run] = fmaf(-2, x[run], sum);
+    }
   }
 
   // After rotating. That gives all values a NaN that any had, and then the scale passes it on to the output.
@@ -43,7 +57,7 @@ struct Channels {
   }
 };
 
-// The same in fp16, whatever the model's type, for values that a norm bounds. It takes a third of the instructions.
+// Values that a norm bounds are in fp16, whatever the model's type.
 
 __device__ inline u32 pack_fp16(float low, float high) {
 #if BFLOAT16
@@ -62,18 +76,16 @@ __device__ inline float2 unpack_fp16(u32 pair) {
   return values;
 }
 
-// Of two pixels, as pairs of channels. The tensor cores take the factors within a run of four and across the lanes.
+// Of two pixels, as pairs of channels, with sums in fp16 too.
 __device__ inline void rotate(u32 (&upper)[8], u32 (&lower)[8]) {
-  constexpr u32 ONES = 0x3c003c00, MINUS_TWOS = 0xc000c000;
-  const int lane = threadIdx.x % 32;
-  const u32 plain = ONES ^ (lane % 4 == lane / 8 ? 0x80008000 : 0), crossed = plain ^ (lane / 4 % 2 ? 0x80000000 : 0x8000);
+  constexpr u32 MINUS_TWOS = 0xc000c000;
   UNROLL for (int run = 0; run < 8; run += 2) {
     const u32 a[4] = {upper[run], lower[run], upper[run + 1], lower[run + 1]};
     UNROLL for (int j = 0; j < 2; ++j) {
       upper[run + j] = lower[run + j] = 0;
       UNROLL for (int k = 0; k < 2; ++k)
         asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
-            : "+r"(upper[run + j]), "+r"(lower[run + j]) : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(j == k ? crossed : plain));
+            : "+r"(upper[run + j]), "+r"(lower[run + j]) : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(signs(FP16_ONES, j == k)));
     }
   }
   UNROLL for (int i = 0; i < 4; ++i) {

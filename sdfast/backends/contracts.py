@@ -9,7 +9,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sdfast.backends.operands import CELL, Activation, Conv, Epilogue, Linear, Norm, Quantised
+from sdfast.backends.operands import (
+    CELL,
+    PLAIN,
+    Activation,
+    Attending,
+    Conv,
+    Epilogue,
+    Linear,
+    Norm,
+    Quantised,
+)
 from sdfast.errors import SdfastError
 
 ANY = None  # as a size in a shape
@@ -106,6 +116,22 @@ def check_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> No
     contract.tensor("the key", key, [ANY, ANY, query.shape[2]])
     contract.tensor("the value", value, key.shape)
     contract.repeats("the query", query, len(key))
+
+
+def check_chain(
+    x: Tensor, first: Linear, last: Linear, residual: Tensor | None, attending: Attending | None
+) -> None:
+    def check(x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+        """Returns a tensor like the output."""
+        check_product(x, layer, PLAIN if residual is None else Epilogue(residual=residual))
+        return x[..., :1].expand(layer.output_shape(x.shape))
+
+    stream = check(x, first, residual)
+    if attending:
+        queries = check(stream, attending.query)
+        check_attention(queries.flatten(1, -2), attending.keys, attending.values, attending.heads)
+        check(queries, attending.out, stream)
+    check(stream, last)
 
 
 def check_group_norm(parts: Sequence[Activation], norm: Norm) -> None:

@@ -64,6 +64,10 @@ class Offloading:
     def pack(self, layer: AnyLayer) -> AnyLayer:
         return layer if not isinstance(layer, Norm) and layer.offloaded else self._ops.pack(layer)
 
+    def chain(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """In parts, so that one layer's weights are on the GPU at a time."""
+        return Backend.chain(self, *arguments)  # type: ignore[arg-type]
+
     def paired(self) -> Self:
         return type(self)(self._ops.paired())
 

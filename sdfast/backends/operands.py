@@ -139,6 +139,16 @@ class Epilogue:
 PLAIN = Epilogue()
 
 
+class Attending(NamedTuple):
+    """Cross-attention to a prompt, with the layers before and after it."""
+
+    query: Linear
+    out: Linear
+    keys: Tensor  # [batch, tokens, channels], as are the values
+    values: Tensor
+    heads: int
+
+
 class Quantised(NamedTuple):
     """The input of a layer in INT8, rotated."""
 

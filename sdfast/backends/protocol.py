@@ -5,7 +5,17 @@ from typing import Protocol, Self
 
 from torch import Tensor
 
-from sdfast.backends.operands import PLAIN, Activation, AnyLayer, Conv, Epilogue, Linear, Norm, Quantised
+from sdfast.backends.operands import (
+    PLAIN,
+    Activation,
+    AnyLayer,
+    Attending,
+    Conv,
+    Epilogue,
+    Linear,
+    Norm,
+    Quantised,
+)
 
 Checksum = Callable[[], Tensor]  # reads its tensors again at each call
 
@@ -42,6 +52,25 @@ class Backend(Protocol):
         """Attention of the queries that `layer` makes of an image's pixels. The output is an image too."""
         query = self.linear(x, layer, row_statistics=row_statistics).tensor
         return self.attention(query.flatten(1, 2), key, value, heads).unflatten(1, query.shape[1:3])
+
+    def chain(
+        self,
+        x: Tensor,
+        first: Linear,
+        last: Linear,
+        residual: Tensor | None = None,
+        attending: Attending | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """A transformer's layers from one write of its residual stream to a wide layer that reads it.
+
+        Returns the stream, to which any cross-attention has added too, and that layer's output.
+        """
+        stream = self.linear(x, first, Epilogue(residual=residual, statistics="rows"))
+        if attending:
+            query, out, keys, values, heads = attending
+            x = self.prompt_attention(stream.tensor, query, keys, values, heads, stream.row_statistics)
+            stream = self.linear(x, out, Epilogue(residual=stream.tensor, statistics="rows"))
+        return stream.tensor, self.linear(stream.tensor, last, row_statistics=stream.row_statistics).tensor
 
     def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
         """Normalises one image, or two joined along their channels."""

@@ -5,13 +5,11 @@ from dataclasses import replace
 from torch import Tensor
 
 from sdfast.backends.layout import repeat_batch
-from sdfast.backends.operands import Activation, Epilogue, Linear, Norm
+from sdfast.backends.operands import Activation, Attending, Epilogue, Linear, Norm
 from sdfast.backends.protocol import Backend
 from sdfast.networks.config import LAYER_NORM_EPS, TRANSFORMER_EPS, Config
 from sdfast.networks.layers import FOR_GROUP_NORM, Conditioning
 from sdfast.networks.packing import Packer, stack
-
-FOR_LAYER_NORM = Epilogue(statistics="rows")
 
 
 def _projections(name: str, packer: Packer, letters: str) -> Linear:
@@ -28,11 +26,9 @@ class SelfAttention:
         self.out = packer.keep_linear(packer.linear(f"{name}.to_out.0"))
         self.int8 = packer.rounds_all
 
-    def __call__(self, ops: Backend, x: Activation, epilogue: Epilogue) -> Activation:
-        qkv = ops.linear(x.tensor, self.qkv, row_statistics=x.row_statistics).tensor
+    def attend(self, ops: Backend, qkv: Tensor) -> Tensor:
         query, key, value = qkv.flatten(1, 2).chunk(3, dim=-1)
-        attended = ops.attention(query, key, value, self.heads, self.int8).unflatten(1, qkv.shape[1:3])
-        return ops.linear(attended, self.out, epilogue)
+        return ops.attention(query, key, value, self.heads, self.int8).unflatten(1, qkv.shape[1:3])
 
 
 class CrossAttention:
@@ -45,21 +41,25 @@ class CrossAttention:
         # A host may attend by itself: from queries, keys and values, each [batch, tokens, width].
         self.hosted = packer.hosted.get(f"{name}.attend")
 
-    def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation) -> Activation:
-        epilogue, prompt = replace(FOR_LAYER_NORM, residual=x.tensor), self._own(conditioning.keys_values)
-        if conditioning.image_prompt is None and not self.hosted:
-            attended = ops.prompt_attention(x.tensor, self.query, *prompt, self.heads, x.row_statistics)
-            return ops.linear(attended, self.out, epilogue)
+    def for_chain(self, conditioning: Conditioning) -> Attending | None:
+        """None if there is more to it than attention to the text."""
+        if self.hosted or conditioning.image_prompt is not None:
+            return None
+        return Attending(self.query, self.out, *self._own(conditioning.keys_values), self.heads)
+
+    def attend(self, ops: Backend, conditioning: Conditioning, x: Activation) -> Tensor:
+        """Where it cannot be part of a chain."""
+        prompt = self._own(conditioning.keys_values)
         query = ops.linear(x.tensor, self.query, row_statistics=x.row_statistics).tensor
         if self.hosted:
             attended = self.hosted(repeat_batch(query, len(prompt[0])).flatten(1, 2), *prompt)
-            return ops.linear(attended.contiguous().unflatten(1, query.shape[1:3]), self.out, epilogue)
+            return attended.contiguous().unflatten(1, query.shape[1:3])
         assert conditioning.image_prompt is not None
         to_text, to_image = (
             ops.attention(query.flatten(1, 2), key, value, self.heads).unflatten(1, query.shape[1:3])
             for key, value in (prompt, self._own(conditioning.image_prompt))
         )
-        return ops.linear(to_text + to_image, self.out, epilogue)
+        return to_text + to_image
 
     def _own(self, keys_values: Tensor) -> tuple[Tensor, Tensor]:
         """This layer's keys and values, among those of all layers."""
@@ -79,14 +79,20 @@ class TransformerBlock:
             contract = _compose(project_out, contract)
         self.expand, self.contract = packer.keep_linear(expand, norm3), packer.keep_linear(contract)
 
-    def __call__(self, ops: Backend, conditioning: Conditioning, x: Activation, image: Tensor) -> Activation:
-        """`image` is the transformer's input, which its last block adds."""
-        x = self.self_attention(ops, x, replace(FOR_LAYER_NORM, residual=x.tensor))
-        x = self.cross_attention(ops, conditioning, x)
-        hidden = ops.linear(x.tensor, self.expand, row_statistics=x.row_statistics).tensor
-        if self.contract.bypass is None:
-            return ops.linear(hidden, self.contract, replace(FOR_LAYER_NORM, residual=x.tensor))
-        return ops.linear(hidden, self.contract, replace(FOR_GROUP_NORM, bypass=(x.tensor,), residual=image))
+    def __call__(
+        self, ops: Backend, conditioning: Conditioning, inputs: Tensor, before: Linear, x: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """From the layer `before` this block, which adds to the stream `x`, up to its own last one.
+
+        Returns the stream, and the input of `contract`.
+        """
+        own, cross = self.self_attention, self.cross_attention
+        x, inputs = ops.chain(inputs, before, own.qkv, x)
+        inputs = own.attend(ops, inputs)
+        if attending := cross.for_chain(conditioning):
+            return ops.chain(inputs, own.out, self.expand, x, attending)
+        stream = ops.linear(inputs, own.out, Epilogue(residual=x, statistics="rows"))
+        return ops.chain(cross.attend(ops, conditioning, stream), cross.out, self.expand, stream.tensor)
 
 
 class Transformer:
@@ -98,10 +104,12 @@ class Transformer:
         self.blocks.append(TransformerBlock(last, config, packer, packer.linear(f"{name}.proj_out")))
 
     def __call__(self, ops: Backend, conditioning: Conditioning, image: Activation) -> Activation:
-        x = ops.linear(ops.group_norm([image], self.norm), self.project_in, FOR_LAYER_NORM)
+        inputs, layer, x = ops.group_norm([image], self.norm), self.project_in, None
         for block in self.blocks:
-            x = block(ops, conditioning, x, image.tensor)
-        return x
+            x, inputs = block(ops, conditioning, inputs, layer, x)
+            layer = block.contract
+        assert x is not None
+        return ops.linear(inputs, layer, replace(FOR_GROUP_NORM, bypass=(x,), residual=image.tensor))
 
 
 class ImageAttention:
@@ -110,8 +118,9 @@ class ImageAttention:
         self.attention = SelfAttention(name, config, packer)
 
     def __call__(self, ops: Backend, conditioning: None, x: Activation) -> Activation:
-        normalised = Activation(ops.group_norm([x], self.norm))
-        return self.attention(ops, normalised, replace(FOR_GROUP_NORM, residual=x.tensor))
+        qkv = ops.linear(ops.group_norm([x], self.norm), self.attention.qkv).tensor
+        epilogue = replace(FOR_GROUP_NORM, residual=x.tensor)
+        return ops.linear(self.attention.attend(ops, qkv), self.attention.out, epilogue)
 
 
 def _compose(outer: Linear, inner: Linear) -> Linear:

@@ -6,6 +6,7 @@ import torch
 
 from sdfast.backends import int8
 from sdfast.backends.cuda.attention import Attention
+from sdfast.backends.cuda.chain import Chain
 from sdfast.backends.cuda.filters import pack_layer
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.gemm_problem import BAND
@@ -14,7 +15,7 @@ from sdfast.backends.cuda.layer_norm import LayerNorm
 from sdfast.backends.cuda.prompt_attention import PromptAttention
 from sdfast.backends.cuda.quantise import QuantiseCells, QuantiseRows
 from sdfast.backends.cuda.sampler import SamplerStep
-from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Norm
+from sdfast.backends.operands import Activation, Attending, Conv, Epilogue, Linear, Norm
 
 
 class Maker:
@@ -122,6 +123,27 @@ def prompt_attention(image, heads, head, keys=77, spread=1.5):
         projection = normalised_linear(batch * size[0] * size[1], width, width, strips=2)(new)
         _, key, value = new(batch, keys, 3 * width, spread=spread).chunk(3, dim=-1)
         return PromptAttention(replace(projection, x=projection.x.view(*image, width)), key, value, heads)
+
+    return make
+
+
+def chain(image, channels, heads=0, keys=77, prompts=None):
+    """With heads, the one that follows self-attention. The float64 twin keeps its norms apart."""
+
+    def make(new):
+        def layer(tiles=1, geglu=False, normalised=False):
+            plain = Linear(new.weight(tiles * channels, channels), new(tiles * channels), geglu)
+            if normalised:
+                norm = new.norm(channels)
+                plain = replace(plain, norm=norm) if new.dtype == torch.float64 else plain.after(norm)
+            return pack_layer(plain)
+
+        x = new(*image, channels)
+        if not heads:
+            return Chain(x, layer(), layer(3, normalised=True))
+        _, key, value = new(prompts or image[0], keys, 3 * channels, spread=1.5).chunk(3, dim=-1)
+        attending = Attending(layer(normalised=True), layer(), key, value, heads)
+        return Chain(x, layer(), layer(8, True, True), new(*image, channels, mean=1), attending)
 
     return make
 
@@ -269,6 +291,13 @@ WGMMA_CASES = {
     "prompt-160": prompt_attention((30, 8, 24), 8, 160),
     "prompt-fewest-keys": prompt_attention((3, 8, 8), 4, 40, keys=65),
     "prompt-most-keys": prompt_attention((1, 8, 16), 2, 80, keys=80),
+}
+CHAIN_CASES = {
+    "before-320": chain((2, 64, 64), 320),
+    "before-640-ragged": chain((3, 27, 13), 640),
+    "after-320": chain((2, 64, 64), 320, 8),
+    "after-320-shared-ragged": chain((2, 21, 19), 320, 8, keys=65, prompts=4),
+    "after-640": chain((2, 32, 32), 640, 8),
 }
 INT8_CASES = {
     "linear-qkv": in_int8(linear(2048, 640, 1920)),

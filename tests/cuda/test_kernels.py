@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import (
     CASES,
+    CHAIN_CASES,
     INT8_ATTENTION_CASES,
     INT8_CASES,
     QUANTISING_CASES,
@@ -138,6 +139,21 @@ def test_attention_in_the_projections_epilogue_matches_float64(device, case):
     check_plans(device, WGMMA_CASES[case], allowed_with_rounded_queries)
 
 
+@pytest.mark.parametrize("case", CHAIN_CASES)
+def test_a_chain_of_layers_strays_from_float64_no_more_than_its_parts(device, case):
+    if not device.arch.wgmma:
+        pytest.skip("only wgmma has it")
+    call, twin = make(CHAIN_CASES[case], device)
+    for plan in call.tiles():
+        outputs = zip(
+            *(call.run(device, plan) for _ in range(2)), call.run_vendor(), twin.run_vendor(), strict=True
+        )
+        for ours, again, in_parts, expected in outputs:
+            assert ours.shape == expected.shape and torch.equal(ours, again)
+            assert (ours - expected).norm() <= (in_parts - expected).norm(), plan
+            assert (ours - expected).abs().max() <= 2 * (in_parts - expected).abs().max(), plan
+
+
 @pytest.mark.parametrize("case", INT8_CASES)
 def test_int8_kernel_matches_float64_on_the_same_integers(device, case):
     check_plans(device, INT8_CASES[case], allowed_error)
@@ -151,8 +167,8 @@ def test_quantising_finds_each_scale_and_the_nearest_integers(device, case):
         found, again = (call.run(device, plan) for _ in range(2))
         torch.testing.assert_close(found.scales.double(), expected.scales, rtol=3e-3, atol=0)
         wrong = (found.values.int() - expected.values).abs()
-        # Only values near a tie may fall the other way: more of a cell's, which are rotated in fp16.
-        assert wrong.max() <= 1 and wrong.float().mean() < (0.03 if "cells" in case else 1e-3), plan
+        # Only values near a tie may fall the other way: more after a norm, whose output is in fp16.
+        assert wrong.max() <= 1 and wrong.float().mean() < (0.03 if call.norm else 1e-3), plan
         assert found.shape == expected.shape and torch.equal(found.values, again.values)
 
 

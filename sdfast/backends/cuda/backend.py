@@ -12,6 +12,7 @@ from torch import Tensor
 from sdfast.backends.cuda import checksum, tables
 from sdfast.backends.cuda.attention import Attention
 from sdfast.backends.cuda.call import Call
+from sdfast.backends.cuda.chain import Chain
 from sdfast.backends.cuda.device import Device
 from sdfast.backends.cuda.driver import current
 from sdfast.backends.cuda.filters import pack_layer
@@ -22,7 +23,17 @@ from sdfast.backends.cuda.planner import Planner
 from sdfast.backends.cuda.prompt_attention import PromptAttention
 from sdfast.backends.cuda.quantise import QuantiseCells, QuantiseRows
 from sdfast.backends.cuda.sampler import SamplerStep
-from sdfast.backends.operands import PLAIN, Activation, AnyLayer, Conv, Epilogue, Linear, Norm, Quantised
+from sdfast.backends.operands import (
+    PLAIN,
+    Activation,
+    AnyLayer,
+    Attending,
+    Conv,
+    Epilogue,
+    Linear,
+    Norm,
+    Quantised,
+)
 from sdfast.backends.protocol import Backend, Checksum
 
 _FEWEST_INT8_KEYS = 1024  # for fewer, the pass that rounds them costs more than it saves
@@ -109,6 +120,19 @@ class CudaBackend(Backend):
         if self.planner.takes(call):
             return self._serve(call)
         return super().prompt_attention(x, layer, key, value, heads, row_statistics)
+
+    def chain(
+        self,
+        x: Tensor,
+        first: Linear,
+        last: Linear,
+        residual: Tensor | None = None,
+        attending: Attending | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        call = Chain(x, first, last, residual, attending, paired=self._paired)
+        if self.planner.takes(call):
+            return self._serve(call)
+        return super().chain(x, first, last, residual, attending)
 
     def group_norm(self, parts: Sequence[Activation], norm: Norm, *, silu: bool = False) -> Tensor:
         return self._serve(GroupNorm(parts, norm, silu))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdfast.backends.operands import Conv, Linear, Norm
+from sdfast.backends.operands import Conv, Linear, Norm, SomeMatMul
 
 
 class Filters(NamedTuple):
@@ -16,14 +16,20 @@ class Filters(NamedTuple):
     weight: Tensor  # [phases, outputs to a multiple of 32, taps y, taps x, inputs to a multiple of 8]
     bias: Tensor
     bypass: Tensor | None
+    mixed: Tensor | None
 
     @classmethod
     def of(cls, conv: Conv) -> "Filters":
         weight = pad(pad(conv.weight.view(conv.dtype), 0, 32), -1, 8)
         bias = pad(conv.bias_or_zeros, 0, 32)
         phases = fold_upsampling(weight) if conv.upsample and conv.same_size_3x3 else weight[None]
+        bypass = None if conv.bypass is None else aligned(pad(conv.bypass, 0, 32))
+        plain = conv.same_size_3x3 and not (conv.upsample or conv.int8) and bypass is None
         return cls(
-            aligned(phases), aligned(bias), None if conv.bypass is None else aligned(pad(conv.bypass, 0, 32))
+            aligned(phases),
+            aligned(bias),
+            bypass,
+            mix_lines(weight) if plain and weight.shape[-1] % 64 == 0 else None,
         )
 
 
@@ -34,6 +40,11 @@ def pack_layer(layer: Any) -> Any:
     if isinstance(layer, Linear):
         return replace(layer, norm=layer.norm and pack_layer(layer.norm), packed=Filters.of(layer.as_conv()))
     return replace(layer, packed=Filters.of(layer))
+
+
+def with_copied_weights(layer: SomeMatMul) -> SomeMatMul:
+    bypass = None if layer.bypass is None else layer.bypass.clone()
+    return pack_layer(replace(layer, weight=layer.weight.clone(), bypass=bypass))
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -53,6 +64,17 @@ def reordered(weight: Tensor, geglu: bool) -> Tensor:
     if geglu:
         return weight.unflatten(0, (2, -1, 4, 4)).permute(1, 3, 2, 0, 4)
     return weight.unflatten(0, (-1, 4, 4, 2)).transpose(1, 2)
+
+
+def in_order(weight: Tensor) -> Tensor:
+    """A view of the same shape as `reordered` gives, with the rows as they are."""
+    return weight.unflatten(0, (-1, 4, 4, 2))
+
+
+def mix_lines(weight: Tensor) -> Tensor:
+    """The two lines of a 3x3 filter that winograd_sm90.cu needs besides its own."""
+    top, middle, bottom = weight.float().unbind(1)
+    return torch.stack([top + middle + bottom, top - middle + bottom], 1).div_(2).to(weight.dtype)
 
 
 def fold_upsampling(weight: Tensor) -> Tensor:

@@ -37,6 +37,8 @@ def run(
         )
         inputs = [first, *epilogue.bypass, *prompt]
         weights = [filters.weight.flatten(0, 1).flatten(1), *[filters.bypass] * bool(epilogue.bypass)]
+        if len(plan) == 2:
+            weights.append(filters.mixed.flatten(1))
         arguments, maps = plan.extras(problem, device, inputs, weights)
         arguments |= {"inputs": inputs, "weights": weights, "bias": filters.bias}
         if isinstance(x, Quantised):

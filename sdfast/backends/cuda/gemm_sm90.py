@@ -11,7 +11,7 @@ from sdfast.backends.cuda.arch import Arch
 from sdfast.backends.cuda.attention_plans import PROMPT_TILE
 from sdfast.backends.cuda.call import ceil_div
 from sdfast.backends.cuda.device import Device, Launch
-from sdfast.backends.cuda.filters import reordered
+from sdfast.backends.cuda.filters import in_order, reordered
 from sdfast.backends.cuda.gemm_problem import MEASURING_PASS, Problem
 from sdfast.backends.cuda.sources import Kernel
 
@@ -19,6 +19,7 @@ from sdfast.backends.cuda.sources import Kernel
 TILES = (
     *((128, columns, 1) for columns in (256, 192, 160, 128, 96, 64)),
     *((64, columns, 1) for columns in (160, 128, 96, 64, 32)),
+    *((192, columns, 1) for columns in (160, 128)),
     (256, 128, 1),
     (256, 64, 1),
     *((128, columns, 2) for columns in (64, 32)),
@@ -88,7 +89,7 @@ class WgmmaPlan(NamedTuple):
         if problem.head:
             input_maps += [tensor_maps.tiles(x[:, None], 1, 1, PROMPT_TILE) for x in inputs[1:]]
             arguments |= {"keys": inputs[1].shape[1], "logit_scale": math.log2(math.e) / problem.head**0.5}
-            blocks = [w.unflatten(0, (-1, 4, 4, 2)) for w in weights]  # in their natural order
+            blocks = list(map(in_order, weights))
         else:
             blocks = [reordered(w, problem.geglu) for w in weights]
         weight_maps = [tensor_maps.tiles(w, self.columns // 32, 4, 4, 2) for w in blocks]
@@ -200,7 +201,7 @@ def _fits(plan: WgmmaPlan, problem: Problem, arch: Arch) -> bool:
         whole = problem.head % PANEL == plan.columns % problem.head == problem.columns % plan.columns == 0
         return whole and plan[:3] in ATTENDING_TILES and plan.split == 1 and not plan.ping_pong
     by_rows = problem.normalise or problem.row_statistics
-    if plan.rows == 256 and _bypass_apart(problem):
+    if (plan.rows > 128 and _bypass_apart(problem)) or (plan.rows == 192 and plan.split > 1):
         return False
     if plan[:2] == (256, 128) and (problem.activated or problem.geglu or by_rows or plan.split > 1):
         return False
