@@ -53,6 +53,14 @@ def test_every_token_of_a_long_prompt_is_kept_and_chunks_end_at_commas(engine):
     assert ids[0].tolist() == [tokenizer("", padding="max_length").input_ids] * len(chunks)
 
 
+@pytest.mark.parametrize("options", [{"padding": "max_length"}, {"truncation": True, "max_length": 3}])
+def test_the_options_of_another_caller_of_the_tokenizer_change_no_token(engine, options):
+    tokenizer, texts = engine.model.pipe.tokenizer, ["a (small) red house"]
+    expected = tokenize(tokenizer, texts).ids
+    tokenizer("a fox", **options)
+    assert torch.equal(tokenize(tokenizer, texts).ids, expected)
+
+
 @pytest.mark.parametrize(
     ("text", "sections"),
     [

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from sdfast.errors import SdfastError
@@ -124,16 +125,16 @@ def _chunks(tokenizer: Any, text: str, embeddings: Embeddings) -> list[list[Toke
 
 
 def _pad(tokenizer: Any, chunked: list[list[list[Token]]], count: int) -> Tokens:
-    start, end, pad = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
-    ids = torch.full((len(chunked), count, tokenizer.model_max_length), pad)
-    weights = torch.ones(ids.shape)
-    id_view, weight_view = ids.numpy(), weights.numpy()  # NumPy's small writes are ten times as quick
-    id_view[..., :2] = start, end
-    for row, chunks in enumerate(chunked):
-        for column, chunk in enumerate(chunks):
-            id_view[row, column, 1 : len(chunk) + 2] = [token.id for token in chunk] + [end]
-            weight_view[row, column, 1 : len(chunk) + 1] = [token.weight for token in chunk]
-    return Tokens(ids, None if (weight_view == 1).all() else weights)
+    start, end = Token(tokenizer.bos_token_id, 1), Token(tokenizer.eos_token_id, 1)
+    pad, length = Token(tokenizer.pad_token_id, 1), tokenizer.model_max_length
+    tokens: list[Token] = []
+    for chunks in chunked:
+        for chunk in chunks + [[]] * (count - len(chunks)):
+            tokens += [start, *chunk, end] + [pad] * (length - 2 - len(chunk))
+    # Through NumPy, which reads lists several times as fast as PyTorch.
+    ids = np.array([token.id for token in tokens], np.int64).reshape(-1, count, length)
+    weights = np.array([token.weight for token in tokens], np.float32).reshape(ids.shape)
+    return Tokens(torch.from_numpy(ids), None if (weights == 1).all() else torch.from_numpy(weights))
 
 
 def _read(tokenizer: Any, text: str, embeddings: Embeddings) -> list[list[Token]]:
@@ -145,7 +146,7 @@ def _read(tokenizer: Any, text: str, embeddings: Embeddings) -> list[list[Token]
     words = [words for parts, _ in parsed for pieces in parts for words in pieces[::2]]
     if len(words) - len(parsed) > MAX_CUTS:
         raise SdfastError(f"a prompt may hold at most {MAX_CUTS} BREAKs and embeddings")
-    encoded = iter(tokenizer(words, add_special_tokens=False, verbose=False)["input_ids"])
+    encoded = iter(_encode(tokenizer, words))
 
     sections: list[list[Token]] = [[]]
     for parts, weight in parsed:
@@ -158,6 +159,15 @@ def _read(tokenizer: Any, text: str, embeddings: Embeddings) -> list[list[Token]
                 else:
                     sections[-1] += [Token(id, weight) for id in next(encoded)]
     return sections if sections[-1] or len(sections) == 1 else sections[:-1]
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """Calling the tokenizer itself would check all its options and wake a pool of threads."""
+    backend = tokenizer.backend_tokenizer
+    if backend.truncation or backend.padding:  # it keeps the settings of whoever called the tokenizer last
+        backend.no_truncation()
+        backend.no_padding()
+    return [backend.encode(text, add_special_tokens=False).ids for text in texts]
 
 
 def _cut(tokens: list[Token], room: int, comma: int) -> list[list[Token]]:
