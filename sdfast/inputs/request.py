@@ -212,8 +212,9 @@ class Request(BaseModel):
         return type(self)(**self._given() | changes)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """A copy whose unset fields come from `defaults`, and whose seeds are real ones."""
-        request = type(self)(**overlay(defaults, self._given()))
+        """The request with its unset fields taken from `defaults`, and with seeds that are real ones."""
+        fields = overlay(defaults, self._given())
+        request = self if fields.keys() == self.model_fields_set else type(self)(**fields)
         used = _SEEDS if request.variation_strength else ("seed",)
         drawn = {name: secrets.randbelow(2**31) for name in used if getattr(request, name) == -1}
         return request.replace(**drawn) if drawn else request
