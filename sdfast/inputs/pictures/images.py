@@ -63,6 +63,12 @@ def open_image(source: Path | Image.Image) -> Iterator[Image.Image]:
         raise SdfastError(f"cannot read {name}: {cause}") from None
 
 
+def read_size(source: Path | Image.Image) -> tuple[int, int]:
+    """The width and height, the right way up."""
+    with _upright(source) as image:
+        return image.size
+
+
 def read_pixels(source: Path | Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
     """A sketch's colours, as uint8 [height, width] or [height, width, 3], and its opacity if it has any."""
     with _upright(source) as image:

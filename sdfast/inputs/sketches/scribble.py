@@ -11,7 +11,7 @@ from sdfast.errors import SdfastError
 from sdfast.inputs.margins import Margins
 from sdfast.inputs.parameters.png import read_parameters
 from sdfast.inputs.pictures.extending import pad
-from sdfast.inputs.pictures.images import open_image, read_pixels
+from sdfast.inputs.pictures.images import open_image, read_pixels, read_size
 from sdfast.inputs.pictures.raster import brightest_channel, mask, quantile, resize
 from sdfast.inputs.request import MAX_SIDE, MIN_SIDE, Ink, Request, format_size
 from sdfast.inputs.sketches.strokes import find_dark_strokes, has_light_ink, trace
@@ -61,7 +61,7 @@ def picture_size(request: Request) -> tuple[int, int]:
     name = next((name for name in ("image", "scribble", "map 1") if name in request.pictures), None)
     if name is None:
         return output_size(request.size, 1, 1)
-    height, width = read_pixels(request.pictures[name])[0].shape[:2]
+    width, height = read_size(request.pictures[name])
     if request.edits_a_part:
         return request.margins.around((width, height))
     return output_size(request.size, width, height, name)

@@ -44,13 +44,13 @@ def has_light_ink(pixels: np.ndarray) -> bool:
 
 def find_dark_strokes(pixels: np.ndarray, size: tuple[int, int], as_drawn: bool) -> np.ndarray:
     """The strokes at `size`. With `as_drawn`, line art is taken whole, pale hairlines too."""
-    line_art = _is_line_art(grey(pixels))
     fitted = resize_keeping_lines(pixels, size)
-    if line_art and pixels.ndim == 2 and fitted is pixels:
-        if not cv2.countNonZero(cv2.inRange(pixels, 1, 254)):  # black and white has no edges to cut
-            return cv2.bitwise_not(pixels)
-        if as_drawn:
-            return threshold(cv2.bitwise_not(pixels), _PALEST_BESIDE_BLACK)
+    grey_at_size = pixels.ndim == 2 and fitted is pixels
+    if grey_at_size and not cv2.countNonZero(cv2.inRange(pixels, 1, 254)):
+        return cv2.bitwise_not(pixels)  # black and white has no edges to cut
+    line_art = _is_line_art(grey(pixels))
+    if grey_at_size and line_art and as_drawn:
+        return threshold(cv2.bitwise_not(pixels), _PALEST_BESIDE_BLACK)
     rough = without_strokes(sample(fitted))
     flat = _is_flat(grey(rough))
     if line_art and not (flat and quantile(grey(rough), 0.1) == 255):  # so much ink that it hides the paper
