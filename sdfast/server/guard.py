@@ -54,7 +54,8 @@ class Guard:
 
         async def receive_checking() -> Message:
             message = await receive()
-            if message["type"] == "websocket.receive":  # a socket may outlive its login
+            # A socket may outlive its login. Nothing else that admitted it can change.
+            if message["type"] == "websocket.receive" and self._access.locked:
                 self._admit(connection, path)
             return message
 
