@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,9 @@ State = Literal["loading", "ready", "stopping"]
 Outcome = TypeVar("Outcome")
 
 # The GPU idles until Python has queued a batch's first step, so the last batch's encoding waits for that.
-HEAD_START_SECONDS = 0.005
+# Beside other threads the worker is several times slower, as each of its calls to PyTorch gives up the GIL.
+# So this is well above a full batch's start, and only ends the wait for one that loads or records something.
+HEAD_START_SECONDS = 0.02
 
 
 class Service(Protocol):
@@ -94,23 +96,19 @@ class LocalService:
     async def render(self, order: Order, job: Job) -> AsyncGenerator[Frame, None]:
         generation = await self._open(order, job)
         notices = [self.models.banner] if self.models.banner and not order.model else []
+        frames: list[Frame] = []
         try:
-            pictures = await self.worker.run(job, generation)
-            if notices:
-                pictures = replace(
-                    pictures, result=replace(pictures.result, notices=notices + pictures.result.notices)
-                )
+            self.worker.submit(job, generation)
             for count, format in enumerate(order.formats, 1):
                 with_map = order.wants_control_map and count == len(order.formats)
-                encoding = self._encoders.submit(
-                    self._encode, pictures, format, order.output_compression, with_map
-                )
-                frame = await asyncio.wrap_future(encoding)
-                if count == 1:
-                    self.metrics.observe(frame)
-                yield frame
+                encode = partial(self._encode, notices, format, order.output_compression, with_map)
+                frames.append(await asyncio.wrap_future(_after(job.outcome, encode, self._encoders)))
+                yield frames[-1]
         finally:
+            self.worker.cancel(job)
             generation.uploads.close()
+            if frames:  # only now, so that a live frame does not wait for it
+                self.metrics.observe(frames[0])
 
     async def run_alone(self, order: Order, job: Job, work: Callable[[Generation, Job], Outcome]) -> Outcome:
         """Other work on an order, with nothing else running or being prepared."""
@@ -133,6 +131,36 @@ class LocalService:
             await self.loader.load_extras(loaded, order.outline(files.controlnets), job)
         return Generation(loaded.engine, order, files, partial(models.within_memory, loaded.choice))
 
-    def _encode(self, pictures: Pictures, format: Format, quality: int, with_control_map: bool) -> Frame:
+    def _encode(
+        self, notices: list[str], format: Format, quality: int, with_control_map: bool, pictures: Pictures
+    ) -> Frame:
         self.worker.launched.wait(HEAD_START_SECONDS)
+        if notices:
+            result = replace(pictures.result, notices=notices + pictures.result.notices)
+            pictures = replace(pictures, result=result)
         return pictures.frame(format, quality, with_control_map)
+
+
+def _after(first: Future[Any], work: Callable[[Any], Outcome], pool: ThreadPoolExecutor) -> Future[Outcome]:
+    """The outcome of `work` on the result of `first`, or the failure of either.
+
+    The thread that ends `first` hands it straight to the pool. To wake the event loop for that would delay
+    the frame, and take the GIL from the worker just as it starts its next batch.
+    """
+    outcome: Future[Outcome] = Future()
+
+    def run(result: Any) -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work(result))
+            except Exception as error:
+                outcome.set_exception(error)
+
+    def hand_over(ended: Future[Any]) -> None:
+        if (failure := ended.exception()) is None:
+            pool.submit(run, ended.result())
+        elif outcome.set_running_or_notify_cancel():
+            outcome.set_exception(failure)
+
+    first.add_done_callback(hand_over)
+    return outcome

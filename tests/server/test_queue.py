@@ -15,6 +15,7 @@ from sdfast.server.access import Access
 from sdfast.server.generation import Generation
 from sdfast.server.hosting import serve
 from sdfast.server.jobs import Job, Visitor
+from sdfast.server.pictures import Pictures
 from sdfast.server.worker import Worker
 
 OWN = [  # what jobs of one batch may differ in
@@ -206,6 +207,16 @@ def test_an_unforeseen_fault_is_logged_and_the_next_job_runs(caplog):
     with pytest.raises(SdfastError, match=r"a fault \(ZeroDivisionError\)"):
         failing.outcome.result()
     assert "Traceback" in caplog.text
+
+
+def test_a_fault_in_encoding_reaches_its_visitor_and_the_next_frame_comes(url, spy, monkeypatch):
+    with live(url) as visitor:
+        with monkeypatch.context() as patch:
+            patch.setattr(Pictures, "frame", lambda *arguments: 1 / 0)
+            visitor.send()
+            assert visitor.outcome()["status"] == 500
+        visitor.send()
+        assert visitor.outcome()["type"] == "frame"
 
 
 def test_running_and_waiting_jobs_are_told_that_the_server_stopped():
