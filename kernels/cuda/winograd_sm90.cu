@@ -15,6 +15,7 @@
 
 constexpr int WARPS = TILE_M / 32, CELLS = TILE_M / 64, THREADS = 32 * WARPS + 32;
 constexpr int STAGE_BYTES = TILE_N * 128, HALO_BYTES = 13 << 10;
+constexpr int PIECES = TILE_N / 16, AHEAD = TILE_N > 128 ? 1 : 2;  // of the epilogue
 using Registers = RegisterShares<WARPS / 4, 1>;
 static_assert(TILE_K == 64 && WARPS == 8 && !BFLOAT16 && !INT8);
 
@@ -119,12 +120,17 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
 
     const Tile tile(p, index);
     if (GROUP_STATISTICS && index > blockIdx.x) meet(MEASURED + warp / 4, 128);
-    UNROLL for (int pair = 0; pair < 2; ++pair) {
-      Strip<TILE_N> strip;
-      Addends<TILE_N> addends;
-      UNROLL for (int i = 0; i < TILE_N / 2; ++i) strip.sums[i] = sums[i / 2 % 2][i / 4 * 4 + 2 * pair + i % 2];
-      strip.finish<false, 2>(p, {tile.row + 32 * warp + 16 * pair, tile.column, 0}, addends, {});
-      if (GROUP_STATISTICS) strip.measure(shared.statistics[2 * warp + pair]);
+    // A pair of lines is a strip. Few registers are free, so it is finished 32 columns at a time.
+    const auto place = [&](int piece) { return Place{tile.row + 32 * warp + 16 * (piece % 2), tile.column + piece / 2 * 32, 0}; };
+    Addends<32> addends[PIECES];
+    UNROLL for (int piece = -AHEAD; piece < PIECES; ++piece) {
+      if (piece + AHEAD < PIECES) addends[piece + AHEAD].load(p, place(piece + AHEAD));
+      if (piece < 0) continue;
+      meet(3 + warp, 32);
+      Strip<32> strip;
+      UNROLL for (int i = 0; i < 16; ++i) strip.sums[i] = sums[i / 2 % 2][piece / 2 * 16 + i / 4 * 4 + piece % 2 * 2 + i % 2];
+      strip.finish<true>(p, place(piece), addends[piece], {});
+      if (GROUP_STATISTICS) strip.measure(shared.statistics[2 * warp + piece % 2] + piece / 2 * 32);
     }
     if (GROUP_STATISTICS) meet(MEASURED + warp / 4, 128);
     UNROLL for (int i = 0; GROUP_STATISTICS && i < 2; ++i) {
