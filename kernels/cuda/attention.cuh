@@ -38,33 +38,6 @@ __device__ inline const half* token_of(const Arguments& p, int token) {
   return p.inputs[INPUT] + batch * p.batch_strides[INPUT] + column + (long long)token * p.token_strides[INPUT];
 }
 
-// A strip's queries, as left operands: the upper and the lower rows of each 8 columns. Those past the end repeat the last.
-struct Queries {
-  u32 at[ceil_div(KEY_COLUMNS, 16) * 4] = {};
-  float scales[2];  // of the logits
-
-  __device__ void load(const Arguments& p, int first) {
-    UNROLL for (int h = 0; h < 2; ++h) {
-      const half* row = token_of<QUERY>(p, min(first + 8 * h + threadIdx.x % 32 / 4, p.queries - 1));
-      scales[h] = p.scale;
-      if (INT8) quantise(row, h);
-      UNROLL for (int j = 0; !INT8 && j < HEAD / 8; ++j) at[2 * j + h] = reinterpret_cast<const u32*>(row)[4 * j + threadIdx.x % 4];
-    }
-  }
-
-  __device__ void quantise(const half* row, int h) {
-    float values[KEY_COLUMNS / 8][4], peak = 1e-30f;
-    UNROLL for (int j = 0; j < KEY_COLUMNS / 8; ++j) {
-      const int column = 16 * j + 4 * (threadIdx.x % 4);
-      const uint2 four = column < HEAD ? *reinterpret_cast<const uint2*>(row + column) : uint2{};
-      const Floats x({four.x, four.y, 0, 0});
-      UNROLL for (int i = 0; i < 4; ++i) values[j][i] = x.at[i], peak = fmaxf(peak, fabsf(x.at[i]));
-    }
-    peak = max_over_lanes<4>(peak), scales[h] *= peak * (1.f / 127);
-    UNROLL for (int j = 0; j < KEY_COLUMNS / 8; ++j) at[2 * j + h] = pack_int8(values[j], 127 * reciprocal(peak));
-  }
-};
-
 using Logits = float[KEY_TILE / 2];
 using Weights = u32[KEY_TILE / 16][4];  // an accumulator's layout is already that of a left operand
 

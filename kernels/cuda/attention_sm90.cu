@@ -12,8 +12,8 @@
 constexpr int WARPS = QUERY_TILE / 16, LOADERS = 128;  // warps that multiply, and threads that load
 using Registers = RegisterShares<WARPS / 4, BLOCKS_PER_SM>;
 constexpr bool CRAMPED = Registers::EVEN < 168;
-constexpr bool HELD_QUERIES = !INT8 && SUM_COLUMN && BLOCKS_PER_SM == 1;  // in registers, which only a narrow head leaves
-constexpr int DEPTH = ceil_div(KEY_COLUMNS, 16);  // products of 16 columns, the last one padded with zeros
+constexpr bool HELD_QUERIES = SUM_COLUMN && BLOCKS_PER_SM == 1;  // in registers, which only a narrow head leaves
+constexpr int DEPTH = ceil_div(HEAD, 16);  // products of 16 columns, the last one padded with zeros
 
 // Tiles are stored as panels of 64 columns in the 128-byte swizzle, which both ldmatrix and wgmma read without
 // bank conflicts.
@@ -29,7 +29,7 @@ __device__ inline u32 place(int rows, int row, int vector) {
 // Eight threads copy a row, since TMA is five times slower on rows that end inside a panel.
 template <Input INPUT, int THREADS>
 struct TileLoader {
-  static constexpr int ROWS = INPUT == QUERY ? QUERY_TILE : KEY_TILE, COLUMNS = INPUT == VALUE ? VALUES : KEY_COLUMNS;
+  static constexpr int ROWS = INPUT == QUERY ? QUERY_TILE : KEY_TILE, COLUMNS = INPUT == VALUE ? VALUES : HEAD;
   static constexpr int VECTORS = INPUT == VALUE ? VALUES / 8 : 2 * DEPTH;
   const int row = threadIdx.x % THREADS / 8, vector = threadIdx.x % 8;
   const half* source;
@@ -93,25 +93,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
   }
   if constexpr (CRAMPED) Registers::take();
 
-  Queries rounded;
-  if (INT8) {
-    rounded.load(p, blockIdx.x * QUERY_TILE + 16 * warp);
-  } else {
-    load_queries<32 * WARPS>(p, query_tile);
-    wait_for_all_copies();
-    show_writes_to_tensor_cores();
-    meet(1, 32 * WARPS);
-  }
-  Logits logits;
-  auto& integers = reinterpret_cast<int(&)[KEY_TILE / 2]>(logits);
-  const float* key_scales = p.key_scales + (blockIdx.z * gridDim.y + blockIdx.y) * ceil_div(p.keys, 64);
-  float scales[2] = {p.scale, p.scale}, key_scale;
+  load_queries<32 * WARPS>(p, query_tile);
+  wait_for_all_copies();
+  show_writes_to_tensor_cores();
+  meet(1, 32 * WARPS);
 
   u32 held[DEPTH][4];
   UNROLL for (int k = 0; HELD_QUERIES && k < DEPTH; ++k)
     load_matrices(held[k], query_tile + place(QUERY_TILE, 16 * warp + threadIdx.x % 16, 2 * k + threadIdx.x / 16 % 2));
 
   Softmax softmax;
+  Logits logits;
   Weights weights;
   float sums[SUMS] = {};
 
@@ -120,19 +112,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
     ring.wait_until_full();
     wgmma_begin();
   };
-  const auto take_logits = [&] {
-    if (!INT8) return pin(logits);
-    pin(integers);
-    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) logits[i] = integers[i];
-    scales[0] = rounded.scales[0] * key_scale, scales[1] = rounded.scales[1] * key_scale;
-  };
   const auto multiply_keys = [&] {
     const u64 queries = tile_descriptor(query_tile + warp / 4 * 64 * 128);
     const u64 keys = first_keys + ring.stage * (STAGE_BYTES >> 4);
     UNROLL for (int k = 0; k < DEPTH; ++k) {
       const u64 b = keys + k / 4 * KEY_TILE * 8 + k % 4 * 2;
-      if constexpr (INT8) wgmma(integers, rounded.at + 4 * k, b, k > 0);
-      else if constexpr (HELD_QUERIES) wgmma<false>(logits, held[k], b, k > 0);
+      if constexpr (HELD_QUERIES) wgmma<false>(logits, held[k], b, k > 0);
       else wgmma(logits, queries + k / 4 * QUERY_TILE * 8 + k % 4 * 2, b, k > 0);
     }
   };
@@ -142,29 +127,27 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, BLOCKS_PER_SM
   };
 
   // The first stage has only keys.
-  if (INT8) key_scale = *key_scales++;
   wait_for_stage();
   multiply_keys();
   wgmma_commit();
   wgmma_wait<0>();
-  take_logits();
+  pin(logits);
   ring.release(), ring.advance();
   if (p.keys < KEY_TILE) hide_keys_past_the_end(logits, p.keys);
-  softmax.weigh(weights, logits, sums, scales, true);
+  softmax.weigh(weights, logits, sums, p.scale, true);
 
   // Leaving out the loop saves a prompt 40 registers.
   _Pragma("unroll 1") for (int keys_left = p.keys - KEY_TILE; !WHOLE_PROMPT && keys_left > 0; keys_left -= KEY_TILE) {
     pin(sums);
-    if (INT8) key_scale = *key_scales++;
     wait_for_stage();
     multiply_keys();
     multiply_values();
     wgmma_commit();
     wgmma_wait<0>();
-    take_logits(), pin(sums);
+    pin(logits), pin(sums);
     ring.release(), ring.advance();
     if (keys_left < KEY_TILE) hide_keys_past_the_end(logits, keys_left);
-    softmax.weigh(weights, logits, sums, scales, false);
+    softmax.weigh(weights, logits, sums, p.scale, false);
   }
 
   // The last stage has only values.

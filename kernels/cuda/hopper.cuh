@@ -181,11 +181,6 @@ __device__ inline void pin(int (&sums)[COUNT]) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " P2 ", 0; " WGMMA_INT8(N) " {" SUMS "}, " P0 ", " P1 ", p; }"     \
                  : EACH("+r")  : "l"(a), "l"(b), "r"(int(accumulate)));                                         \
   }                                                                                                             \
-  __device__ inline void wgmma(int (&sums)[N / 2], const u32* a, u64 b, bool accumulate) {                      \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, " P5 ", 0; " WGMMA_INT8(N) " {" SUMS "}, "                     \
-                 "{" P0 ", " P1 ", " P2 ", " P3 "}, " P4 ", p; }"                                               \
-                 : EACH("+r") : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)));      \
-  }                                                                                                             \
   template <bool TRANSPOSED>                                                                                    \
   __device__ inline void wgmma(float (&sums)[N / 2], const u32 (&a)[4], u64 b, bool accumulate = true) {        \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " P5 ", 0; " WGMMA(N) " {" SUMS "}, "                          \

@@ -69,7 +69,7 @@ class Attention(Call):
             plans = [
                 each._replace(int8=1, blocks=min(each.blocks, 3))
                 for each in plans
-                if getattr(each, "stage_keys", each.keys) == int8.KEY_TILE
+                if isinstance(each, MmaPlan) and each.stage_keys == int8.KEY_TILE
             ]
         plans = [plan for plan in plans if plan.shared_bytes(head) <= arch.room(plan.blocks)]
         multiprocessors = arch.multiprocessors // (1 + self.paired)

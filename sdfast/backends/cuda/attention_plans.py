@@ -16,7 +16,6 @@ class WgmmaPlan(NamedTuple):
     keys: int  # in a tile
     stages: int
     blocks: int = 1  # on a multiprocessor
-    int8: int = 0
 
     @staticmethod
     def candidates(head: int, prompt: bool, arch: Arch) -> list["WgmmaPlan"]:
@@ -46,7 +45,7 @@ class WgmmaPlan(NamedTuple):
     def kernel(self, head: int) -> Kernel:
         sum_column = int(head <= 48 and self.keys != PROMPT_TILE)
         widths = {"WGMMA_WIDTH_KEYS": self.keys, "WGMMA_WIDTH_SUMS": self.values(head) + 8 * sum_column}
-        constants = _constants(self, head) | widths | ({"INT8": 1} if self.int8 else {})
+        constants = _constants(self, head) | widths
         return Kernel.of("attention_sm90", SUM_COLUMN=sum_column, STAGES=self.stages, **constants)
 
 
