@@ -126,7 +126,7 @@ __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> rin
     UNROLL for (int piece = -AHEAD; piece < PIECES; ++piece) {
       if (piece + AHEAD < PIECES) addends[piece + AHEAD].load(p, place(piece + AHEAD));
       if (piece < 0) continue;
-      meet(3 + warp, 32);
+      meet(4 + warp, 32);
       Strip<32> strip;
       UNROLL for (int i = 0; i < 16; ++i) strip.sums[i] = sums[i / 2 % 2][piece / 2 * 16 + i / 4 * 4 + piece % 2 * 2 + i % 2];
       strip.finish<true>(p, place(piece), addends[piece], {});

@@ -49,6 +49,7 @@ def time_kinds(engine: Engine, job: PreparedRequest, kernels: bool) -> dict[str,
         batch = make_batch(stages, [(job, 0)])
         with ExitStack() as undo, suppress(Cancelled), notes:
             undo.enter_context(patch.object(ops, "capturable", False))  # a graph's replay calls nothing
+            undo.enter_context(patch.object(type(ops), "chain", Backend.chain))  # its layers are of two kinds
             for name in filter(partial(hasattr, ops), _KIND_OF):
                 undo.enter_context(patch.object(type(ops), name, notes.operation(ops, name)))
             stages.denoise(batch, after_step)

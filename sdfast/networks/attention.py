@@ -33,9 +33,10 @@ class SelfAttention:
 
 class CrossAttention:
     def __init__(self, name: str, config: Config, packer: Packer, norm: Norm) -> None:
-        # It counts as small: in INT8 its kernel could not also attend, which saves as much.
-        self.name, self.query = name, packer.keep_linear(packer.linear(f"{name}.to_q"), norm, small=True)
-        self.heads = config.heads[len(self.query.weight)]
+        query = packer.linear(f"{name}.to_q")
+        self.name, self.heads = name, config.heads[len(query.weight)]
+        # SD 1.5's heads attend in this layer's own kernel, which saves more than INT8 would.
+        self.query = packer.keep_linear(query, norm, small=len(query.weight) // self.heads % 40 == 0)
         self.out = packer.keep_linear(packer.linear(f"{name}.to_out.0"))
         self.keys_values = packer.text.add(_projections(name, packer, "kv"))
         # A host may attend by itself: from queries, keys and values, each [batch, tokens, width].

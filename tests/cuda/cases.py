@@ -127,7 +127,7 @@ def prompt_attention(image, heads, head, keys=77, spread=1.5):
     return make
 
 
-def chain(image, channels, heads=0, keys=77, prompts=None):
+def chain(image, channels=320, heads=0, keys=77, prompts=None):
     """With heads, the one that follows self-attention. The float64 twin keeps its norms apart."""
 
     def make(new):
@@ -293,11 +293,10 @@ WGMMA_CASES = {
     "prompt-most-keys": prompt_attention((1, 8, 16), 2, 80, keys=80),
 }
 CHAIN_CASES = {
-    "before-320": chain((2, 64, 64), 320),
-    "before-640-ragged": chain((3, 27, 13), 640),
-    "after-320": chain((2, 64, 64), 320, 8),
-    "after-320-shared-ragged": chain((2, 21, 19), 320, 8, keys=65, prompts=4),
-    "after-640": chain((2, 32, 32), 640, 8),
+    "before": chain((2, 64, 64)),
+    "before-ragged": chain((3, 27, 13)),
+    "after": chain((3, 64, 64), heads=8),
+    "after-shared-ragged": chain((2, 21, 19), heads=8, keys=65, prompts=4),
 }
 INT8_CASES = {
     "linear-qkv": in_int8(linear(2048, 640, 1920)),

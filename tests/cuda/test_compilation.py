@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from cards import CARDS
-from cases import CASES, INT8_ATTENTION_CASES, INT8_CASES, QUANTISING_CASES, WGMMA_CASES, Maker
+from cases import CASES, CHAIN_CASES, INT8_ATTENTION_CASES, INT8_CASES, QUANTISING_CASES, WGMMA_CASES, Maker
 
 from sdfast import SdfastError
 from sdfast.backends.cuda import compiler
@@ -37,7 +37,7 @@ SAMPLER = Build(Kernel.of("sampler_step", THREADS=128), Arch("sm_86", 46))
 
 def launches(arch):
     fast = INT8_CASES | QUANTISING_CASES | INT8_ATTENTION_CASES
-    for make in (*CASES.values(), *WGMMA_CASES.values(), *fast.values()):
+    for make in (*CASES.values(), *WGMMA_CASES.values(), *CHAIN_CASES.values(), *fast.values()):
         call = make(Maker("meta", torch.float16, torch.float16))
         for plan in candidates(call, arch, standard_kernels(arch))[:1]:
             yield call.launch(arch, plan)

@@ -144,7 +144,7 @@ def test_a_chain_of_layers_strays_from_float64_no_more_than_its_parts(device, ca
     if not device.arch.wgmma:
         pytest.skip("only wgmma has it")
     call, twin = make(CHAIN_CASES[case], device)
-    for plan in call.tiles():
+    for plan in plans_of(call, device):
         outputs = zip(
             *(call.run(device, plan) for _ in range(2)), call.run_vendor(), twin.run_vendor(), strict=True
         )

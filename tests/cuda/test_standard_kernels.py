@@ -7,7 +7,9 @@ from typer.testing import CliRunner
 from sdfast import Engine
 from sdfast.backends.cuda import tables
 from sdfast.backends.cuda.arch import Arch
+from sdfast.backends.cuda.chain import Chain
 from sdfast.backends.cuda.planner import Planner
+from sdfast.backends.cuda.prompt_attention import PromptAttention
 from sdfast.cli.main import app
 from tools.tune.census import Picture, census
 
@@ -25,7 +27,9 @@ def test_the_standard_kernels_serve_every_call_of_a_new_size(picture):
     for arch in (Arch.of(CARDS["RTX 3070"]), Arch.of(CARDS["H100"])):
         kernels = tables.standard_kernels(arch)
         planner = Planner(arch, kernels, tables.read_table(tables.shipped_table(arch)), force=True)
-        made = [call for call in calls if " attend " not in call.key or planner.takes(call)]
+        made = [
+            call for call in calls if not isinstance(call, Chain | PromptAttention) or planner.takes(call)
+        ]
         others = [call.key for call in made if call.launch(arch, planner.plan(call)).kernel not in kernels]
         assert len(calls) > 100 and not others
 

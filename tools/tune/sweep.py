@@ -17,7 +17,7 @@ from sdfast.backends.cuda.call import Call, Plan
 from sdfast.backends.cuda.device import Device
 from sdfast.backends.cuda.filters import pack_layer
 from sdfast.backends.cuda.sources import Kernel
-from sdfast.backends.operands import Activation, Conv, Linear, Norm, Quantised
+from sdfast.backends.operands import Activation, Attending, Conv, Linear, Norm, Quantised
 
 GPU = torch.device("cuda", 0)
 SPLITS_OF_A_KERNEL = 2  # plans that differ only at run time
@@ -87,7 +87,7 @@ def _filled(value: Any) -> Any:
             return empty.copy_((32 * torch.randn(value.shape, device=GPU)).clamp(-127, 127))
         draw = torch.rand if value.dtype == torch.float32 else torch.randn
         return empty.copy_(draw(value.shape, device=GPU) / 2)
-    if isinstance(value, Activation | Quantised):
+    if isinstance(value, Activation | Attending | Quantised):
         return type(value)(*map(_filled, value))
     if isinstance(value, list | tuple):
         return type(value)(map(_filled, value))

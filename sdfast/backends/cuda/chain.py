@@ -17,9 +17,10 @@ from sdfast.backends.cuda.gemm_sm90 import PANEL
 from sdfast.backends.cuda.sources import Kernel
 from sdfast.backends.operands import Attending, Linear
 
+_CHANNELS = 320  # wider rows take larger clusters, too few of which fit on the GPU at once
 _COLUMNS = 160  # of a block
+_CLUSTER = _CHANNELS // _COLUMNS
 _STAGE_BYTES = 128 * _COLUMNS + 16
-_WIDTHS = (320, 640)  # wider rows leave the weights too little shared memory
 
 
 class ChainPlan(NamedTuple):
@@ -89,26 +90,30 @@ class Chain(Call):
         return VENDOR.chain(self.x, self.first, self.last, self.residual, self.attending)
 
     def plans(self, arch: Arch) -> list[ChainPlan]:
-        if not (arch.wgmma and self._is_covered()):
-            return []
-        return self.tiles()
+        def turns(plan: ChainPlan) -> int:
+            blocks = _CLUSTER * ceil_div(self.tokens, plan.rows) * self.images
+            return ceil_div(blocks * (1 + self.paired), arch.multiprocessors)
 
-    def tiles(self):
-        return [ChainPlan(128), ChainPlan(64)]
+        # Without attention it saves only one launch, which counts for nothing beside many turns.
+        pays = self.attending or turns(ChainPlan(128)) <= 1 + self.paired
+        if not (arch.wgmma and pays and self._is_covered()):
+            return []
+        return sorted(map(ChainPlan, (128, 64)), key=lambda plan: turns(plan) * (plan.rows + 48))
 
     def launch(self, arch: Arch, plan: ChainPlan) -> Launch:
-        cluster = self.channels // _COLUMNS
-        others = plan.rows * (2 * self.channels + 8 * cluster) + plan.rows // 4
+        others = plan.rows * (2 * self.channels + 8 * _CLUSTER) + plan.rows // 4
         stages = (arch.room(1) - others) // _STAGE_BYTES
         constants = {"CHANNELS": self.channels, "TILE_M": plan.rows, "TILE_N": _COLUMNS, "STAGES": stages}
         constants |= {"WGMMA_WIDTH": _COLUMNS, "LAST_TILES": len(self.last.weight) // self.channels}
         if self.attending:
             constants |= {"HEAD": self._head, "WGMMA_WIDTH_KEYS": PROMPT_TILE, "WGMMA_WIDTH_PANEL": PANEL}
         grid, threads = (
-            (cluster, ceil_div(self.tokens, plan.rows), self.images),
+            (_CLUSTER, ceil_div(self.tokens, plan.rows), self.images),
             {64: 160, 128: 384}[plan.rows],
         )
-        return Launch(Kernel.of("chain", **constants), grid, threads, others + stages * _STAGE_BYTES, cluster)
+        return Launch(
+            Kernel.of("chain", **constants), grid, threads, others + stages * _STAGE_BYTES, _CLUSTER
+        )
 
     def run(self, device: Device, plan: ChainPlan) -> tuple[Tensor, Tensor]:
         stream, output = (
@@ -138,14 +143,14 @@ class Chain(Call):
     def _is_covered(self) -> bool:
         """The kernel has the two chains of a transformer with one block: before and after self-attention."""
         square, tiles = (self.channels, self.channels), len(self.last.weight) / self.channels
-        if self.channels not in _WIDTHS or self.first.weight.shape != square or not tiles.is_integer():
+        if self.channels != _CHANNELS or self.first.weight.shape != square or not tiles.is_integer():
             return False
         if any(layer.int8 for layer in self.layers) or self.first.norm or not self.last.norm:
             return False
         if not self.attending:
             return self.residual is None and not self.last.geglu
         query, out, keys, *_ = self.attending
-        whole_heads = self._head % PANEL == _COLUMNS % self._head == 0 and self._head < _COLUMNS
+        whole_heads = self._head % PANEL == _COLUMNS % self._head == 0
         usual = query.weight.shape == square and bool(query.norm) and not out.norm and self.last.geglu
         alike = self.residual is not None and self.residual.shape == self.x.shape
         return whole_heads and usual and alike and 64 < keys.shape[1] <= PROMPT_TILE
