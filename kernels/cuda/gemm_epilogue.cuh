@@ -25,8 +25,9 @@ __device__ inline int weight_row(const Arguments& p, u32 n) {
 // Where a warp's 16 rows lie. A thread holds two of them, h = 0 and 1.
 struct Place {
   int row, column, phase;
+  int gap = 8;  // between those two
 
-  __device__ int own_row(int h) const { return row + threadIdx.x % 32 / 4 + 8 * h; }
+  __device__ int own_row(int h) const { return row + threadIdx.x % 32 / 4 + gap * h; }
 
   __device__ int own_output(int block) const {
     const int first = column + 32 * block + 8 * (threadIdx.x % 4);

@@ -4,8 +4,9 @@
 //   (m1 + m2) + (d0 - d2) g0      where m1 = (d1 + d2) (g0 + g1 + g2) / 2
 //   (m1 - m2) + (d3 - d1) g2        and m2 = (d2 - d1) (g0 - g1 + g2) / 2
 // A first pass over the channels adds up m1 and m2, which then become their sum and their difference, and a second
-// pass adds the rest. So there are no more accumulators than outputs. The host has mixed the filter's lines, as
-// weights[1]. The inputs are mixed in registers, from halo tiles that arrive as in gemm_sm90.cu.
+// pass adds the rest. So there are no more accumulators than outputs. The inputs are mixed in registers, from halo tiles
+// that arrive as in gemm_sm90.cu. wgmma reads its weights from shared memory, so mix_lines first writes the filter's two
+// mixed lines to weights[1]. It does so for each call: kept, they would add two thirds to the weights' memory.
 //
 // A warp takes four lines of a cell. Its two products of a step have a stage of the ring each. While one warpgroup
 // mixes its inputs, the other has the tensor cores.
@@ -15,7 +16,6 @@
 
 constexpr int WARPS = TILE_M / 32, CELLS = TILE_M / 64, THREADS = 32 * WARPS + 32;
 constexpr int STAGE_BYTES = TILE_N * 128, HALO_BYTES = 13 << 10;
-constexpr int PIECES = TILE_N / 16, AHEAD = TILE_N > 128 ? 1 : 2;  // of the epilogue
 using Registers = RegisterShares<WARPS / 4, 1>;
 static_assert(TILE_K == 64 && WARPS == 8 && !BFLOAT16 && !INT8);
 
@@ -32,6 +32,23 @@ struct Shared {
   u64 ring_barriers[2 * (STAGES + HALOS)];
   float statistics[2 * WARPS][TILE_N];
 };
+
+// A block takes one output's filter.
+extern "C" __global__ void mix_lines(const __grid_constant__ Arguments p) {
+  const int line = 3 * p.channels[0];
+  const half* filter = p.weights[0] + u64(blockIdx.x) * 3 * line;
+  half* mixed = const_cast<half*>(p.weights[1]) + u64(blockIdx.x) * 2 * line;
+  for (int i = 8 * threadIdx.x; i < line; i += 8 * blockDim.x) {
+    const Floats top(load_vector(filter + i)), middle(load_vector(filter + line + i)), bottom(load_vector(filter + 2 * line + i));
+    wait_for_predecessor();
+    UNROLL for (int term = 0; term < 2; ++term) {
+      Floats y;
+      UNROLL for (int c = 0; c < 8; ++c) y.at[c] = (top.at[c] + bottom.at[c] + (term ? -middle.at[c] : middle.at[c])) / 2;
+      y.store(mixed + term * line + i);
+    }
+  }
+  start_successor();
+}
 
 __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pipeline<STAGES> ring, Pipeline<HALOS> halos) {
   wait_for_predecessor();
@@ -58,7 +75,7 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
   start_successor();
 }
 
-using Sums = float[2][TILE_N / 2];  // the 16 rows of each are two pairs of lines
+using Strips = Strip<TILE_N>[2];  // the upper and the lower lines of a warp's two pairs
 using Inputs = u32[2][TILE_K / 16][4];
 
 // `pixel` is the one that this lane names to ldmatrix in the warp's first two lines of the halo tile.
@@ -80,7 +97,7 @@ __device__ void mix_inputs(Inputs& inputs, u32 halo, int pixel) {
 }
 
 template <Pass PASS>
-__device__ void take_pass(const Arguments& p, Shared& shared, Pipeline<STAGES>& ring, Pipeline<HALOS>& halos, int warp, Sums& sums) {
+__device__ void take_pass(const Arguments& p, Shared& shared, Pipeline<STAGES>& ring, Pipeline<HALOS>& halos, int warp, Strips& strips) {
   const int first_pixel = 10 * (4 * (warp % 2) + threadIdx.x / 16 % 2) + threadIdx.x % 8;
   int channel = 0, tap = 0;
   _Pragma("unroll 1") do {
@@ -93,7 +110,7 @@ __device__ void take_pass(const Arguments& p, Shared& shared, Pipeline<STAGES>& 
       const u64 weights = tile_descriptor(shared_address(shared.stages)) + ring.stage * (STAGE_BYTES >> 4);
       ring.wait_until_full();
       wgmma_begin();
-      UNROLL for (int k = 0; k < TILE_K / 16; ++k) wgmma<false>(sums[term], inputs[term][k], weights + 2 * k, PASS + channel + tap + k > 0);
+      UNROLL for (int k = 0; k < TILE_K / 16; ++k) wgmma<false>(strips[term].sums, inputs[term][k], weights + 2 * k);
       wgmma_commit();
     }
     if (++tap == 3) halos.release(), halos.advance(), tap = 0, channel += TILE_K;
@@ -102,36 +119,32 @@ __device__ void take_pass(const Arguments& p, Shared& shared, Pipeline<STAGES>& 
     wgmma_wait<0>();
     ring.release(), ring.advance();
   } while (channel < p.channels[0]);
-  pin(sums[0]), pin(sums[1]);
+  pin(strips[0].sums), pin(strips[1].sums);
 }
 
 __device__ void consume(const Arguments& p, Shared& shared, Pipeline<STAGES> ring, Pipeline<HALOS> halos, int warp) {
   wait_for_predecessor();
   int index = blockIdx.x;
   _Pragma("unroll 1") do {
-    Sums sums;
-    take_pass<MIDDLE>(p, shared, ring, halos, warp, sums);
+    Strips strips = {};
+    pin(strips[0].sums), pin(strips[1].sums);
+    take_pass<MIDDLE>(p, shared, ring, halos, warp, strips);
     UNROLL for (int i = 0; i < TILE_N / 2; ++i) {
-      const float first = sums[0][i], second = sums[1][i];
-      sums[0][i] = first + second, sums[1][i] = first - second;
+      const float first = strips[0].sums[i], second = strips[1].sums[i];
+      strips[0].sums[i] = first + second, strips[1].sums[i] = first - second;
     }
-    pin(sums[0]), pin(sums[1]);
-    take_pass<OUTER>(p, shared, ring, halos, warp, sums);
+    pin(strips[0].sums), pin(strips[1].sums);
+    take_pass<OUTER>(p, shared, ring, halos, warp, strips);
 
     const Tile tile(p, index);
     if (GROUP_STATISTICS && index > blockIdx.x) meet(MEASURED + warp / 4, 128);
-    // A pair of lines is a strip. Few registers are free, so it is finished 32 columns at a time.
-    const auto place = [&](int piece) { return Place{tile.row + 32 * warp + 16 * (piece % 2), tile.column + piece / 2 * 32, 0}; };
-    Addends<32> addends[PIECES];
-    UNROLL for (int piece = -AHEAD; piece < PIECES; ++piece) {
-      if (piece + AHEAD < PIECES) addends[piece + AHEAD].load(p, place(piece + AHEAD));
-      if (piece < 0) continue;
-      meet(4 + warp, 32);
-      Strip<32> strip;
-      UNROLL for (int i = 0; i < 16; ++i) strip.sums[i] = sums[i / 2 % 2][piece / 2 * 16 + i / 4 * 4 + piece % 2 * 2 + i % 2];
-      strip.finish<true>(p, place(piece), addends[piece], {});
-      if (GROUP_STATISTICS) strip.measure(shared.statistics[2 * warp + piece % 2] + piece / 2 * 32);
-    }
+    const auto place = [&](int line) { return Place{tile.row + 32 * warp + 8 * line, tile.column, 0, 16}; };
+    Addends<TILE_N> addends;
+    strips[0].finish<false>(p, place(0), addends, {});
+    if (GROUP_STATISTICS) strips[0].measure(shared.statistics[2 * warp]);
+    __syncwarp();  // keeps the next strip's loads from taking registers before these are free
+    strips[1].finish<false, 3>(p, place(1), addends, {});
+    if (GROUP_STATISTICS) strips[1].measure(shared.statistics[2 * warp + 1]);
     if (GROUP_STATISTICS) meet(MEASURED + warp / 4, 128);
     UNROLL for (int i = 0; GROUP_STATISTICS && i < 2; ++i) {
       const int cell = warp / 4 * 2 + i;

@@ -240,6 +240,8 @@ CASES = {
     "conv-cells-ragged": conv((3, 8, 24, 72), 136, bypass=[24, 104], extras="shift"),
     "conv-cells-past-the-edge": conv((3, 43, 29, 128), 96, bypass=[72], extras="residual statistics"),
     "conv-up-past-the-edge": conv((2, 22, 17, 64), 64, extras="upsample statistics"),
+    "conv-winograd": conv((11, 83, 61, 648), 320, extras="residual statistics"),
+    "conv-winograd-plain": conv((1, 203, 320, 256), 256),
     "conv-long-runs": conv((5, 104, 120, 128), 128, bypass=[72], extras="residual statistics"),
     "conv-down": conv((2, 65, 97, 320), 320, stride=(2, 2)),
     "conv-up": conv((2, 16, 16, 640), 640, extras="upsample statistics"),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdfast.backends.operands import Conv, Linear, Norm, SomeMatMul
+from sdfast.backends.operands import Conv, Linear, Norm
 
 
 class Filters(NamedTuple):
@@ -16,7 +16,6 @@ class Filters(NamedTuple):
     weight: Tensor  # [phases, outputs to a multiple of 32, taps y, taps x, inputs to a multiple of 8]
     bias: Tensor
     bypass: Tensor | None
-    mixed: Tensor | None
 
     @classmethod
     def of(cls, conv: Conv) -> "Filters":
@@ -24,13 +23,7 @@ class Filters(NamedTuple):
         bias = pad(conv.bias_or_zeros, 0, 32)
         phases = fold_upsampling(weight) if conv.upsample and conv.same_size_3x3 else weight[None]
         bypass = None if conv.bypass is None else aligned(pad(conv.bypass, 0, 32))
-        plain = conv.same_size_3x3 and not (conv.upsample or conv.int8) and bypass is None
-        return cls(
-            aligned(phases),
-            aligned(bias),
-            bypass,
-            mix_lines(weight) if plain and weight.shape[-1] % 64 == 0 else None,
-        )
+        return cls(aligned(phases), aligned(bias), bypass)
 
 
 def pack_layer(layer: Any) -> Any:
@@ -42,7 +35,7 @@ def pack_layer(layer: Any) -> Any:
     return replace(layer, packed=Filters.of(layer))
 
 
-def with_copied_weights(layer: SomeMatMul) -> SomeMatMul:
+def with_copied_weights(layer: Linear | Conv) -> Any:
     bypass = None if layer.bypass is None else layer.bypass.clone()
     return pack_layer(replace(layer, weight=layer.weight.clone(), bypass=bypass))
 
@@ -69,12 +62,6 @@ def reordered(weight: Tensor, geglu: bool) -> Tensor:
 def in_order(weight: Tensor) -> Tensor:
     """A view of the same shape as `reordered` gives, with the rows as they are."""
     return weight.unflatten(0, (-1, 4, 4, 2))
-
-
-def mix_lines(weight: Tensor) -> Tensor:
-    """The two lines of a 3x3 filter that winograd_sm90.cu needs besides its own."""
-    top, middle, bottom = weight.float().unbind(1)
-    return torch.stack([top + middle + bottom, top - middle + bottom], 1).div_(2).to(weight.dtype)
 
 
 def fold_upsampling(weight: Tensor) -> Tensor:

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from sdfast.backends.contracts import check_product
-from sdfast.backends.cuda import gemm_launch, gemm_sm80, gemm_sm90
+from sdfast.backends.cuda import gemm_launch, gemm_sm80, gemm_sm90, winograd
 from sdfast.backends.cuda.arch import Arch
 from sdfast.backends.cuda.call import VENDOR, Call, Layout, Plan
 from sdfast.backends.cuda.device import Device, Launch
 from sdfast.backends.cuda.filters import with_copied_weights
 from sdfast.backends.cuda.gemm_problem import BAND, Problem
-from sdfast.backends.cuda.winograd import WinogradPlan
 from sdfast.backends.operands import PLAIN, Activation, Conv, Epilogue, Linear, Quantised
 
 # A GroupNorm measures smaller images from registers anyway, and in larger ones would add up too many bands.
@@ -144,9 +143,9 @@ class Gemm(Call):
         ):
             return []
         kernel = gemm_sm90 if gemm_sm90.serves(problem, arch) else gemm_sm80
-        plans = kernel.rank_plans(problem, arch, self.paired)
-        if arch.wgmma and layer.packed.mixed is not None:
-            plans += [WinogradPlan(256, c) for c in (160, 128, 64) if problem.columns % c == 0][:2]
+        plans: list[Plan] = kernel.rank_plans(problem, arch, self.paired)
+        if kernel is gemm_sm90:
+            plans = winograd.rank_among(plans, problem, arch, self.paired)
         return [plan for plan in plans if layer.dtype == torch.float16 or not getattr(plan, "winograd", 0)]
 
     def launch(self, arch: Arch, plan: Plan) -> Launch:

@@ -12,6 +12,7 @@ from sdfast.backends.cuda.device import Device
 from sdfast.backends.cuda.filters import pad
 from sdfast.backends.cuda.gemm_problem import BAND, Problem
 from sdfast.backends.cuda.sources import divisor
+from sdfast.backends.cuda.winograd import WinogradPlan
 from sdfast.backends.operands import Activation, Conv, Epilogue, Linear, Quantised
 
 
@@ -29,6 +30,9 @@ def run(
     *leading, outputs = layer.output_shape(x.shape)
     problem, filters = problem.tiled(plan), layer.packed
     result = _empty(filters.bias.new_empty(*leading, 8 * ceil_div(outputs, 8)), problem, plan)
+    weights = [filters.weight.flatten(0, 1).flatten(1), *[filters.bypass] * bool(epilogue.bypass)]
+    if isinstance(plan, WinogradPlan):
+        weights.append(plan.mix_lines(problem, device, weights[0]))
     arguments: dict[str, Any] = {}
     maps = b""
     if device.launches:  # precompiling needs no arguments, and they are most of a call's time
@@ -36,9 +40,6 @@ def run(
             x.values.view(layer.dtype) if isinstance(x, Quantised) else pad(x, -1, 8).view(*problem.image, -1)
         )
         inputs = [first, *epilogue.bypass, *prompt]
-        weights = [filters.weight.flatten(0, 1).flatten(1), *[filters.bypass] * bool(epilogue.bypass)]
-        if len(plan) == 2:
-            weights.append(filters.mixed.flatten(1))
         arguments, maps = plan.extras(problem, device, inputs, weights)
         arguments |= {"inputs": inputs, "weights": weights, "bias": filters.bias}
         if isinstance(x, Quantised):
