@@ -8,6 +8,7 @@
 // least a prompt's).
 
 #include "hopper.cuh"
+#include "prompt_softmax.cuh"
 
 constexpr int PANEL = WGMMA_WIDTH_PANEL, KEYS = WGMMA_WIDTH_KEYS, PANEL_BYTES = KEYS * 128;
 constexpr int HEAD_PANELS = HEAD / PANEL, PANEL_OCTETS = PANEL / 8, PANEL_DEPTH = ceil_div(PANEL, 16);
@@ -17,25 +18,6 @@ static_assert(TILE_N % HEAD == 0 && HEAD_PANELS <= STAGES);
 __device__ inline void load_panels(const TensorMap* maps, u32 stage, Barrier full, int channel, int image) {
   full.arrive_expecting(2 * PANEL_BYTES);
   UNROLL for (int i = 0; i < 2; ++i) maps[i].load_pixels(stage + i * PANEL_BYTES, full, channel, 0, 0, image);
-}
-
-// Turns a warp's logits into weights, and returns the inverse of each row's total.
-__device__ inline float2 softmax(int keys, float scale, float (&logits)[KEYS / 2], u32 (&weights)[KEYS / 16][4]) {
-  // The first 64 keys are always there.
-  UNROLL for (int i = 32; i < KEYS / 2; ++i) logits[i] = i / 4 * 8 + 2 * (threadIdx.x % 4) + i % 2 < keys ? logits[i] : -INFINITY;
-  float inverse[2];
-  UNROLL for (int h = 0; h < 2; ++h) {
-    float peaks[2] = {logits[2 * h], logits[2 * h + 1]}, total = 0;
-    UNROLL for (int i = 2; i < KEYS / 4; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], logits[i / 2 * 4 + 2 * h + i % 2]);
-    float peak = fmaxf(peaks[0], peaks[1]) * scale;
-    UNROLL for (int distance = 1; distance < 4; distance *= 2) peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, distance));
-    UNROLL for (int j = 0; j < KEYS / 8; ++j) {
-      const float low = fast_exp2(logits[4 * j + 2 * h] * scale - peak), high = fast_exp2(logits[4 * j + 2 * h + 1] * scale - peak);
-      total += low + high, weights[j / 2][j % 2 * 2 + h] = pack(low, high);
-    }
-    inverse[h] = reciprocal(sum_over_lanes<4>(total));
-  }
-  return {inverse[0], inverse[1]};
 }
 
 // A warp's 16 rows of a tile: first their queries, and then, head by head, what those attend to.
@@ -78,7 +60,7 @@ struct Heads {
     wgmma_wait<0>();
     pin(logits);
 
-    const float2 inverse = softmax(count, scale, logits, weights);
+    const float2 inverse = softmax<KEYS>(count, scale, logits, weights);
     float sums[HEAD_PANELS][PANEL / 2] = {};
     UNROLL for (auto& panel : sums) pin(panel);
     wgmma_begin();

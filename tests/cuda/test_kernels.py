@@ -141,8 +141,6 @@ def test_attention_in_the_projections_epilogue_matches_float64(device, case):
 
 @pytest.mark.parametrize("case", CHAIN_CASES)
 def test_a_chain_of_layers_strays_from_float64_no_more_than_its_parts(device, case):
-    if not device.arch.wgmma:
-        pytest.skip("only wgmma has it")
     call, twin = make(CHAIN_CASES[case], device)
     for plan in plans_of(call, device):
         outputs = zip(

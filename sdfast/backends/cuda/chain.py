@@ -90,6 +90,9 @@ class Chain(Call):
         return VENDOR.chain(self.x, self.first, self.last, self.residual, self.attending)
 
     def plans(self, arch: Arch) -> list[ChainPlan]:
+        if not arch.wgmma:
+            return [ChainPlan(32), ChainPlan(64)] * (self._is_covered() and self._head in (0, 40))
+
         def turns(plan: ChainPlan) -> int:
             blocks = _CLUSTER * ceil_div(self.tokens, plan.rows) * self.images
             return ceil_div(blocks * (1 + self.paired), arch.multiprocessors)
@@ -101,6 +104,10 @@ class Chain(Call):
         return sorted(map(ChainPlan, (128, 64)), key=lambda plan: turns(plan) * (plan.rows + 48))
 
     def launch(self, arch: Arch, plan: ChainPlan) -> Launch:
+        if not arch.wgmma:
+            tiles = len(self.last.weight) // self.channels
+            kernel = Kernel.of("chain_sm80", PARTS=plan.rows // 32, CHANNELS=self.channels, LAST_TILES=tiles, ATTENDS=int(bool(self.prompt)))
+            return Launch(kernel, (ceil_div(self.tokens, 64), self.images), 256)
         others = plan.rows * (2 * self.channels + 8 * _CLUSTER) + plan.rows // 4
         stages = (arch.room(1) - others) // _STAGE_BYTES
         constants = {"CHANNELS": self.channels, "TILE_M": plan.rows, "TILE_N": _COLUMNS, "STAGES": stages}
@@ -112,7 +119,7 @@ class Chain(Call):
             {64: 160, 128: 384}[plan.rows],
         )
         return Launch(
-            Kernel.of("chain", **constants), grid, threads, others + stages * _STAGE_BYTES, _CLUSTER
+            Kernel.of("chain_sm90", **constants), grid, threads, others + stages * _STAGE_BYTES, _CLUSTER
         )
 
     def run(self, device: Device, plan: ChainPlan) -> tuple[Tensor, Tensor]:
@@ -126,6 +133,11 @@ class Chain(Call):
         arguments |= {"eps": [layer.norm.eps if layer.norm else 0 for layer in self.layers]}
         if self.prompt:
             arguments |= {"keys": self.prompt[0].shape[1], "logit_scale": math.log2(math.e) / self._head**0.5}
+        if not device.arch.wgmma:
+            arguments |= {"input": self.x, "weights": [layer.packed.weight for layer in self.layers], "prompt": self.prompt}
+            arguments |= {"batch_strides": [x.stride(0) for x in self.prompt], "token_strides": [x.stride(1) for x in self.prompt]}
+            device.launch(self.launch(device.arch, plan), arguments)
+            return stream, output
         device.launch(self.launch(device.arch, plan), arguments, self._maps() if device.launches else b"")
         return stream, output
 

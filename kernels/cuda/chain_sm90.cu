@@ -263,7 +263,7 @@ struct Consumer {
 };
 
 extern "C" __global__ void __maxnreg__(WIDE ? Registers::EVEN : 255)
-    chain(const __grid_constant__ Arguments p, const __grid_constant__ Maps maps) {
+    chain_sm90(const __grid_constant__ Arguments p, const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Pipeline<STAGES> ring{shared_address(shared.ring_barriers)};
