@@ -43,9 +43,15 @@ __device__ inline int column_of(int octet) { return 8 * (threadIdx.x / 32 * OCTE
 // Rows past the end repeat the last one, and write what it does.
 __device__ inline u64 row_in(const Arguments& p, int image, int strip, int h) { return image * p.tokens + min(token_of(strip, h), p.tokens - 1); }
 
-// Replaces a pair of channels in a strip's two rows.
-__device__ inline void put(int strip, int column, u32 upper, u32 lower) {
-  reinterpret_cast<uint2*>(&rows[column / 32][strip][column / 4 % 2][lane() / 4 * 4 + column / 8 % 4])[column / 2 % 2] = {upper, lower};
+// A pair of channels in a strip's upper and lower row.
+__device__ inline uint2& pairs_at(int strip, int column) {
+  return reinterpret_cast<uint2*>(&rows[column / 32][strip][column / 4 % 2][lane() / 4 * 4 + column / 8 % 4])[column / 2 % 2];
+}
+
+// Of an 8x8 matrix that a warp holds.
+__device__ inline u32 transpose(u32 pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // The weights of COUNT octets of columns. GAP leads from one octet's row to the next's, and BLOCK from the fourth on.
@@ -62,7 +68,7 @@ struct Weights {
     UNROLL for (int i = 0; i < AHEAD * COUNT; ++i) load(first, i / COUNT, i % COUNT);
   }
 
-  // Starts on the `next` weights, if there are any, as these run out.
+  // Starts on the `next` weights as these run out.
   __device__ void multiply(float (&sums)[STRIPS][4 * COUNT], const half* first, const half* next) {
     _Pragma("unroll 1") for (int base = 0; base < STEPS; base += AHEAD) {
       const half* following = base + AHEAD < STEPS ? first + 32 * (base + AHEAD) : next;
@@ -99,29 +105,29 @@ struct Block {
 
   // A layer that writes the residual stream. `next` has the LayerNorm.
   __device__ void add_layer(Layer layer, Layer next, const half* residual, int image) {
-    u32 stream[STRIPS][2][OCTETS] = {};
-    UNROLL for (int i = 0; ATTENDS && i < 2 * STRIPS * OCTETS; ++i) {
-      const int strip = i / OCTETS / 2, h = i / OCTETS % 2, octet = i % OCTETS;
-      stream[strip][h][octet] = *reinterpret_cast<const u32*>(residual + row_in(p, image, strip, h) * CHANNELS + column_of(octet));
-    }
     float sums[STRIPS][4 * OCTETS];
-    UNROLL for (int i = 0; i < STRIPS * 4 * OCTETS; ++i) sums[i % STRIPS][i / STRIPS] = i / STRIPS % 2 ? bias_of(layer, i / STRIPS / 4).y : bias_of(layer, i / STRIPS / 4).x;
+    UNROLL for (int i = 0; i < 2 * STRIPS * OCTETS; ++i) {
+      const int strip = i / OCTETS / 2, h = i / OCTETS % 2, octet = i % OCTETS;
+      const half* source = residual + row_in(p, image, strip, h) * CHANNELS + column_of(octet);
+      const float2 bias = bias_of(layer, octet), added = ATTENDS ? unpack(*reinterpret_cast<const u32*>(source)) : float2{};
+      sums[strip][4 * octet + 2 * h] = bias.x + added.x, sums[strip][4 * octet + 2 * h + 1] = bias.y + added.y;
+    }
     square.multiply(sums, weights_of(layer), weights_of(next == LAST ? layer : next));
     __syncthreads();  // everyone has read the rows
 
     UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+      u32 pairs[2][OCTETS];
       UNROLL for (int h = 0; h < 2; ++h) {
         float2 total = {};
         UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-          u32& pair = stream[strip][h][octet];
-          const float x = sums[strip][4 * octet + 2 * h] + unpack(pair).x, y = sums[strip][4 * octet + 2 * h + 1] + unpack(pair).y;
-          total.x += x + y, total.y += x * x + y * y, pair = pack(x, y);
-          *reinterpret_cast<u32*>(p.stream + row_in(p, blockIdx.y, strip, h) * CHANNELS + column_of(octet)) = pair;
+          const float x = sums[strip][4 * octet + 2 * h], y = sums[strip][4 * octet + 2 * h + 1];
+          total.x += x + y, total.y += x * x + y * y, pairs[h][octet] = pack(x, y);
+          *reinterpret_cast<u32*>(p.stream + row_in(p, blockIdx.y, strip, h) * CHANNELS + column_of(octet)) = pairs[h][octet];
         }
         total = {sum_over_lanes<4>(total.x), sum_over_lanes<4>(total.y)};
         if (lane() % 4 == 0) row_sums[threadIdx.x / 32][row_of(strip, h)] = total;
       }
-      UNROLL for (int octet = 0; octet < OCTETS; ++octet) put(strip, column_of(octet), stream[strip][0][octet], stream[strip][1][octet]);
+      UNROLL for (int octet = 0; octet < OCTETS; ++octet) pairs_at(strip, column_of(octet)) = {pairs[0][octet], pairs[1][octet]};
     }
     __syncthreads();
     UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
@@ -136,43 +142,43 @@ struct Block {
     return *reinterpret_cast<const u32*>(p.prompt[which] + blockIdx.y * p.batch_strides[which] + key * p.token_strides[which] + column_of(octet));
   }
 
+  // The queries take the rows' place, and what they attend to takes theirs.
   __device__ void attend() {
     float sums[STRIPS][4 * OCTETS] = {};
-    square.multiply(sums, weights_of(QUERY), weights_of(QUERY));
-    u32 queries[STRIPS][2 * OCTETS], keys[KEYS / 8][OCTETS], weights[STRIPS][KEYS / 16][4], values[OCTETS][KEYS / 8];
-    float2 inverses[STRIPS];
+    square.multiply(sums, weights_of(QUERY), weights_of(OUT));
+    u32 keys[KEYS / 8][OCTETS], values[OCTETS][KEYS / 8];
     UNROLL for (int i = 0; i < KEYS / 8 * OCTETS; ++i) keys[i / OCTETS][i % OCTETS] = load_prompt(0, i / OCTETS, i % OCTETS);
-    UNROLL for (int i = 0; i < STRIPS * 2 * OCTETS; ++i) {
-      const int strip = i % STRIPS, pair = i / STRIPS;
-      const float2 bias = bias_of(QUERY, pair / 2);
-      const float inverse = inverse_spreads[strip][pair % 2];
-      queries[strip][pair] = pack(sums[strip][2 * pair] * inverse + bias.x, sums[strip][2 * pair + 1] * inverse + bias.y);
-    }
-    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-      float logits[KEYS / 2] = {};
-      UNROLL for (int i = 0; i < KEYS / 8 * OCTETS; ++i) {
-        const int n = i % (KEYS / 8), octet = i / (KEYS / 8);
-        if (octet % 2) mma(logits + 4 * n, queries[strip] + 2 * octet - 2, keys[n] + octet - 1);
-        else if (octet + 1 == OCTETS) half_mma(logits + 4 * n, queries[strip] + 2 * octet, keys[n][octet]);
-      }
-      inverses[strip] = softmax<KEYS>(p.keys, p.logit_scale, logits, weights[strip]);
-    }
-    UNROLL for (int i = 0; i < KEYS / 8 * OCTETS; ++i) values[i % OCTETS][i / OCTETS] = load_prompt(1, i / OCTETS, i % OCTETS);
     __syncthreads();  // everyone has read the rows
-    square.start(weights_of(OUT));
-    UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-      UNROLL for (u32& pair : values[octet]) asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+    UNROLL for (int i = 0; i < STRIPS * OCTETS; ++i) {
+      const float *y = sums[i % STRIPS] + i / STRIPS * 4, *inverse = inverse_spreads[i % STRIPS];
+      const float2 bias = bias_of(QUERY, i / STRIPS);
+      const auto query = [&](int h) { return pack(y[2 * h] * inverse[h] + bias.x, y[2 * h + 1] * inverse[h] + bias.y); };
+      pairs_at(i % STRIPS, column_of(i / STRIPS)) = {query(0), query(1)};
+    }
+    UNROLL for (int i = 0; i < KEYS / 8 * OCTETS; ++i) values[i % OCTETS][i / OCTETS] = transpose(load_prompt(1, i / OCTETS, i % OCTETS));
+
+    _Pragma("unroll 1") for (int strip = 0; strip < STRIPS; ++strip) {
+      float logits[KEYS / 2] = {};
+      uint2 queries[OCTETS];
+      u32 weights[KEYS / 16][4];
+      UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
+        queries[octet] = pairs_at(strip, column_of(octet));
+        UNROLL for (int n = 0; n < KEYS / 8; ++n) {
+          if (octet % 2) mma(logits + 4 * n, &queries[octet - 1].x, keys[n] + octet - 1);
+          else if (octet + 1 == OCTETS) half_mma(logits + 4 * n, &queries[octet].x, keys[n][octet]);
+        }
+      }
+      const float2 inverse = softmax<KEYS>(p.keys, p.logit_scale, logits, weights);
+      UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
         float y[4] = {};
-        UNROLL for (int k = 0; k < KEYS / 16; ++k) mma(y, weights[strip][k], values[octet] + 2 * k);
-        const float2 inverse = inverses[strip];
-        put(strip, column_of(octet), pack(y[0] * inverse.x, y[1] * inverse.x), pack(y[2] * inverse.y, y[3] * inverse.y));
+        UNROLL for (int k = 0; k < KEYS / 16; ++k) mma(y, weights[k], values[octet] + 2 * k);
+        pairs_at(strip, column_of(octet)) = {pack(y[0] * inverse.x, y[1] * inverse.x), pack(y[2] * inverse.y, y[3] * inverse.y)};
       }
     }
     __syncthreads();
   }
 
-  // In tiles of 64 columns, reordered as gemm_epilogue.cuh describes.
+  // In tiles of PARTS blocks of 32 columns, reordered as gemm_epilogue.cuh describes.
   __device__ void last_layer() const {
     constexpr int TILES = CHANNELS * LAST_TILES / 32 / PARTS, BLOCK = 32 / (1 + ATTENDS);  // outputs in 32 columns
     const int filter = ATTENDS ? lane() / 4 % 2 * OUTPUTS + lane() / 8 * 4 : lane() / 8 * 8 + lane() / 4 % 2;

@@ -296,9 +296,9 @@ WGMMA_CASES = {
 }
 CHAIN_CASES = {
     "before": chain((2, 64, 64)),
-    "before-ragged": chain((3, 27, 13)),
-    "after": chain((3, 64, 64), heads=8),
-    "after-shared-ragged": chain((2, 21, 19), heads=8, keys=65, prompts=4),
+    "before-ragged": chain((3, 51, 51)),
+    "after": chain((4, 64, 64), heads=8),
+    "after-shared-ragged": chain((2, 45, 45), heads=8, keys=65, prompts=4),
 }
 INT8_CASES = {
     "linear-qkv": in_int8(linear(2048, 640, 1920)),

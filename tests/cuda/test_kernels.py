@@ -142,6 +142,8 @@ def test_attention_in_the_projections_epilogue_matches_float64(device, case):
 @pytest.mark.parametrize("case", CHAIN_CASES)
 def test_a_chain_of_layers_strays_from_float64_no_more_than_its_parts(device, case):
     call, twin = make(CHAIN_CASES[case], device)
+    if not call.plans(device.arch):
+        pytest.skip("on this card it would be made in parts")
     for plan in plans_of(call, device):
         outputs = zip(
             *(call.run(device, plan) for _ in range(2)), call.run_vendor(), twin.run_vendor(), strict=True

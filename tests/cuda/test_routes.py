@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cards import CARDS
-from cases import Maker, conv
+from cases import Maker, chain, conv
 from packing import pack
 
 from sdfast import Engine, Request, SdfastError, backends
@@ -145,6 +145,25 @@ def test_attention_to_a_prompt_is_one_kernel_or_two_of_ours(mock, card, side, pr
     assert attended.shape == (prompts, side, side, 320)
     kernels = [route.partition("_")[0] for route in ops.routes().values()]
     assert kernels == (["gemm"] if fused else ["gemm", "attention"])
+
+
+@pytest.mark.parametrize(
+    ("card", "changes", "fused"),
+    [
+        ("H100", {}, True),
+        ("H100", {"image": (3, 5, 7), "prompts": 6}, True),
+        ("H100", {"keys": 154}, False),
+        ("H100", {"heads": 5}, False),
+        ("H100", {"channels": 640}, False),
+    ],
+)
+def test_a_chain_of_layers_is_one_kernel_or_several_of_ours(mock, card, changes, fused):
+    mock.properties = CARDS[card]
+    ops, call = backend(), chain(**{"image": (2, 64, 64), "heads": 8} | changes)(new)
+    outputs = ops.chain(call.x, call.first, call.last, call.residual, call.attending)
+    assert [x.shape for x in outputs] == [x.shape for x in call.run_vendor()]
+    kernels = {route.partition("_")[0] for route in ops.routes().values()}
+    assert kernels == {"chain"} if fused else kernels <= {"gemm", "attention"}
 
 
 class Broken(TorchBackend):
