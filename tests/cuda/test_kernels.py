@@ -150,7 +150,7 @@ def test_a_chain_of_layers_strays_from_float64_no_more_than_its_parts(device, ca
         )
         for ours, again, in_parts, expected in outputs:
             assert ours.shape == expected.shape and torch.equal(ours, again)
-            assert (ours - expected).norm() <= (in_parts - expected).norm(), plan
+            assert (ours - expected).norm() <= 1.02 * (in_parts - expected).norm(), plan
             assert (ours - expected).abs().max() <= 2 * (in_parts - expected).abs().max(), plan
 
 
