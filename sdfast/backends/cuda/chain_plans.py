@@ -79,7 +79,7 @@ class MmaPlan(NamedTuple):
     def candidates(problem: Problem, arch: Arch, paired: bool) -> list["MmaPlan"]:
         blocks = ceil_div(problem.tokens, 64) * problem.images * (1 + paired)
         fills_the_gpu = blocks >= 0.85 * ceil_div(blocks, arch.multiprocessors) * arch.multiprocessors
-        return [MmaPlan(64, 1), MmaPlan(64, 2)] * fills_the_gpu
+        return [MmaPlan(64, 2)] * (fills_the_gpu and (arch.turing or (not paired and blocks <= arch.multiprocessors)))
 
     def launch(self, problem: Problem, arch: Arch) -> Launch:
         constants = {"CHANNELS": CHANNELS, "LAST_TILES": problem.last_tiles, "ATTENDS": int(problem.attends)}
