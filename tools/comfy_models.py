@@ -1,6 +1,9 @@
 """Random weights in the original layout, as ComfyUI's loaders take them. ComfyUI must be importable."""
 
+from contextlib import nullcontext
+from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 import comfy.ops
 import torch
@@ -11,6 +14,7 @@ from torch import Tensor
 
 Tensors = dict[str, Tensor]
 Sizes = dict[str, Any]
+_MAY_PAGE = find_spec("comfy.memory_management") is not None
 
 
 def _sizes(widths: list[int], depths: list[int], resnets: int, **others: Any) -> Sizes:
@@ -85,7 +89,9 @@ def lora(weights: Tensors, generator: torch.Generator, rank: int = 8) -> Tensors
 
 
 def _draw(build: Any, generator: torch.Generator) -> Tensors:
-    with torch.device("meta"):
+    # With dynamic VRAM, a layer has no weight until one is loaded into it.
+    eager = patch("comfy.memory_management.aimdo_enabled", False) if _MAY_PAGE else nullcontext()
+    with torch.device("meta"), eager:
         shapes = {name: each.shape for name, each in build().state_dict().items()}
     return {name: _values(name, shape, generator) for name, shape in shapes.items()}
 

@@ -178,12 +178,12 @@ struct Block {
     __syncthreads();
   }
 
-  // In tiles of PARTS blocks of 32 columns, reordered as gemm_epilogue.cuh describes.
+  // In tiles of two blocks of 32 columns, each reordered as gemm_epilogue.cuh describes.
   __device__ void last_layer() const {
-    constexpr int TILES = CHANNELS * LAST_TILES / 32 / PARTS, BLOCK = 32 / (1 + ATTENDS);  // outputs in 32 columns
+    constexpr int PARTS = 2, TILES = CHANNELS * LAST_TILES / 32 / PARTS, BLOCK = 32 / (1 + ATTENDS);  // outputs in 32 columns
     const int filter = ATTENDS ? lane() / 4 % 2 * OUTPUTS + lane() / 8 * 4 : lane() / 8 * 8 + lane() / 4 % 2;
     const auto weights_of = [&](int tile) { return p.weights[LAST] + (PARTS * BLOCK * min(tile, TILES - 1) + filter) * CHANNELS + 8 * (lane() % 4); };
-    Weights<4 * PARTS, 3 - PARTS, 2 - ATTENDS, BLOCK> wide;
+    Weights<4 * PARTS, 1, 2 - ATTENDS, BLOCK> wide;
     wide.start(weights_of(threadIdx.x / 32));
     _Pragma("unroll 1") for (int tile = threadIdx.x / 32; tile < TILES; tile += WARPS) {
       const auto output_of = [&](int block) { return (PARTS * tile + block) * BLOCK + BLOCK / 4 * (lane() % 4); };

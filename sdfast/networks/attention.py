@@ -80,19 +80,14 @@ class TransformerBlock:
             contract = _compose(project_out, contract)
         self.expand, self.contract = packer.keep_linear(expand, norm3), packer.keep_linear(contract)
 
-    def __call__(
-        self, ops: Backend, conditioning: Conditioning, inputs: Tensor, before: Linear, x: Tensor | None
+    def after_attention(
+        self, ops: Backend, conditioning: Conditioning, attended: Tensor, x: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """From the layer `before` this block, which adds to the stream `x`, up to its own last one.
-
-        Returns the stream, and the input of `contract`.
-        """
+        """From self-attention's result and the stream `x`, to the stream and the input of `contract`."""
         own, cross = self.self_attention, self.cross_attention
-        x, inputs = ops.chain(inputs, before, own.qkv, x)
-        inputs = own.attend(ops, inputs)
         if attending := cross.for_chain(conditioning):
-            return ops.chain(inputs, own.out, self.expand, x, attending)
-        stream = ops.linear(inputs, own.out, Epilogue(residual=x, statistics="rows"))
+            return ops.chain(attended, own.out, self.expand, x, attending)
+        stream = ops.linear(attended, own.out, Epilogue(residual=x, statistics="rows"))
         return ops.chain(cross.attend(ops, conditioning, stream), cross.out, self.expand, stream.tensor)
 
 
@@ -105,9 +100,12 @@ class Transformer:
         self.blocks.append(TransformerBlock(last, config, packer, packer.linear(f"{name}.proj_out")))
 
     def __call__(self, ops: Backend, conditioning: Conditioning, image: Activation) -> Activation:
+        # One name for each wide tensor in turn, so that it is freed as soon as it has been read.
         inputs, layer, x = ops.group_norm([image], self.norm), self.project_in, None
         for block in self.blocks:
-            x, inputs = block(ops, conditioning, inputs, layer, x)
+            x, inputs = ops.chain(inputs, layer, block.self_attention.qkv, x)
+            inputs = block.self_attention.attend(ops, inputs)
+            x, inputs = block.after_attention(ops, conditioning, inputs, x)
             layer = block.contract
         assert x is not None
         return ops.linear(inputs, layer, replace(FOR_GROUP_NORM, bypass=(x,), residual=image.tensor))

@@ -152,6 +152,8 @@ def test_attention_to_a_prompt_is_one_kernel_or_two_of_ours(mock, card, side, pr
     [
         ("H100", {}, True),
         ("H100", {"image": (3, 5, 7), "prompts": 6}, True),
+        ("RTX 4090", {}, True),
+        ("RTX 3070", {}, False),  # its multiprocessors would take three turns
         ("H100", {"keys": 154}, False),
         ("H100", {"heads": 5}, False),
         ("H100", {"channels": 640}, False),

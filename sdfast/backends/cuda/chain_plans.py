@@ -15,7 +15,7 @@ from sdfast.backends.cuda.gemm_sm90 import PANEL
 from sdfast.backends.cuda.sources import Kernel
 from sdfast.backends.operands import Linear
 
-# SD 1.5's finest level. Wider rows need more registers or larger clusters, and lose to separate layers.
+# SD 1.5's finest level. Wider rows need larger clusters, of which too few fit on the GPU at once.
 CHANNELS, HEAD = 320, 40
 _COLUMNS = 160  # of a block, on wgmma
 _CLUSTER = CHANNELS // _COLUMNS
@@ -73,17 +73,18 @@ class WgmmaPlan(NamedTuple):
 
 class MmaPlan(NamedTuple):
     rows: int
-    parts: int
 
     @staticmethod
     def candidates(problem: Problem, arch: Arch, paired: bool) -> list["MmaPlan"]:
         blocks = ceil_div(problem.tokens, 64) * problem.images * (1 + paired)
-        fills_the_gpu = blocks >= 0.85 * ceil_div(blocks, arch.multiprocessors) * arch.multiprocessors
-        return [MmaPlan(64, 2)] * (fills_the_gpu and (arch.turing or (not paired and blocks <= arch.multiprocessors)))
+        turns = ceil_div(blocks, arch.multiprocessors)
+        # It saves waits, which more turns or a second stream hide too, unless loads go through registers.
+        pays = arch.turing or (turns == 1 and not paired)
+        return [MmaPlan(64)] if pays and blocks >= 0.85 * turns * arch.multiprocessors else []
 
     def launch(self, problem: Problem, arch: Arch) -> Launch:
         constants = {"CHANNELS": CHANNELS, "LAST_TILES": problem.last_tiles, "ATTENDS": int(problem.attends)}
-        return Launch(Kernel.of("chain_sm80", PARTS=self.parts, **constants), problem.bands(self.rows), 256)
+        return Launch(Kernel.of("chain_sm80", **constants), problem.bands(self.rows), 256)
 
     def extras(
         self, x: Tensor, layers: Sequence[Linear], prompt: Sequence[Tensor]
