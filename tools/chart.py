@@ -85,8 +85,10 @@ def _footnotes(report: Report, comparisons: Sequence[Comparison]) -> list[str]:
     environment = report.environment
     method = "Medians, from a new prompt and scribble to the picture."
     notes = [f"{environment.device}, {comparisons[0].dtype}, torch {environment.versions['torch']}. {method}"]
-    if any(each.get("sm80") for each in comparisons):
-        notes.append("The mma.sync path is what RTX cards run: here held to their shared memory.")
+    if any(each.get("sm80") or each.get("sm75") for each in comparisons):
+        notes.append(
+            "The mma.sync and Turing paths are what RTX cards run: here held to their shared memory."
+        )
     if any(each.get(FAST) for each in comparisons):
         notes.append("Fast precision is opt-in, and changes the picture.")
     notes += [notice for each in comparisons for notice in each.notices]

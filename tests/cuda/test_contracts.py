@@ -58,6 +58,7 @@ WRONG = [
         lambda ops: ops.prompt_attention(IMAGE, ops.pack(LINEAR), new(2, 77, 48), new(2, 77, 48), 4),
         "attention: the key has the shape",
     ),
+    (lambda ops: ops.chain(IMAGE, ops.pack(LINEAR), ops.pack(LINEAR), ROWS), "the residual has the shape"),
     (lambda ops: ops.attention(TOKENS, TOKENS, TOKENS, 5), "the query does not split into 5 heads"),
     (
         lambda ops: ops.group_norm([Activation(IMAGE)] * 2, NORM),

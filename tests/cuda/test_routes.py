@@ -99,11 +99,22 @@ def test_fast_precision_rounds_narrow_layers_only_on_a_card_that_gains_most(make
 
 
 @pytest.mark.parametrize(("card", "winograd"), [("RTX 3070", True), ("A100", False), ("T4", False)])
-def test_only_a_geforce_takes_winograd_and_any_size_takes_halo_tiles(card, winograd):
+def test_on_mma_sync_only_a_geforce_takes_winograd_and_any_size_takes_halo_tiles(card, winograd):
     arch = Arch.of(CARDS[card])
     call = conv((2, 64, 85, 320), 320, extras="shift statistics")(Maker("meta", torch.float16, torch.float16))
     assert any(plan.halo for plan in call.plans(arch))
     assert candidates(call, arch, tables.standard_kernels(arch))[0].winograd == winograd
+
+
+@pytest.mark.parametrize(
+    ("images", "dtype", "winograd"),
+    [(4, torch.float16, True), (2, torch.float16, False), (4, torch.bfloat16, False)],
+)
+def test_on_wgmma_winograd_needs_fp16_and_enough_tiles_to_fill_the_gpu(images, dtype, winograd):
+    arch = Arch.of(CARDS["H100"])
+    call = conv((images, 64, 64, 640), 320, extras="shift statistics")(Maker("meta", dtype, dtype))
+    plan = candidates(call, arch, tables.standard_kernels(arch))[0]
+    assert (call.launch(arch, plan).kernel.name == "winograd_sm90") == winograd
 
 
 @pytest.mark.parametrize(
