@@ -4,11 +4,10 @@
 // layer for all those rows: one head's, or in the last layer several tiles in turn. No two warps share a weight, so
 // weights go from global memory straight to registers, a few steps ahead, and a layer's steps need no barrier.
 //
-// Defined by the host: CHANNELS, LAST_TILES (how many times as wide the last layer is), and ATTENDS as 0 or 1.
+// The host defines only chain.cuh's constants.
 
+#include "chain.cuh"
 #include "prompt_softmax.cuh"
-
-enum Layer { FIRST, LAST, QUERY, OUT };
 
 struct Arguments {
   const half* weights[4];  // by Layer, as are the next two
@@ -28,7 +27,6 @@ struct Arguments {
 };
 
 constexpr int WARPS = 8, STRIPS = 4, STEPS = CHANNELS / 32, OCTETS = CHANNELS / WARPS / 8, KEYS = 80;
-constexpr int OUTPUTS = CHANNELS * LAST_TILES / (1 + ATTENDS);
 
 // A step is 32 channels, of which a lane takes 8 neighbours, since any order will do that both operands share. The rows
 // lie as the left operands of a step's two products.
@@ -187,9 +185,8 @@ struct Block {
     wide.start(weights_of(threadIdx.x / 32));
     _Pragma("unroll 1") for (int tile = threadIdx.x / 32; tile < TILES; tile += WARPS) {
       const auto output_of = [&](int block) { return (PARTS * tile + block) * BLOCK + BLOCK / 4 * (lane() % 4); };
-      uint4 biases[2];
-      UNROLL for (int block = 0; block < PARTS; ++block)
-        biases[block] = ATTENDS ? load_gated(p.biases[LAST] + output_of(block), OUTPUTS) : load_vector(p.biases[LAST] + output_of(block));
+      uint4 biases[PARTS];
+      UNROLL for (int block = 0; block < PARTS; ++block) biases[block] = load_last_biases(p.biases[LAST] + output_of(block));
       float sums[STRIPS][16 * PARTS] = {};
       wide.multiply(sums, weights_of(tile), weights_of(tile + WARPS));
       UNROLL for (int i = 0; i < 2 * PARTS * STRIPS; ++i) {
@@ -197,9 +194,9 @@ struct Block {
         Floats finished;
         float* y = finished.at;
         UNROLL for (int c = 0; c < 8; ++c)
-          y[c] = sums[strip][16 * block + c / 2 * 4 + 2 * h + c % 2] * inverse_spreads[strip][h] + Floats(biases[block]).at[ATTENDS ? c / 2 + c % 2 * 4 : c];
+          y[c] = sums[strip][16 * block + c / 2 * 4 + 2 * h + c % 2] * inverse_spreads[strip][h] + Floats(biases[block]).at[bias_index(c)];
         half* target = p.output + row_in(p, blockIdx.y, strip, h) * OUTPUTS + output_of(block);
-        if (ATTENDS) store_if(true, target, float4{y[0] * gelu(y[1]), y[2] * gelu(y[3]), y[4] * gelu(y[5]), y[6] * gelu(y[7])});
+        if (ATTENDS) store_if(true, target, gated(y));
         else finished.store(target);
       }
     }

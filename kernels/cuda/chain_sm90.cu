@@ -8,18 +8,13 @@
 //      copies them, with their sums for the LayerNorm, to the same warpgroup of the other blocks.
 //   3. The last layer is several tiles wide, and each tile's epilogue runs between the next one's steps.
 //
-// Defined by the host: CHANNELS, TILE_M, TILE_N, STAGES, LAST_TILES (of a block, in the last layer), and HEAD with
-// attend.cuh's others only for the chain that follows self-attention. That one adds residuals, and ends in GEGLU.
+// Defined by the host, besides those of chain.cuh: TILE_M, TILE_N, STAGES, and with ATTENDS those of attend.cuh.
 
+#include "chain.cuh"
 #include "hopper.cuh"
-#ifdef HEAD
+#if ATTENDS
 #include "attend.cuh"
-constexpr bool ATTENDS = true;
-#else
-constexpr bool ATTENDS = false;
 #endif
-
-enum Layer { FIRST, LAST, QUERY, OUT };
 
 struct Arguments {
   const half* biases[4];  // by Layer, as are the next
@@ -40,13 +35,12 @@ struct Maps {
 constexpr int CLUSTER = CHANNELS / TILE_N, STEPS = CHANNELS / 64, BLOCKS = TILE_N / 32;
 constexpr int WARPS = TILE_M / 16, GROUPS = WARPS / 4, THREADS = 32 * WARPS + 32;
 constexpr int STAGE_BYTES = TILE_N * 128, EARLY_STEPS = 2;
-constexpr int OUTPUTS = CHANNELS * LAST_TILES / (1 + ATTENDS);
 constexpr bool WIDE = GROUPS > 1;  // as in gemm_sm90.cu
 using Registers = RegisterShares<GROUPS, 1>;
 
 enum NamedBarrier { READY = 1, WRITTEN };
 
-// The host's ChainPlan mirrors this.
+// The host's WgmmaPlan mirrors this.
 struct Shared {
   // The first input is in panels of 64 channels. Later ones are in panels of 32, so that a block's are whole.
   char rows[GROUPS][CHANNELS / 32][64 * 64];
@@ -78,7 +72,7 @@ __device__ void produce(const Arguments& p, const Maps& maps, Shared& shared, Pi
     UNROLL for (int group = 0; group < GROUPS; ++group)
       maps.input.load(shared_address(shared.rows[group][2 * step]), ring.full(), 64 * step, row + 64 * group);
   }
-#ifdef HEAD
+#if ATTENDS
   load_tile(QUERY, blockIdx.x);
   _Pragma("unroll 1") for (int channel = 0; channel < TILE_N; channel += PANEL, ring.advance()) {
     ring.wait_until_empty();
@@ -195,7 +189,7 @@ struct Consumer {
     }
   }
 
-#ifdef HEAD
+#if ATTENDS
   __device__ void attend() {
     Heads heads;
     heads.load_bias(p.biases[QUERY] + blockIdx.x * TILE_N);
@@ -212,7 +206,6 @@ struct Consumer {
   }
 #endif
 
-  // With GEGLU a thread's 8 columns are 4 values and their gates, in turn.
   __device__ void last_layer() {
     constexpr int TILE_OUTPUTS = TILE_N / (1 + ATTENDS), BLOCK_OUTPUTS = TILE_OUTPUTS / BLOCKS, PIECES = 2 * BLOCKS;
     int output = blockIdx.x * LAST_TILES * TILE_OUTPUTS + BLOCK_OUTPUTS / 4 * (lane % 4);
@@ -221,22 +214,19 @@ struct Consumer {
       const float* y = finished[piece].at;
       half* target = p.output + output_row(piece % 2) * OUTPUTS + (output - TILE_OUTPUTS) + piece / 2 * BLOCK_OUTPUTS;
       wanted &= exists(piece % 2);
-      if (ATTENDS) store_if(wanted, target, float4{y[0] * gelu(y[1]), y[2] * gelu(y[3]), y[4] * gelu(y[5]), y[6] * gelu(y[7])});
+      if (ATTENDS) store_if(wanted, target, gated(y));
       else store_if(wanted, target, finished[piece].packed());
     };
     _Pragma("unroll 1") for (int tile = 0; tile < LAST_TILES; ++tile, output += TILE_OUTPUTS) {
       uint4 biases[BLOCKS];
-      UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        const half* first = p.biases[LAST] + output + block * BLOCK_OUTPUTS;
-        biases[block] = ATTENDS ? load_gated(first, OUTPUTS) : load_vector(first);
-      }
+      UNROLL for (int block = 0; block < BLOCKS; ++block) biases[block] = load_last_biases(p.biases[LAST] + output + block * BLOCK_OUTPUTS);
       Sums sums;
       multiply(LAST, sums, [&](int step) {
         UNROLL for (int piece = step * PIECES / STEPS; piece < (step + 1) * PIECES / STEPS; ++piece) store(piece, tile > 0);
       });
       UNROLL for (int i = 0; i < 8 * PIECES; ++i) {
         const int block = i / 16, h = i / 8 % 2, c = i % 8;
-        finished[i / 8].at[c] = sum_at(sums, block, h, c) * inverse_spreads[h] + Floats(biases[block]).at[ATTENDS ? c / 2 + c % 2 * 4 : c];
+        finished[i / 8].at[c] = sum_at(sums, block, h, c) * inverse_spreads[h] + Floats(biases[block]).at[bias_index(c)];
       }
     }
     UNROLL for (int piece = 0; piece < PIECES; ++piece) store(piece, true);
@@ -245,7 +235,7 @@ struct Consumer {
   __device__ void run() {
     Vectors stream = {};
     wait_for_predecessor();
-#ifdef HEAD
+#if ATTENDS
     UNROLL for (int i = 0; i < 2 * BLOCKS; ++i) {
       const int input_row = first_input_row(p) - first_token() + min(token + 8 * (i % 2), p.tokens - 1);
       stream[i % 2][i / 2] = load_vector(p.residual + u64(input_row) * CHANNELS + column + 32 * (i / 2));

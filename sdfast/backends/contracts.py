@@ -9,17 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sdfast.backends.operands import (
-    CELL,
-    PLAIN,
-    Activation,
-    Attending,
-    Conv,
-    Epilogue,
-    Linear,
-    Norm,
-    Quantised,
-)
+from sdfast.backends.operands import CELL, Activation, Attending, Conv, Epilogue, Linear, Norm, Quantised
 from sdfast.errors import SdfastError
 
 ANY = None  # as a size in a shape
@@ -123,7 +113,7 @@ def check_chain(
 ) -> None:
     def check(x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         """Returns a tensor like the output."""
-        check_product(x, layer, PLAIN if residual is None else Epilogue(residual=residual))
+        check_product(x, layer, Epilogue(residual=residual))
         return x[..., :1].expand(layer.output_shape(x.shape))
 
     stream = check(x, first, residual)

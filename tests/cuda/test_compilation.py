@@ -28,7 +28,7 @@ BLOCK_LIMITS = {
     "H100": 227 << 10,
     "RTX 5060": 99 << 10,
 }
-MOST_SPILLED_BYTES = 32  # the widest mma.sync tiles take all 255 registers, and win all the same
+MOST_SPILLED_BYTES = 16  # the widest mma.sync tiles take all 255 registers, and win all the same
 MOST_SPILLED_IN_INT8 = 160  # as do wgmma's ping-pong tiles, with their scales
 # These cards take the RTX 3070's kernels, so a share of them shows that their targets compile too.
 LIKE_THE_3070 = ("A100", "RTX 4090", "RTX 5060")

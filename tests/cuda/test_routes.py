@@ -9,6 +9,7 @@ from packing import pack
 from sdfast import Engine, Request, SdfastError, backends
 from sdfast.backends.cuda import CudaBackend, tables
 from sdfast.backends.cuda.arch import Arch
+from sdfast.backends.cuda.device import Device
 from sdfast.backends.cuda.gemm import Gemm
 from sdfast.backends.cuda.planner import candidates
 from sdfast.backends.operands import Epilogue, Linear
@@ -115,6 +116,18 @@ def test_on_wgmma_winograd_needs_fp16_and_enough_tiles_to_fill_the_gpu(images, d
     call = conv((images, 64, 64, 640), 320, extras="shift statistics")(Maker("meta", dtype, dtype))
     plan = candidates(call, arch, tables.standard_kernels(arch))[0]
     assert (call.launch(arch, plan).kernel.name == "winograd_sm90") == winograd
+
+
+@pytest.mark.parametrize("card", ["H100", "RTX 3070"])
+def test_in_bf16_no_kernel_is_ordered_that_cannot_compile(mock, monkeypatch, card):
+    mock.properties, ordered = CARDS[card], {}
+    monkeypatch.setattr(
+        Device, "order", lambda device, kernels, urgent: ordered.update({device.dtype: set(kernels)})
+    )
+    for dtype in (torch.float16, torch.bfloat16):
+        CudaBackend(torch.device("cpu"), dtype)
+    left_out = ordered[torch.float16] - ordered[torch.bfloat16]
+    assert left_out and left_out == {k for k in ordered[torch.float16] if "winograd" in repr(k).lower()}
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,11 @@ class CudaBackend(Backend):
         table = tables.read_table(tables.shipped_table(arch))
         table |= tables.read_table(tables.tuned_table(arch, self.device.name))
         self.planner = Planner(arch, tables.standard_kernels(arch), table, force)
-        self._compiling = self.device.order(self.planner.kernels, urgent=False)
+        # Winograd's kernels exist only in fp16.
+        usable = (
+            k for k in self.planner.kernels if dtype == torch.float16 or "WINOGRAD" not in dict(k.constants)
+        )
+        self._compiling = self.device.order(usable, urgent=False)
         self._paired = False
         self._observers: list[Callable[[Call], None]] = []
 

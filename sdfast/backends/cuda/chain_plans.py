@@ -29,6 +29,10 @@ class Problem(NamedTuple):
     last_tiles: int  # how many times as wide as its input the last layer is
     attends: bool
 
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"CHANNELS": CHANNELS, "LAST_TILES": self.last_tiles, "ATTENDS": int(self.attends)}
+
     def bands(self, rows: int) -> tuple[int, int]:
         return ceil_div(self.tokens, rows), self.images
 
@@ -50,8 +54,8 @@ class WgmmaPlan(NamedTuple):
     def launch(self, problem: Problem, arch: Arch) -> Launch:
         others = self.rows * (2 * CHANNELS + 8 * _CLUSTER) + self.rows // 4
         stages = (arch.room(1) - others) // _STAGE_BYTES
-        constants = {"CHANNELS": CHANNELS, "TILE_M": self.rows, "TILE_N": _COLUMNS, "STAGES": stages}
-        constants |= {"WGMMA_WIDTH": _COLUMNS, "LAST_TILES": problem.last_tiles}
+        constants = {"TILE_M": self.rows, "TILE_N": _COLUMNS, "STAGES": stages, "WGMMA_WIDTH": _COLUMNS}
+        constants |= problem.constants
         if problem.attends:
             constants |= {"HEAD": HEAD, "WGMMA_WIDTH_KEYS": PROMPT_TILE, "WGMMA_WIDTH_PANEL": PANEL}
         grid, threads = (_CLUSTER, *problem.bands(self.rows)), 2 * self.rows + (128 if self.rows > 64 else 32)
@@ -83,8 +87,7 @@ class MmaPlan(NamedTuple):
         return [MmaPlan(64)] if pays and blocks >= 0.85 * turns * arch.multiprocessors else []
 
     def launch(self, problem: Problem, arch: Arch) -> Launch:
-        constants = {"CHANNELS": CHANNELS, "LAST_TILES": problem.last_tiles, "ATTENDS": int(problem.attends)}
-        return Launch(Kernel.of("chain_sm80", **constants), problem.bands(self.rows), 256)
+        return Launch(Kernel.of("chain_sm80", **problem.constants), problem.bands(self.rows), 256)
 
     def extras(
         self, x: Tensor, layers: Sequence[Linear], prompt: Sequence[Tensor]

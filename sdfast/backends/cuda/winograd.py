@@ -43,6 +43,7 @@ class WinogradPlan(NamedTuple):
             "TILE_N": self.columns,
             "TILE_K": DEPTH,
             "WGMMA_WIDTH": self.columns,
+            "WINOGRAD": 1,
         }
         kernel = Kernel.of("winograd_sm90", STAGES=stages, HALOS=_HALOS, **constants, **problem.constants)
         turns = ceil_div(problem.tiles(self), arch.multiprocessors)
