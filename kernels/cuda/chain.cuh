@@ -1,4 +1,4 @@
-// What the two kernels for a transformer's row-local layers share: the layers' order, and how the last one ends.
+// What the two kernels for a transformer's row-local layers share: their arguments, and how the last layer ends.
 //
 // Defined by the host: CHANNELS, LAST_TILES (how many times as wide the last layer is), and ATTENDS: 1 for the chain that
 // follows self-attention, which adds residuals and ends in GEGLU, and 0 for the one before it.
@@ -6,6 +6,25 @@
 #include "primitives.cuh"
 
 enum Layer { FIRST, LAST, QUERY, OUT };
+
+struct Arguments {
+  const half* biases[4];  // by Layer, as are the eps and the weights
+  float eps[4];
+  const half* residual;  // of the first layer
+  half* stream;          // [images, tokens, CHANNELS]: what the last layer reads
+  half* output;
+  int tokens;
+  int input_images;  // the input and the residual repeat if they have fewer images than the prompt
+  int keys;
+  float logit_scale;  // to base 2
+
+  // For mma.sync. On wgmma these operands come through tensor maps.
+  const half* input;
+  const half* weights[4];
+  const half* prompt[2];  // keys and values
+  long long batch_strides[2];
+  int token_strides[2];
+};
 
 constexpr int OUTPUTS = CHANNELS * LAST_TILES / (1 + ATTENDS);
 

@@ -9,23 +9,6 @@
 #include "chain.cuh"
 #include "prompt_softmax.cuh"
 
-struct Arguments {
-  const half* weights[4];  // by Layer, as are the next two
-  const half* biases[4];
-  float eps[4];
-  const half* input;
-  const half* residual;  // of the first layer
-  const half* prompt[2];  // keys and values
-  long long batch_strides[2];
-  int token_strides[2];
-  half* stream;  // [images, tokens, CHANNELS]: what the last layer reads
-  half* output;
-  int tokens;
-  int input_images;  // the input and the residual repeat if they have fewer images than the prompt
-  int keys;
-  float logit_scale;  // to base 2
-};
-
 constexpr int WARPS = 8, STRIPS = 4, STEPS = CHANNELS / 32, OCTETS = CHANNELS / WARPS / 8, KEYS = 80;
 
 // A step is 32 channels, of which a lane takes 8 neighbours, since any order will do that both operands share. The rows

@@ -16,18 +16,6 @@
 #include "attend.cuh"
 #endif
 
-struct Arguments {
-  const half* biases[4];  // by Layer, as are the next
-  float eps[4];
-  const half* residual;  // of the first layer
-  half* stream;          // [images, tokens, CHANNELS]: what the last layer reads
-  half* output;
-  int tokens;
-  int input_images;  // the input and the residual repeat if they have fewer images than the prompt
-  int keys;
-  float logit_scale;  // to base 2
-};
-
 struct Maps {
   TensorMap input, weights[4], prompt[2];
 };
