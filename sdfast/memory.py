@@ -6,6 +6,7 @@ Waiting for an error would not do: on Windows the driver spills to host memory, 
 import gc
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -122,19 +123,24 @@ def measure(device: torch.device, pool: Hashable = None) -> Budget:
         return Budget(psutil.virtual_memory().available + psutil.swap_memory().free, 0)
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    reserved = in_use = own = 0
-    for segment in torch.cuda.memory_snapshot():
-        if segment["device"] == device.index:
-            size, allocated, owner = (
-                segment["total_size"],
-                segment["allocated_size"],
-                segment["segment_pool_id"],
-            )
-            reserved += size
-            own += (size - allocated) * (owner == pool)
-            # A graph's replays use all of its pool.
-            in_use += size if any(owner) and owner != pool else allocated
-    return Budget(min(free + reserved, allowed) - in_use, own)
+    idle = idle_in_graphs(device)
+    own = idle.pop(pool, 0)
+    in_use = torch.cuda.memory_allocated(device) + idle.total()
+    return Budget(min(free + torch.cuda.memory_reserved(device), allowed) - in_use, own)
+
+
+def idle_in_graphs(device: torch.device) -> Counter[Hashable]:
+    """Bytes by pool. A graph's intermediate tensors are free to the allocator, yet replays write to them."""
+    idle = Counter[Hashable]()
+    for segment in [] if graphs_allocate(device) else torch.cuda.memory_snapshot():
+        if segment["device"] == (device.index or 0) and any(pool := segment["segment_pool_id"]):
+            idle[pool] += segment["total_size"] - segment["allocated_size"]
+    return idle
+
+
+def graphs_allocate(device: torch.device) -> bool:
+    """Whether graphs take their memory from the driver, and not from a pool of PyTorch's."""
+    return device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 
 
 def vae_mode(coding: int, budget: Budget) -> VaeMode:

@@ -2,6 +2,9 @@
 
 import gc
 import math
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -164,3 +167,20 @@ def test_the_low_memory_mode_takes_a_reference_and_another_controlnet(tiny_model
     first, stock, again = (engine.generate(request, kernels) for kernels in (True, False, True))
     assert first.images == again.images and difference(first, stock.images[0]) < 1
     assert difference(engine.generate(request.replace(reference=None)), first.images[0]) > 0
+
+
+@pytest.mark.gpu
+def test_pytorchs_other_allocator_gives_stocks_picture():
+    """A process chooses its allocator once. This one, ComfyUI's usual, cannot list its segments."""
+    program = """
+import torch, sdfast
+from sdfast.bench.compare import distance
+assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+engine = sdfast.Engine.load("mini")
+for seed, size in enumerate((256, 256, 320, 256)):
+    request = sdfast.Request(scribble="assets/examples/cat.png", prompt="a red shape", seed=seed, size=size)
+    ours, stock = (engine.generate(request, kernels).images for kernels in (True, False))
+    assert engine.card.graphs and distance(ours, stock)[1] > 45
+"""
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

@@ -2,6 +2,7 @@
 
 import torch
 
+from sdfast.memory import idle_in_graphs
 from sdfast.models import Model
 from sdfast.models.pipeline import controlnets, networks
 from sdfast.models.residence import weight_bytes
@@ -31,10 +32,5 @@ class MemoryMeter:
         return torch.cuda.max_memory_allocated(self._device) + self._idle_in_graphs() - foreign
 
     def _idle_in_graphs(self) -> int:
-        """A graph's intermediate tensors are free to the allocator, yet every replay writes to them."""
         torch.cuda.empty_cache()  # drops the pools whose graphs are gone
-        return sum(
-            segment["total_size"] - segment["allocated_size"]
-            for segment in torch.cuda.memory_snapshot()
-            if segment["device"] == (self._device.index or 0) and any(segment["segment_pool_id"])
-        )
+        return idle_in_graphs(self._device).total()

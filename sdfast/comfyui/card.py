@@ -57,7 +57,7 @@ class Card:
         """The graphs' working memory stays for the next run, unless other models may miss it."""
         working, self._working = self._working, 0
         short = self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] < 4 * working
-        if self._graphs_allocate:
+        if memory.graphs_allocate(self.device):
             if short:
                 self.release()  # the next replay takes it again
         elif short or working > KEPT_BETWEEN_RUNS:
@@ -66,18 +66,13 @@ class Card:
 
     def release(self) -> None:
         """Gives the driver back the memory that nothing uses now."""
-        if self._graphs_allocate and not self.failure:
+        if memory.graphs_allocate(self.device) and not self.failure:
             from sdfast.backends.cuda.driver import checked, current, driver  # absent on a Mac
 
             torch.cuda.synchronize(self.device)
             with current(self.device):
                 driver.cuDeviceGraphMemTrim(checked(driver.cuDeviceGet(self.device.index or 0)))
         memory.release()
-
-    @property
-    def _graphs_allocate(self) -> bool:
-        """From the driver, and not from a pool of PyTorch's."""
-        return self.device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 
 
 card_of = cache(Card)
