@@ -1,6 +1,6 @@
 """Times ComfyUI alone and with sdfast's nodes, in one process, on random weights. Text encoders are left out.
 
-    python -m tools.bench_comfy path/to/ComfyUI [--jobs headline,sdxl] [--compile] [ComfyUI's own flags]
+    python -m tools.bench_comfy path/to/ComfyUI [--jobs headline,sdxl] [--parts ...] [ComfyUI's own flags]
 
 ComfyUI's flags, such as --disable-cuda-malloc or --cpu, mean what they mean to its server.
 """
@@ -24,8 +24,11 @@ def _start_comfyui() -> argparse.Namespace:
     parser.add_argument("comfyui", help="the checkout")
     parser.add_argument("--jobs", default="headline,sdxl")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--parts", default="steady,patches,first,variants,switches,error")
-    parser.add_argument("--compile", action="store_true", help="only ComfyUI with TorchCompileModel")
+    parser.add_argument(
+        "--parts",
+        default="steady,patches,first,variants,switches,error",
+        help="some of %(default)s, and compile: ComfyUI's TorchCompileModel node, which takes minutes",
+    )
     parser.add_argument("--paging", action="store_true", help="with the dynamic VRAM of 2026")
     parser.add_argument("--small", action="store_true", help="tiny models and pictures, to try this tool")
     parser.add_argument("--json", type=Path)
@@ -91,6 +94,11 @@ def with_nodes(models: Models, precision: str = "exact") -> Models:
     )
 
 
+def with_torch_compile(models: Models) -> Models:
+    node = import_module("comfy_extras.nodes_torch_compile").TorchCompileModel
+    return replace(models, unet=node.execute(models.unet, "inductor").args[0])
+
+
 SIDES: dict[str, Callable[[Models], Models]] = {"ComfyUI": lambda models: models, "sdfast": with_nodes}
 
 
@@ -132,7 +140,7 @@ def draw(models: Models, job: Job, seed: int = 0) -> tuple[float, Tensor]:
 
 
 def steady(models: Models, job: Job, rounds: int) -> float:
-    draw(models, replace(job, steps=2))
+    draw(models, job, rounds)  # the job itself, since TorchCompileModel compiles again for other steps
     return statistics.median(draw(models, job, seed)[0] for seed in range(rounds))
 
 
@@ -245,17 +253,15 @@ def measure_error(name: str, job: Job, models: Models) -> None:
 def run_job(name: str, job: Job) -> None:
     models, large = load(job, 0)[0], "sdxl" in job.family
     rounds = max(OPTIONS.rounds // 2, 1) if large else OPTIONS.rounds
-    if OPTIONS.compile:
-        compiled = models.unet.clone()  # as the TorchCompileModel node does
-        import_module("comfy_api.torch_helpers").set_torch_compile_wrapper(compiled, backend="inductor")
-        note(f"{name}, TorchCompileModel, first run, ms", draw(replace(models, unet=compiled), job)[0])
-        note(f"{name}, TorchCompileModel, ms", steady(replace(models, unet=compiled), job, rounds))
-        return
     compile_kernels(models, job)
     parts, checkpoints = OPTIONS.parts.split(","), [models]
-    if "steady" in parts:
-        for side, wrap in reversed(SIDES.items()):
-            note(f"{name}, {side}, ms", steady(wrap(models), job, rounds))
+    sides = dict(SIDES) if "steady" in parts else {}
+    if "compile" in parts:
+        compiled = with_torch_compile(models)
+        note(f"{name}, TorchCompileModel, first run, ms", draw(compiled, job)[0])
+        sides["TorchCompileModel"] = lambda _: compiled
+    for side, wrap in reversed(sides.items()):
+        note(f"{name}, {side}, ms", steady(wrap(models), job, rounds))
     if "patches" in parts:
         compare(f"{name}, patched cross-attention", with_nodes(patched := with_patches(models)), patched, job)
     if "first" in parts:
