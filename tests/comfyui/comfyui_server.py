@@ -1,4 +1,4 @@
-"""Starts ComfyUI's server on the CPU, and posts workflows to it."""
+"""Starts ComfyUI's server, and posts workflows to it."""
 
 import os
 import shutil
@@ -65,11 +65,11 @@ class Server:
 
 
 @contextmanager
-def serving(checkout, files, **variables):
+def serving(checkout, files, flags=("--cpu",), **variables):
     shutil.copy(Path(__file__).with_name("helper_nodes.py"), files / "custom_nodes")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "main.py", "--cpu", "--port", str(port), "--base-directory", str(files)]
+    command = [sys.executable, "main.py", *flags, "--port", str(port), "--base-directory", str(files)]
     command += [
         "--disable-api-nodes",
         "--database-url",
@@ -77,7 +77,8 @@ def serving(checkout, files, **variables):
         "--preview-method",
         "latent2rgb",
     ]
-    environment = os.environ | {"SDFAST_COMFYUI_BACKEND": "torch", "SDFAST_COMFYUI": ""} | variables
+    backend = "torch" if "--cpu" in flags else ""
+    environment = os.environ | {"SDFAST_COMFYUI_BACKEND": backend, "SDFAST_COMFYUI": ""} | variables
     log = files / f"{port}.log"
     with log.open("w") as stream:
         process = subprocess.Popen(command, cwd=checkout, env=environment, stdout=stream, stderr=stream)

@@ -10,6 +10,7 @@ import comfy.controlnet
 import comfy.utils
 import folder_paths
 import torch
+from comfy import model_management
 from comfy.ldm.modules.attention import optimized_attention
 from comfy.ldm.modules.diffusionmodules import model, openaimodel
 
@@ -71,7 +72,9 @@ def UnionLoader(sizes):
     )
     path = folder_paths.get_full_path("controlnet", "union.safetensors")
     network.load_state_dict(comfy.utils.load_torch_file(path))
-    return (comfy.controlnet.ControlNet(network, load_device=torch.device("cpu")),)
+    network.dtype = model_management.unet_dtype(supported_dtypes=[torch.float16, torch.float32])
+    device = model_management.get_torch_device()
+    return (comfy.controlnet.ControlNet(network.to(network.dtype), load_device=device),)
 
 
 @node({"model": "MODEL", "weight": "FLOAT"}, "MODEL")
@@ -80,8 +83,8 @@ def Reference(model, weight):
 
     def attend(query, key, value, extra):
         _, _, height, width = extra["activations_shape"]
-        mask = torch.linspace(0, 1, height)[:, None].expand(height, width).reshape(1, -1, 1)
-        sides = torch.tensor(extra["cond_or_uncond"]).repeat_interleave(
+        mask = torch.linspace(0, 1, height)[:, None].expand(height, width).reshape(1, -1, 1).to(query)
+        sides = query.new_tensor(extra["cond_or_uncond"]).repeat_interleave(
             len(query) // len(extra["cond_or_uncond"])
         )
         place = extra["block"][1] + extra["block_index"] + extra["transformer_index"] + extra["dim_head"] / 40
