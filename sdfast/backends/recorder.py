@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -11,6 +12,8 @@ import torch
 from sdfast.backends.streams import WHOLE_DEVICE, Streams
 
 Outputs = TypeVar("Outputs")
+
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class Recorder:
@@ -49,12 +52,29 @@ class Recorder:
     def _begin_capture(self) -> torch.cuda.CUDAGraph:
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)  # which keeps the pool
         graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
+        self._join_streams()  # the side stream is then part of the recording, whatever it does first
         return graph
 
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> Callable[[], None]:
-        graph.capture_end()
+        try:
+            self._join_streams()  # cudaMallocAsync frees a tensor on its own stream, even after a join
+        finally:
+            graph.capture_end()
         self._graphs.add(graph)
-        return graph.replay
+        return partial(_replay, graph)
+
+    def _join_streams(self) -> None:
+        self._streams.side_by_side(lambda: None, lambda: None)
+
+
+def _replay(graph: torch.cuda.CUDAGraph) -> None:
+    """With cudaMallocAsync a graph takes its memory only now, and a lack of it is the driver's error."""
+    try:
+        graph.replay()
+    except torch.AcceleratorError as error:
+        if getattr(error, "error_code", None) == _OUT_OF_MEMORY:
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise
 
 
 def recorder_for(streams: Streams) -> Recorder | None:

@@ -31,7 +31,7 @@ class PieceRecorder(Recorder):
             afterwards.callback(self._forget)
             afterwards.callback(self._end)
             self._pieces = pieces
-            self._begin()
+            self._capture = self._begin_capture()
             _fill(outputs, work())
 
         def replay() -> None:
@@ -50,23 +50,13 @@ class PieceRecorder(Recorder):
         _fill(buffers, list(inputs))
         self._end()
         self._pieces.append(lambda: buffers[0].copy_(work(*map(torch.clone, buffers))))
-        self._begin()
-        return buffers[0]
-
-    def _begin(self) -> None:
         self._capture = self._begin_capture()
-        self._join_streams()  # the piece may begin between a fork and its join
+        return buffers[0]
 
     def _end(self) -> None:
         capture, self._capture = self._capture, None
         if capture is not None and self._pieces is not None:
-            try:
-                self._join_streams()  # a tensor is freed on the stream that made it, even after a join
-            finally:
-                self._pieces.append(self._end_capture(capture))
-
-    def _join_streams(self) -> None:
-        self._streams.side_by_side(lambda: None, lambda: None)
+            self._pieces.append(self._end_capture(capture))
 
     def _forget(self) -> None:
         self._pieces, self._buffers = None, {}
