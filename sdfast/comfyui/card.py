@@ -12,6 +12,7 @@ from sdfast import memory
 from sdfast.backends import create_backend
 from sdfast.backends.graphs import GraphCache
 from sdfast.backends.protocol import Backend
+from sdfast.backends.streams import First, Second
 from sdfast.comfyui.recorder import PieceRecorder
 from sdfast.errors import SdfastError
 from sdfast.readers.support import Unsupported, require
@@ -25,6 +26,7 @@ class Card:
         self.device, self.failure = device, ""
         self._backends: dict[torch.dtype, Backend] = {}
         self._working = 0  # about what this run's graphs hold, in bytes
+        self._direct = False  # whether this run does without graphs
 
     def backend(self, dtype: torch.dtype) -> Backend:
         require(not self.failure, self.failure)
@@ -43,20 +45,31 @@ class Card:
         return graphs
 
     def run(self, method: Any, working: int, **inputs: Any) -> Any:
-        """As a graph, which takes about `working` bytes."""
-        self._working = max(self._working, working)
-        return self.graphs.run(method, **inputs)
+        """Work that takes about `working` bytes, as a graph unless memory is short.
+
+        Dynamic VRAM fills the GPU with weights, and evicts them for a new tensor but not for a replay.
+        """
+        if working > self._working:
+            self._working, self._direct = working, self._lacks(2 * working)
+            if self._direct:
+                self.graphs.clear()
+                self.release()
+        return method(method.__self__.ops, **inputs) if self._direct else self.graphs.run(method, **inputs)
+
+    def side_by_side(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+        """From within a method that is run. In turn, the two take less memory."""
+        return (first(), second()) if self._direct else self.graphs.streams.side_by_side(first, second)
 
     def call_node(self, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """From within a method that is run as a graph. The result is shaped like the first input."""
-        if isinstance(recorder := self.graphs.recorder, PieceRecorder):
+        """From within a method that is run. The result is shaped like the first input."""
+        if isinstance(recorder := self.graphs.recorder, PieceRecorder) and not self._direct:
             return recorder.interrupt(work, *inputs)
         return work(*(x.contiguous() for x in inputs))
 
     def end_run(self) -> None:
         """The graphs' working memory stays for the next run, unless other models may miss it."""
-        working, self._working = self._working, 0
-        short = self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] < 4 * working
+        working, self._working, self._direct = self._working, 0, False
+        short = self._lacks(4 * working)
         if memory.graphs_allocate(self.device):
             if short:
                 self.release()  # the next replay takes it again
@@ -73,6 +86,9 @@ class Card:
             with current(self.device):
                 driver.cuDeviceGraphMemTrim(checked(driver.cuDeviceGet(self.device.index or 0)))
         memory.release()
+
+    def _lacks(self, size: int) -> bool:
+        return self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] < size
 
 
 card_of = cache(Card)

@@ -1,4 +1,4 @@
-"""One call of ComfyUI's UNet, with the ControlNets that steer it, as one graph."""
+"""One call of ComfyUI's UNet, with the ControlNets that steer it, as one graph where there is room."""
 
 import weakref
 from collections.abc import Sequence
@@ -48,7 +48,8 @@ def residuals_of(control: Control) -> list[Tensor]:
 
 def embed_hint(network: ControlNet, hint: Tensor, modes: tuple[int, ...]) -> Tensor:
     """`modes` holds a Union ControlNet's mode, unless that is left open."""
-    return card_of(network.device).run(_Step.of(network).embed, 0, hint=hint, modes=modes)
+    working = 12 * hint.nbytes  # its first layers make 16 channels of the hint's 3
+    return card_of(network.device).run(_Step.of(network).embed, working, hint=hint, modes=modes)
 
 
 def _first_row(inputs: Inputs) -> Inputs:
@@ -68,7 +69,7 @@ class _Step(Recordable):
     def __init__(self, networks: Sequence[Any]) -> None:
         self._networks: list[Any] = [weakref.proxy(each) for each in networks]
         self.ops, self.architecture = networks[0].ops, tuple(each.architecture for each in networks)
-        self._streams = card_of(networks[0].device).graphs.streams
+        self._card = card_of(networks[0].device)
 
     @classmethod
     def of(cls, *networks: Any) -> "_Step":
@@ -95,7 +96,7 @@ class _Step(Recordable):
     ) -> Tensor:
         unet, *controlnets = self._networks
         shared = ops.paired() if controls else ops
-        encoded, steering = self._streams.side_by_side(
+        encoded, steering = self._card.side_by_side(
             lambda: _encode(unet, shared, inputs),
             lambda: [_encode(net, shared, each)[1] for net, each in zip(controlnets, controls, strict=True)],
         )
@@ -112,7 +113,7 @@ class _Step(Recordable):
                 targets = network.steer(ops, own, each["scales"], targets, part)
             return targets
 
-        x, skips = self._streams.side_by_side(
+        x, skips = self._card.side_by_side(
             lambda: unet.decode_bottom(ops, conditioning, steered(slice(unet.bottom, None))),
             lambda: steered(slice(unet.bottom)),
         )

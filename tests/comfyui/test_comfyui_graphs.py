@@ -99,7 +99,9 @@ def test_one_recording_serves_new_prompts_hints_and_strengths(host, nodes):
     assert apart(host.sample(model, control, 1), reference) > 1e-3
 
 
-def test_a_patch_is_called_once_a_step_between_pieces_of_one_recording(host):
+@pytest.mark.parametrize(("short_of_memory", "recordings"), [(False, 2), (True, 0)])
+def test_a_patch_is_called_once_a_step_with_graphs_or_without(host, monkeypatch, short_of_memory, recordings):
+    monkeypatch.setattr(host.card, "_lacks", lambda size: short_of_memory)
     calls = []
 
     def attend(query, key, value, extra, weight):
@@ -116,7 +118,7 @@ def test_a_patch_is_called_once_a_step_between_pieces_of_one_recording(host):
         ours = host.sample(host.fast_model(patched, "exact"), host.fast_control(control, "exact"), seed)
         assert apart(ours, reference) < 1e-5 and calls == theirs and len(calls) == 8
         calls.clear()
-    assert host.card.graphs.recordings == 2
+    assert host.card.graphs.recordings == recordings
 
 
 def test_half_precision_is_as_close_to_float32_as_comfyuis_own(host):
