@@ -21,12 +21,12 @@ struct Maps {
 };
 
 constexpr int CLUSTER = CHANNELS / TILE_N, STEPS = CHANNELS / 64, BLOCKS = TILE_N / 32;
-constexpr int WARPS = TILE_M / 16, GROUPS = WARPS / 4, THREADS = 32 * WARPS + 32;
+constexpr int WARPS = TILE_M / 16, GROUPS = WARPS / 4;
 constexpr int STAGE_BYTES = TILE_N * 128, EARLY_STEPS = 2;
 constexpr bool WIDE = GROUPS > 1;  // as in gemm_sm90.cu
 using Registers = RegisterShares<GROUPS, 1>;
 
-enum NamedBarrier { READY = 1, WRITTEN };
+enum NamedBarrier { WRITTEN = 1 };
 
 // The host's WgmmaPlan mirrors this.
 struct Shared {
@@ -152,7 +152,6 @@ struct Consumer {
     UNROLL for (int block = 0; block < BLOCKS; ++block) biases[block] = load_vector(p.biases[layer] + column + 32 * block);
     Sums sums;
     multiply(layer, sums, [](int) {});
-    if (layer == FIRST) cluster_wait();  // every block has set up its barriers
     let_go();
 
     float2 totals[2] = {};
@@ -240,6 +239,9 @@ struct Consumer {
   }
 };
 
+// Until every block has set up its barriers. The producer waits too, or compute-sanitizer's racecheck never ends.
+__device__ inline void meet_cluster() { cluster_arrive_relaxed(), cluster_wait(); }
+
 extern "C" __global__ void __maxnreg__(WIDE ? Registers::EVEN : 255)
     chain_sm90(const __grid_constant__ Arguments p, const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) char memory[];
@@ -257,13 +259,11 @@ extern "C" __global__ void __maxnreg__(WIDE ? Registers::EVEN : 255)
       }
       ring.initialise(1, WARPS);
     }
-    pass(READY, THREADS);
-    cluster_arrive_relaxed();
+    meet_cluster();
     if (elect_one_lane()) produce(p, maps, shared, ring);
   } else {
     if constexpr (WIDE) Registers::take();
-    meet(READY, THREADS);
-    cluster_arrive_relaxed();
+    meet_cluster();
     Consumer{p, shared, ring, warp / 4}.run();
   }
 }
