@@ -22,5 +22,6 @@ def test_the_kernels_give_comfyuis_picture(server, tmp_path, build):
     (reference, picture), _ = pictures(server, tmp_path, build, [None, "exact"])
     decibels = -10 * (picture - reference).square().mean().log10()
     print(f"{build.__name__}: {decibels:.1f} dB")
+    # Rounding leaves 42 dB or more, and a missing weak LoRA or ControlNet 34 or less.
     assert 38 < decibels < 90  # identical pictures would mean that ComfyUI's code drew both
     assert ("runs on ComfyUI's code" in server.log[logged:]) == (build in LEFT_TO_COMFYUI)
